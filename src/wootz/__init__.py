@@ -1,0 +1,77 @@
+"""Fast, checked kernels for language-model inference."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from wootz.core.errors import BackendError, FallbackWarning, UnsupportedError
+from wootz.dispatch.calls import explain
+from wootz.dispatch.choice import BackendInfo, Choice, list_backends, register_backend, use_backend
+from wootz.dispatch.devices import get_num_threads, set_num_threads, synchronize, to_device, to_numpy, zeros
+from wootz.dispatch.graph import Graph, capture
+from wootz.ops.attention import attention, paged_attention, write_kv
+from wootz.ops.elementwise import add, copy, gelu, gelu_mul, mul, silu, silu_mul, softcap
+from wootz.ops.linear import embedding, linear
+from wootz.ops.norm import add_rms_norm, rms_norm
+from wootz.ops.rope import rope, rope_tables
+from wootz.ops.sampling import argmax, sample
+from wootz.ops.softmax import log_softmax, softmax
+from wootz.ops.weights import Weight, dequantize, pack
+
+if TYPE_CHECKING:
+    from wootz import llm as llm
+    from wootz import testing as testing
+
+__version__ = "0.1.0"
+
+# The subpackage of this name is loaded by now, so no later import binds it over the function.
+backends = list_backends
+
+__all__ = [
+    "BackendError",
+    "BackendInfo",
+    "Choice",
+    "FallbackWarning",
+    "Graph",
+    "UnsupportedError",
+    "Weight",
+    "add",
+    "add_rms_norm",
+    "argmax",
+    "attention",
+    "backends",
+    "capture",
+    "copy",
+    "dequantize",
+    "embedding",
+    "explain",
+    "gelu",
+    "gelu_mul",
+    "get_num_threads",
+    "linear",
+    "log_softmax",
+    "mul",
+    "pack",
+    "paged_attention",
+    "register_backend",
+    "rms_norm",
+    "rope",
+    "rope_tables",
+    "sample",
+    "set_num_threads",
+    "silu",
+    "silu_mul",
+    "softcap",
+    "softmax",
+    "synchronize",
+    "to_device",
+    "to_numpy",
+    "use_backend",
+    "write_kv",
+    "zeros",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("llm", "testing"):
+        return importlib.import_module(f"wootz.{name}")
+    raise AttributeError(f"module 'wootz' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The backends. Each turns a validated call into a function that writes its outputs."""

@@ -1,0 +1,130 @@
+"""A backend made of someone's own functions, each of which looks like an op."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from wootz.core.arrays import as_numpy, to_torch
+from wootz.core.op import OPS, Backend, Call, Op, Operands, Runner
+
+
+class Kernel:
+    """A function with an op's leading arguments and any of its keywords."""
+
+    def __init__(self, op: Op, function: Callable[..., Any]) -> None:
+        self.op, self.function = op, function
+        ours = inspect.signature(op.function).parameters.values()
+        self.defaults = {p.name: p.default for p in ours}
+        self.leading = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
+        try:
+            theirs = list(inspect.signature(function).parameters.values())
+        except ValueError:  # a built-in function without a signature
+            theirs = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+        positional = [p for p in theirs if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        # The leading arguments end where the function's own parameters take one of our keywords' names.
+        positional = [p for p in positional if p.name in self.leading or p.name not in self.defaults]
+        takes_all = any(p.kind is p.VAR_POSITIONAL for p in theirs)
+        self.max_leading = len(self.leading) if takes_all else len(positional)
+        self.min_leading = sum(p.default is p.empty for p in positional)
+        self.named = {p.name for p in theirs}
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in theirs)
+
+    def lacks(self, used: Collection[str]) -> list[str]:
+        """Which of the arguments in `used` the function cannot take."""
+        return [name for name in self.defaults if name in used and not self.takes(name)]
+
+    def takes(self, name: str) -> bool:
+        if name in self.leading:
+            return self.leading.index(name) < self.max_leading
+        return self.takes_any_keyword or name in self.named
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        leading = [arguments.get(name) for name in self.leading[: self.max_leading]]
+        while len(leading) > self.min_leading and leading[-1] is None:
+            leading.pop()
+        keywords = {k: v for k, v in arguments.items() if k not in self.leading and self.takes(k)}
+        return self.function(*leading, **keywords)
+
+
+class RegisteredBackend(Backend):
+    def __init__(
+        self, name: str, kernels: Mapping[str, Callable[..., Any]], device: str, arrays: str
+    ) -> None:
+        if not isinstance(kernels, Mapping) or not all(map(callable, kernels.values())):
+            raise TypeError(f"register_backend: kernels needs to map op names to functions, got {kernels!r}")
+        if unknown := [op for op in kernels if op not in OPS]:
+            raise ValueError(f"register_backend: kernels needs names of ops, got {unknown[0]!r}")
+        if arrays not in ("numpy", "torch"):
+            raise ValueError(f"register_backend: arrays needs to be 'numpy' or 'torch', got {arrays!r}")
+        self.name, self.device, self._arrays = name, device, arrays
+        self._kernels = {op: Kernel(OPS[op], function) for op, function in kernels.items()}
+
+    @property
+    def ops(self) -> Collection[str]:
+        return self._kernels.keys()
+
+    def unavailable(self) -> str | None:
+        return None if self.device == "cpu" else f"no array can be on its device, {self.device!r}"
+
+    def declines(self, call: Call) -> str | None:
+        kernel = self._kernels[call.op.name]
+        if any(spec and spec.layout for spec in call.specs.values()):
+            return "cannot read a Weight, whose layout is private"
+        used = [name for name in call.op.inputs if call.specs[name] is not None]
+        used += [name for name, value in _options(call).items() if _differs(value, kernel.defaults[name])]
+        lacking = kernel.lacks(used)
+        return f"does not take {', '.join(lacking)}" if lacking else None
+
+    def prepare(self, call: Call) -> Runner:
+        op, kernel = call.op, self._kernels[call.op.name]
+        options = {name: self._convert(value) for name, value in _options(call).items()}
+
+        def run(operands: Operands) -> None:
+            inputs = {
+                # What began as a Python number arrives as one.
+                name: value.item() if name in op.literals and np.ndim(value) == 0 and name != "ids" else value
+                for name, value in zip(op.inputs, operands, strict=False)
+                if value is not None
+            }
+            returned = kernel({name: self._convert(value) for name, value in inputs.items()} | options)
+            _deliver(op, returned, operands[len(op.inputs) :])
+
+        return run
+
+    def _convert(self, value: Any) -> Any:
+        if self._arrays == "torch" and isinstance(value, np.ndarray):
+            return to_torch(value)
+        if self._arrays == "torch" and isinstance(value, np.dtype):
+            return to_torch(np.empty(0, value)).dtype
+        return value
+
+
+def _options(call: Call) -> dict[str, Any]:
+    """The call's options, with `out_dtype` where the output's type is not the first input's."""
+    out, first = call.specs.get("out"), call.specs[call.op.inputs[0]]
+    takes_dtype = "out_dtype" in inspect.signature(call.op.function).parameters
+    if takes_dtype and out and first and out.dtype != first.dtype:
+        return call.options | {"out_dtype": out.dtype}
+    return call.options
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else value != default
+
+
+def _deliver(op: Op, returned: Any, outputs: Operands) -> None:
+    if not outputs:
+        return
+    values = (returned,) if len(outputs) == 1 else returned
+    if not isinstance(values, tuple | list) or len(values) != len(outputs):
+        raise TypeError(
+            f"its result needs to be a tuple of {len(outputs)} arrays, got {type(values).__name__}"
+        )
+    views = [as_numpy("its result", value) for value in values]
+    for name, view, out in zip(op.outputs, views, outputs, strict=True):
+        if view.shape != out.shape:
+            raise ValueError(f"its result for {name} needs shape {out.shape}, got {view.shape}")
+    for view, out in zip(views, outputs, strict=True):
+        out[...] = view

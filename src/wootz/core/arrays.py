@@ -1,0 +1,100 @@
+"""Exchange with the caller's array library: inside wootz, host data is a NumPy view."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from wootz.core import dlpack
+from wootz.core.dtypes import DType, bfloat16
+from wootz.core.errors import UnsupportedError
+
+Array = Any  # an array of any library
+HostArray = np.ndarray[Any, DType]
+
+ALIGNMENT = 64  # a cache line: no vector straddles two
+DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer right after the object header
+_word_at = ctypes.c_size_t.from_address
+
+
+def address(array: HostArray) -> int:
+    """Where the first element lies; several times faster than `array.ctypes.data`."""
+    return _word_at(id(array) + DATA_FIELD).value
+
+
+def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:
+    """A function that makes new aligned arrays of this shape, not initialized."""
+    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
+    new, view, byte = np.empty, np.ndarray, np.dtype(np.uint8)
+
+    def allocate() -> HostArray:
+        buffer = new(size, byte)
+        return view(shape, dtype, buffer, -_word_at(id(buffer) + DATA_FIELD).value % ALIGNMENT)
+
+    return allocate
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> HostArray:
+    return allocator(shape, dtype)()
+
+
+def zeros(shape: tuple[int, ...], dtype: DType) -> HostArray:
+    """Aligned zeros, which take no memory until they are written."""
+    buffer = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -address(buffer) % ALIGNMENT)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_numpy(name: str, value: Array) -> HostArray:
+    """A NumPy view of argument `name`, sharing its memory."""
+    if is_tensor(value):
+        return _from_torch(name, value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} needs to be a plain array, got a masked one")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{name} needs to be an array, got {type(value).__name__}")
+    if not dlpack.is_on_host(value):
+        raise UnsupportedError(f"{name} is not in host memory, and no backend runs on its device")
+    return dlpack.to_numpy(value)
+
+
+def like(model: Array, array: HostArray) -> Array:
+    """A view of `array` in the library that `model` comes from."""
+    if is_tensor(model):
+        return to_torch(array)
+    if isinstance(model, np.ndarray | np.generic) or not hasattr(model, "__array_namespace__"):
+        return array
+    return model.__array_namespace__().from_dlpack(dlpack.exportable(array))
+
+
+def to_torch(array: HostArray) -> Array:
+    import torch
+
+    if array.dtype == bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _from_torch(name: str, tensor: Array) -> HostArray:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"{name} is on {tensor.device}, and no backend runs on that device")
+    if tensor.requires_grad:
+        if torch.is_grad_enabled():
+            raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
+        tensor = tensor.detach()
+    try:
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(bfloat16)
+        return tensor.numpy()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} needs to be a plain strided tensor: {error}") from None

@@ -1,0 +1,58 @@
+"""Compiled kernels on disk. The cache is disposable: whatever goes wrong with it costs only a compile."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_listeners: list[Callable[[str], None]] = []
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("WOOTZ_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "wootz")
+
+
+def fetch(name: str, key: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored under `key`, or else those of `build()`. The key must name all that they depend on."""
+    path = folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if digest == _digest(key, code):
+            return code
+    for listener in _listeners:
+        listener(name)
+    code = build()
+    with contextlib.suppress(OSError):
+        _write_atomically(path, _digest(key, code) + code)
+    return code
+
+
+@contextlib.contextmanager
+def on_compile(listener: Callable[[str], None]) -> Iterator[None]:
+    """Call `listener(name)` before each compile, to show progress."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(handle, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

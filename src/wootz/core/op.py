@@ -1,0 +1,103 @@
+"""The two sides of dispatch: an Op says what to compute, a Backend how."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from wootz.core.dtypes import FLOATS, DType
+from wootz.core.spec import Shape, Spec
+
+Operands = tuple[Any, ...]  # a call's arrays in the order of `Op.operands`, None where absent
+Runner = Callable[[Operands], object]
+
+OPS: dict[str, "Op"] = {}
+
+
+class Result(NamedTuple):
+    """What an output must look like. `out` and `out_dtype` may pick another of `dtypes`."""
+
+    shape: Shape
+    dtype: DType
+    dtypes: tuple[DType, ...] = FLOATS
+
+
+class Checked(NamedTuple):
+    results: tuple[Result, ...]
+    options: dict[str, Any]  # with defaults resolved and types normalized
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One operation, declared once for all backends."""
+
+    function: Callable[..., Any]  # the public function, which gives the op its name and defaults
+    inputs: tuple[str, ...]
+    options: tuple[str, ...]
+    # Takes each input's Spec and each option by name. Raises on bad shapes, types and options.
+    check: Callable[..., Checked]
+    # Takes each input and checked option by name. Returns the outputs in float64, before their rounding.
+    reference: Callable[..., Any]
+    outputs: tuple[str, ...] = ("out",)
+    optional: tuple[str, ...] = ()  # inputs that may be None
+    literals: Mapping[str, DType] = field(default_factory=dict)  # inputs that may be numbers or lists
+    weights: tuple[str, ...] = ()  # inputs that may be a Weight
+    in_place: tuple[str, ...] = ()  # inputs that an output may be
+    updates: tuple[str, ...] = ()  # inputs that the op writes
+    # Takes the names of the inputs whose contents are final, then all as `reference` does. Raises on bad values.
+    check_values: Callable[..., None] | None = None
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return self.inputs + self.outputs
+
+
+@dataclass(frozen=True)
+class Call:
+    """A validated call, without its data."""
+
+    op: Op
+    specs: dict[str, Spec | None]  # by operand, outputs included
+    options: dict[str, Any]
+
+    @property
+    def writes_nothing(self) -> bool:
+        written = (self.specs[name] for name in self.op.outputs + self.op.updates)
+        return not any(spec and spec.size for spec in written)
+
+
+class Backend(ABC):
+    name: str
+    device = "cpu"
+
+    @property
+    def ops(self) -> Collection[str]:
+        return OPS.keys()
+
+    def unavailable(self) -> str | None:
+        """Why this machine cannot run the backend, if so."""
+        return None
+
+    def declines(self, call: Call) -> str | None:
+        """Why the backend will not run this call of one of its ops, if so."""
+        return None
+
+    @abstractmethod
+    def prepare(self, call: Call) -> Runner:
+        """A function that runs any call with this signature, writing into its outputs."""
+
+    def record(self, steps: Sequence[tuple[Runner, Operands]]) -> Callable[[], object]:
+        """A function that runs these prepared calls in order, and keeps their arrays alive."""
+
+        def replay() -> None:
+            for run, operands in steps:
+                run(operands)
+
+        return replay

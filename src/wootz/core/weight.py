@@ -1,0 +1,36 @@
+"""A matrix in the layout of one backend. `wootz.Weight` is its public face."""
+
+from typing import Protocol
+
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import DType
+
+
+class Layout(Protocol):
+    """How a backend arranges one matrix in a buffer of bytes. Equal layouts hash alike."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def dtype(self) -> DType:
+        """The narrowest type that holds every value."""
+
+    def unpack(self, data: HostArray) -> HostArray:
+        """The matrix in the form that every backend packs from."""
+
+
+class Packed:
+    __slots__ = ("__weakref__", "_data", "_layout")
+
+    def __init__(self, layout: Layout, data: HostArray) -> None:
+        self._layout = layout
+        self._data = data
+
+
+def values(matrix: Packed | HostArray) -> HostArray:
+    """A plain array of the matrix's exact values."""
+    return matrix._layout.unpack(matrix._data) if isinstance(matrix, Packed) else matrix

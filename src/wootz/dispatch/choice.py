@@ -1,0 +1,128 @@
+"""The only place that chooses a backend."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wootz.backends.cpu import CpuBackend
+from wootz.backends.reference import ReferenceBackend
+from wootz.backends.registered import RegisteredBackend
+from wootz.core.errors import FallbackWarning, UnsupportedError
+from wootz.core.op import Backend, Call
+from wootz.dispatch.state import Chain, plans, state
+
+CPU = CpuBackend()
+_BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, ReferenceBackend())}
+BACKENDS = dict(_BUILT_IN)  # in the order of the default chain
+_warned: set[tuple[str, str, str]] = set()
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    available: bool
+    reason: str | None  # why it is not available
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    declined: dict[str, str]  # the backends tried before it, each with its reason
+
+
+def list_backends() -> list[BackendInfo]:
+    """Every backend, in the order that a call tries them by default."""
+    return [
+        BackendInfo(name, (reason := backend.unavailable()) is None, reason, tuple(sorted(backend.ops)))
+        for name, backend in BACKENDS.items()
+    ]
+
+
+def register_backend(
+    name: str, kernels: Mapping[str, Callable[..., Any]], *, device: str = "cpu", arrays: str = "numpy"
+) -> None:
+    """Put your own kernels, `{op name: function like the op}`, first in the default chain.
+
+    A function gets the op's leading arguments by position, as NumPy arrays or with `arrays="torch"` as
+    tensors, and each keyword that it names. It declines a call that sets a keyword it lacks.
+    Registering a name again replaces that backend.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"register_backend: name needs to be a string, got {name!r}")
+    if not name or name in _BUILT_IN:
+        raise ValueError(f"register_backend: name needs to be new, got {name!r}")
+    backend = RegisteredBackend(name, kernels, device, arrays)
+    others = {other: known for other, known in BACKENDS.items() if other != name}
+    BACKENDS.clear()
+    BACKENDS.update({name: backend} | others)
+    plans.clear()
+
+
+@contextlib.contextmanager
+def use_backend(name_or_names: str | Sequence[str] | None) -> Iterator[None]:
+    """Within the block, this thread's calls default to one strict name, or to a list tried in order."""
+    chain = as_chain(name_or_names)
+    if isinstance(chain, str) and chain not in BACKENDS:
+        raise UnsupportedError(f"use_backend: {chain} {_unknown()}")
+    previous, state.chain = state.chain, chain
+    try:
+        yield
+    finally:
+        state.chain = previous
+
+
+def as_chain(backend: object) -> Chain:
+    if backend is None or isinstance(backend, str):
+        return backend
+    if not isinstance(backend, list | tuple) or not all(isinstance(name, str) for name in backend):
+        raise TypeError(f"backend needs to be a name or a list of names, got {backend!r}")
+    if not backend:
+        raise ValueError("backend needs at least one name, got an empty list")
+    return tuple(backend)
+
+
+def choose(call: Call, chain: Chain) -> Choice:
+    """The first backend of the chain that accepts the call."""
+    declined = {}
+    for name in tuple(BACKENDS) if chain is None else (chain,) if isinstance(chain, str) else chain:
+        reason = _refusal(name, call)
+        if reason is None:
+            return Choice(name, declined)
+        declined[name] = reason
+    raise UnsupportedError("; ".join(f"{name} {reason}" for name, reason in declined.items()))
+
+
+def warn_of_fallback(call: Call, choice: Choice) -> None:
+    """Warn, once per op and reason, of each backend that has the op and passed this call on."""
+    op = call.op.name
+    for name, reason in choice.declined.items():
+        if op in BACKENDS[name].ops and (op, name, reason) not in _warned:
+            message = f"{op}: runs on {choice.backend}, because {name} {reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
+            _warned.add((op, name, reason))
+
+
+def _refusal(name: str, call: Call) -> str | None:
+    backend = BACKENDS.get(name)
+    if backend is None:
+        return _unknown()
+    if reason := backend.unavailable():
+        return f"is not available: {reason}"
+    if call.op.name not in backend.ops:
+        return f"does not implement {call.op.name}"
+    return backend.declines(call)
+
+
+def _unknown() -> str:
+    return f"is not a backend here (there are: {', '.join(BACKENDS)})"
+
+
+def _depth_of_caller() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("wootz."):
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,0 +1,141 @@
+"""Ops in which each output element depends on one element of each input."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from wootz.core.arrays import Array, HostArray
+from wootz.core.dtypes import FLOATS, INDICES, float32, float64, int32, int64
+from wootz.core.op import Checked, Op, Result
+from wootz.core.spec import Spec
+from wootz.dispatch.calls import run
+from wootz.ops import formulas, require
+from wootz.ops.formulas import wide
+
+
+def silu(x: Array, *, out: Array | None = None, backend: Any = None) -> Array:
+    """`x / (1 + exp(-x))`."""
+    return run(SILU, (x, out), (), backend)
+
+
+def gelu(x: Array, *, approximate: str = "tanh", out: Array | None = None, backend: Any = None) -> Array:
+    """`x/2 * (1 + tanh(sqrt(2/π) * (x + 0.044715 x³)))`; with `approximate="none"`, `x/2 * (1 + erf(x/√2))`."""
+    return run(GELU, (x, out), (approximate,), backend)
+
+
+def silu_mul(gate: Array, up: Array, *, out: Array | None = None, backend: Any = None) -> Array:
+    """`silu(gate) * up`, for arrays of one shape, rounded once."""
+    return run(SILU_MUL, (gate, up, out), (), backend)
+
+
+def gelu_mul(
+    gate: Array, up: Array, *, approximate: str = "tanh", out: Array | None = None, backend: Any = None
+) -> Array:
+    """`gelu(gate) * up`, for arrays of one shape, rounded once."""
+    return run(GELU_MUL, (gate, up, out), (approximate,), backend)
+
+
+def add(a: Array, b: Array | float, *, out: Array | None = None, backend: Any = None) -> Array:
+    """`a + b` in a's type. `b` is a number, taken as float32, or an array that broadcasts to `a`."""
+    return run(ADD, (a, b, out), (), backend)
+
+
+def mul(a: Array, b: Array | float, *, out: Array | None = None, backend: Any = None) -> Array:
+    """`a * b` in a's type. `b` is a number, taken as float32, or an array that broadcasts to `a`."""
+    return run(MUL, (a, b, out), (), backend)
+
+
+def softcap(x: Array, cap: float, *, out: Array | None = None, backend: Any = None) -> Array:
+    """`cap * tanh(x / cap)`."""
+    return run(SOFTCAP, (x, out), (cap,), backend)
+
+
+def copy(x: Array, *, out_dtype: Any = None, out: Array | None = None, backend: Any = None) -> Array:
+    """The values of `x`, rounded to the output's type. Also copies between int32 and int64."""
+    return run(COPY, (x, out), (), backend, out_dtype)
+
+
+def _check_unary(x: Spec, **options: Any) -> Checked:
+    require.floats(x=x)
+    return Checked((Result(x.shape, x.dtype),), _checked(options))
+
+
+def _check_gated(gate: Spec, up: Spec, **options: Any) -> Checked:
+    require.floats(gate=gate, up=up)
+    require.shape("up", up, gate.shape, "gate")
+    return Checked((Result(gate.shape, gate.dtype),), _checked(options))
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    if "approximate" in options:
+        require.choice("approximate", options["approximate"], ("tanh", "none"))
+    if "cap" in options:
+        options["cap"] = require.positive("cap", options["cap"])
+    return options
+
+
+def _check_binary(a: Spec, b: Spec) -> Checked:
+    require.floats(a=a, b=b)
+    require.broadcasts("b", b, a.shape, "the shape of a")
+    return Checked((Result(a.shape, a.dtype),), {})
+
+
+def _check_copy(x: Spec) -> Checked:
+    require.typed(FLOATS + INDICES, x=x)
+    return Checked((Result(x.shape, x.dtype, INDICES if x.dtype in INDICES else FLOATS),), {})
+
+
+def _check_narrowing(final: Collection[str], x: HostArray, out: HostArray | None) -> None:
+    if x.dtype == int64 and "x" in final and out is not None and out.dtype == int32:
+        require.within("x", x, -(2**31), 2**31 - 1, "which int32 holds")
+
+
+def _silu(x: HostArray) -> HostArray:
+    x = wide(x)
+    return x / (1 + np.exp(-x))
+
+
+def _gelu(x: HostArray, approximate: str) -> HostArray:
+    # In forms that do not cancel for negative x: (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), 1 + erf(u) = erfc(-u).
+    x = wide(x)
+    if approximate == "tanh":
+        return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x / 2 * np.vectorize(math.erfc, otypes=[float64])(-x / math.sqrt(2))
+
+
+def _second(a: HostArray, b: HostArray) -> HostArray:
+    return wide(b.astype(float32) if b.ndim == 0 and a.dtype != float64 else b)
+
+
+_GATED, _BINARY, _SCALAR = ("gate", "up"), ("a", "b"), {"b": float64}
+SILU = Op(silu, ("x",), (), _check_unary, _silu, in_place=("x",))
+GELU = Op(gelu, ("x",), ("approximate",), _check_unary, _gelu, in_place=("x",))
+SILU_MUL = Op(silu_mul, _GATED, (), _check_gated, lambda gate, up: _silu(gate) * wide(up), in_place=_GATED)
+GELU_MUL = Op(
+    gelu_mul,
+    _GATED,
+    ("approximate",),
+    _check_gated,
+    lambda gate, up, approximate: _gelu(gate, approximate) * wide(up),
+    in_place=_GATED,
+)
+ADD = Op(
+    add, _BINARY, (), _check_binary, lambda a, b: wide(a) + _second(a, b), literals=_SCALAR, in_place=_BINARY
+)
+MUL = Op(
+    mul, _BINARY, (), _check_binary, lambda a, b: wide(a) * _second(a, b), literals=_SCALAR, in_place=_BINARY
+)
+SOFTCAP = Op(
+    softcap, ("x",), ("cap",), _check_unary, lambda x, cap: formulas.softcap(wide(x), cap), in_place=("x",)
+)
+COPY = Op(
+    copy,
+    ("x",),
+    (),
+    _check_copy,
+    lambda x: x.copy() if x.dtype in INDICES else np.array(x, float64),
+    in_place=("x",),
+    check_values=_check_narrowing,
+)

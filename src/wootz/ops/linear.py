@@ -1,0 +1,91 @@
+"""The ops that read a weight matrix."""
+
+from collections.abc import Collection
+from typing import Any
+
+from wootz.core.arrays import Array, HostArray
+from wootz.core.dtypes import int64
+from wootz.core.op import Checked, Op, Result
+from wootz.core.spec import Spec
+from wootz.core.weight import values
+from wootz.dispatch.calls import run
+from wootz.ops import formulas, require
+from wootz.ops.formulas import wide
+from wootz.ops.weights import Weight
+
+
+def linear(
+    x: Array,
+    weight: Array | Weight,
+    bias: Array | None = None,
+    *,
+    activations: str = "exact",
+    out_dtype: Any = None,
+    out: Array | None = None,
+    backend: Any = None,
+) -> Array:
+    """`x[..., K] @ weight[N, K].T + bias[N]`, summed in float32 and rounded once.
+
+    With a quantized weight, `activations="exact"` multiplies by its dequantized values, and `"int8"` also
+    allows rounding x to 8 bits in blocks of 32, for speed. With any other weight, both are exact.
+    """
+    return run(LINEAR, (x, weight, bias, out), (activations,), backend, out_dtype)
+
+
+def embedding(
+    table: Array | Weight, ids: Array, *, out_dtype: Any = None, out: Array | None = None, backend: Any = None
+) -> Array:
+    """The rows `table[ids]`, of shape `ids.shape + (K,)`, in the table's type; float32 if it is quantized."""
+    return run(EMBEDDING, (table, ids, out), (), backend, out_dtype)
+
+
+def _check_linear(x: Spec, weight: Spec, bias: Spec | None, activations: Any) -> Checked:
+    require.floats(x=x, weight=weight, bias=bias)
+    require.axes("x", x, "..., K")
+    require.axes("weight", weight, "N, K")
+    require.shape("weight", weight, (weight.shape[0], x.shape[-1]), "axis -1 of x")
+    require.shape("bias", bias, weight.shape[:1], "the rows of weight")
+    options = {"activations": require.choice("activations", activations, ("exact", "int8"))}
+    return Checked((Result(x.shape[:-1] + weight.shape[:1], x.dtype),), options)
+
+
+def _check_embedding(table: Spec, ids: Spec) -> Checked:
+    require.floats(table=table)
+    require.indices(ids=ids)
+    require.axes("table", table, "N, K")
+    return Checked((Result(ids.shape + table.shape[1:], table.dtype),), {})
+
+
+def _check_ids(final: Collection[str], table: HostArray | Weight, ids: HostArray, **_: Any) -> None:
+    if "ids" in final:
+        require.within("ids", ids, 0, table.shape[0] - 1, "the rows of table")
+
+
+def _linear(x: HostArray, weight: HostArray | Weight, bias: HostArray | None, activations: str) -> HostArray:
+    y = wide(x) @ wide(values(weight)).T
+    return y if bias is None else y + wide(bias)
+
+
+def _embedding(table: HostArray | Weight, ids: HostArray) -> HostArray:
+    return formulas.rows(values(table), ids)
+
+
+LINEAR = Op(
+    linear,
+    ("x", "weight", "bias"),
+    ("activations",),
+    _check_linear,
+    _linear,
+    optional=("bias",),
+    weights=("weight",),
+)
+EMBEDDING = Op(
+    embedding,
+    ("table", "ids"),
+    (),
+    _check_embedding,
+    _embedding,
+    literals={"ids": int64},
+    weights=("table",),
+    check_values=_check_ids,
+)

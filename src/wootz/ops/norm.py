@@ -1,0 +1,116 @@
+"""RMSNorm, alone and fused with the residual add."""
+
+from typing import Any
+
+import numpy as np
+
+from wootz.core.arrays import Array, HostArray
+from wootz.core.dtypes import DType, as_dtype
+from wootz.core.op import Checked, Op, Result
+from wootz.core.spec import Spec
+from wootz.dispatch.calls import run
+from wootz.ops import require
+from wootz.ops.formulas import rounded, wide
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: int = -1,
+    weight_offset: float = 0.0,
+    round_normed: Any = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    backend: Any = None,
+) -> Array:
+    """`x / sqrt(mean(x², axis) + eps) * (weight + weight_offset)`, with `weight[x.shape[axis]]`.
+
+    Computes in float32 and rounds once. With `round_normed=dtype` the quotient is also rounded to that
+    type before it meets the weight, as Llama in transformers does. Gemma has `weight_offset=1`.
+    """
+    return run(RMS_NORM, (x, weight, out), (eps, axis, weight_offset, round_normed), backend, out_dtype)
+
+
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: int = -1,
+    weight_offset: float = 0.0,
+    round_normed: Any = None,
+    out_dtype: Any = None,
+    sum_out: Array | None = None,
+    out: Array | None = None,
+    backend: Any = None,
+) -> tuple[Array, Array]:
+    """`(rms_norm(summed, weight), summed)`, where `summed = x + residual` is rounded to residual's type.
+
+    The rounded sum is what is normalized. `sum_out=residual` updates the residual stream in place.
+    """
+    options = (eps, axis, weight_offset, round_normed)
+    return run(ADD_RMS_NORM, (x, residual, weight, out, sum_out), options, backend, out_dtype)
+
+
+def _check(
+    x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any
+) -> Checked:
+    require.floats(x=x, weight=weight)
+    options = {
+        "eps": require.number("eps", eps, minimum=0),
+        "axis": require.axis_of(x, axis),
+        "weight_offset": require.number("weight_offset", weight_offset),
+        "round_normed": None if round_normed is None else as_dtype("round_normed", round_normed),
+    }
+    require.shape("weight", weight, (x.shape[axis],), f"axis {axis} of x")
+    if weight is None and round_normed is not None:
+        raise ValueError("round_normed needs a weight, got none")
+    if weight is None and weight_offset != 0:
+        raise ValueError("weight_offset needs a weight, got none")
+    return Checked((Result(x.shape, x.dtype),), options)
+
+
+def _check_add(x: Spec, residual: Spec, **rest: Any) -> Checked:
+    (normed,), options = _check(x, **rest)
+    require.floats(residual=residual)
+    require.shape("residual", residual, x.shape, "x")
+    return Checked((normed, Result(x.shape, residual.dtype, (residual.dtype,))), options)
+
+
+def _rms_norm(
+    x: HostArray,
+    weight: HostArray | None,
+    eps: float,
+    axis: int,
+    weight_offset: float,
+    round_normed: DType | None,
+) -> HostArray:
+    x = wide(x)
+    y = x / np.sqrt(np.mean(x * x, axis, keepdims=True) + eps)
+    if round_normed is not None:
+        y = rounded(y, round_normed)
+    if weight is not None:
+        y = y * (wide(weight) + weight_offset).reshape((-1,) + (1,) * (-1 - axis))
+    return y
+
+
+def _add_rms_norm(x: HostArray, residual: HostArray, **rest: Any) -> tuple[HostArray, HostArray]:
+    summed = rounded(wide(x) + wide(residual), residual.dtype)
+    return _rms_norm(summed, **rest), summed
+
+
+_OPTIONS = ("eps", "axis", "weight_offset", "round_normed")
+RMS_NORM = Op(rms_norm, ("x", "weight"), _OPTIONS, _check, _rms_norm, optional=("weight",), in_place=("x",))
+ADD_RMS_NORM = Op(
+    add_rms_norm,
+    ("x", "residual", "weight"),
+    _OPTIONS,
+    _check_add,
+    _add_rms_norm,
+    outputs=("out", "sum_out"),
+    optional=("weight",),
+    in_place=("x", "residual"),
+)
