@@ -15,7 +15,7 @@ from wootz.ops.norm import add_rms_norm, rms_norm
 from wootz.ops.rope import rope, rope_tables
 from wootz.ops.sampling import argmax, sample
 from wootz.ops.softmax import log_softmax, softmax
-from wootz.ops.weights import Weight, dequantize, pack
+from wootz.ops.weights import Weight, dequantize, pack, quantize
 
 if TYPE_CHECKING:
     from wootz import llm as llm
@@ -52,6 +52,7 @@ __all__ = [
     "mul",
     "pack",
     "paged_attention",
+    "quantize",
     "register_backend",
     "rms_norm",
     "rope",

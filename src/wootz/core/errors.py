@@ -1,5 +1,8 @@
 """Errors and warnings beyond ValueError and TypeError."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class UnsupportedError(RuntimeError):
     """The named backend or device is absent, or declines the call."""
@@ -11,3 +14,19 @@ class BackendError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """A call runs on another backend than the first that has its op."""
+
+
+USER_ERRORS = (ValueError, TypeError, UnsupportedError)
+
+
+def with_prefix(name: str, error: Exception) -> Exception:
+    """One of USER_ERRORS again, its text led by the name of the public function that was called."""
+    return next(kind for kind in USER_ERRORS if isinstance(error, kind))(f"{name}: {error}")
+
+
+@contextlib.contextmanager
+def prefixed(name: str) -> Iterator[None]:
+    try:
+        yield
+    except USER_ERRORS as error:
+        raise with_prefix(name, error) from None

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType
+from wootz.core.quantized import Quantized
 
 
 class Layout(Protocol):
@@ -19,7 +20,7 @@ class Layout(Protocol):
     def dtype(self) -> DType:
         """The narrowest type that holds every value."""
 
-    def unpack(self, data: HostArray) -> HostArray:
+    def unpack(self, data: HostArray) -> HostArray | Quantized:
         """The matrix in the form that every backend packs from."""
 
 
@@ -33,4 +34,5 @@ class Packed:
 
 def values(matrix: Packed | HostArray) -> HostArray:
     """A plain array of the matrix's exact values."""
-    return matrix._layout.unpack(matrix._data) if isinstance(matrix, Packed) else matrix
+    unpacked = matrix._layout.unpack(matrix._data) if isinstance(matrix, Packed) else matrix
+    return unpacked.values() if isinstance(unpacked, Quantized) else unpacked

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from wootz.core.arrays import HostArray, allocator, like
 from wootz.core.dtypes import as_dtype, one_of
-from wootz.core.errors import BackendError, UnsupportedError
+from wootz.core.errors import USER_ERRORS, BackendError, prefixed, with_prefix
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
 from wootz.core.spec import Spec
 from wootz.core.weight import Packed
@@ -18,7 +18,6 @@ from wootz.dispatch.operands import LITERALS, as_operand, spec_of, write_guard
 from wootz.dispatch.state import plans, state
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
-_USER_ERRORS = (ValueError, TypeError, UnsupportedError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +85,8 @@ def bind(
             plan.guard(operands)
         if op.check_values is not None:
             op.check_values(final, **dict(zip(op.operands, operands, strict=True)), **plan.call.options)
-    except _USER_ERRORS as error:
-        raise _named(op, error) from None
+    except USER_ERRORS as error:
+        raise with_prefix(op.name, error) from None
     for slot, allocate in plan.allocators:
         operands[slot] = allocate()
     return plan, tuple(operands), foreign
@@ -115,11 +114,9 @@ def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
     choices = []
 
     def note(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any) -> None:
-        try:
+        with prefixed(op.name):
             call = validate(op, as_operands(op, arguments), options, out_dtype)
             choices.append(choose(call, state.chain if backend is None else as_chain(backend)))
-        except _USER_ERRORS as error:
-            raise _named(op, error) from None
 
     with intercepted(note):
         declared.function(*args, **kwargs)
@@ -183,8 +180,3 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
         raise failure(op.name, backend, error) from error
     missing = [spec for spec in call.specs.values() if spec and operands[spec.slot] is None]
     return Plan(call, backend, runner, guard, tuple((s.slot, allocator(s.shape, s.dtype)) for s in missing))
-
-
-def _named(op: Op, error: Exception) -> Exception:
-    kind = next(kind for kind in _USER_ERRORS if isinstance(error, kind))
-    return kind(f"{op.name}: {error}")

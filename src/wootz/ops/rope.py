@@ -8,6 +8,7 @@ import numpy as np
 
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import float32, float64, int64
+from wootz.core.errors import prefixed
 from wootz.core.op import Checked, Op, Result
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
@@ -86,7 +87,7 @@ def rope_tables(
     "default", "linear", "llama3" or "yarn"; YaRN's attention factor is folded into the tables. `theta`
     defaults to the dict's `rope_theta`, else 10000.
     """
-    try:
+    with prefixed("rope_tables"):
         if require.integer("rotary_dim", rotary_dim, minimum=0) % 2:
             raise ValueError(f"rotary_dim needs to be even, got {rotary_dim}")
         require.integer("max_positions", max_positions, minimum=0)
@@ -97,8 +98,6 @@ def rope_tables(
         kind = settings.get("rope_type", settings.get("type", None if "factor" in settings else "default"))
         rescale = _SCALINGS[require.choice("scaling's rope_type", kind, tuple(_SCALINGS))]
         frequencies, amplitude = rescale(base ** (-np.arange(0, rotary_dim, 2) / rotary_dim), base, settings)
-    except (ValueError, TypeError) as error:
-        raise type(error)(f"rope_tables: {error}") from None
     angles = np.outer(np.arange(max_positions), frequencies)
     return (amplitude * np.cos(angles)).astype(float32), (amplitude * np.sin(angles)).astype(float32)
 

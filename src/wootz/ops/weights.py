@@ -1,22 +1,66 @@
 """Weights: matrices laid out once for the kernels that read them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from wootz.core.arrays import Array, HostArray, as_numpy
-from wootz.core.dtypes import STORAGE, as_dtype, float32, one_of
+from wootz.core.dtypes import FLOATS, STORAGE, DType, float32, one_of
+from wootz.core.errors import prefixed
 from wootz.core.weight import Packed, values
 from wootz.dispatch.choice import CPU
-
-_PICKLE_VERSION = 1
+from wootz.ops import require
+from wootz.ops.formats import checkpoints, ggml, pickled, rounding
 
 
 class Weight(Packed):
-    """An immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine."""
+    """An immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine.
+
+    Made by `pack`, `quantize` and the `from_` methods, which copy what they are given.
+    """
 
     __slots__ = ()
     __module__ = "wootz"  # the name that pickles store
+
+    @classmethod
+    def from_gguf(cls, data: Any, type: str, shape: Sequence[int]) -> Self:
+        """From the raw blocks of a GGUF tensor of `shape` (N, K), as bytes or an array of them.
+
+        `type` is "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K" or "Q6_K", or an enum member so named.
+        """
+        with prefixed("from_gguf"):
+            name = getattr(type, "name", type)
+            name = require.choice("type", name.upper() if isinstance(name, str) else name, tuple(ggml.TYPES))
+            if np.shape(shape) != (2,):
+                raise ValueError(f"shape needs to be (N, K), got {shape!r}")
+            rows, columns = (require.integer("shape", size, minimum=0) for size in shape)
+            return cls(*CPU.pack(ggml.read(_bytes(data), name, (rows, columns))))
+
+    @classmethod
+    def from_gptq(
+        cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None
+    ) -> Self:
+        """From 4-bit GPTQ tensors: int32 `qweight[K / 8, N]` and `qzeros[groups, N / 8]`, `scales[groups, N]`.
+
+        `qzeros` holds each zero point less one, as checkpoints do; without it, zero is 8. `g_idx[K]` gives
+        each column's group, in any order.
+        """
+        with prefixed("from_gptq"):
+            zeros = None if qzeros is None else as_numpy("qzeros", qzeros)
+            groups = np.array(g_idx) if isinstance(g_idx, list) else g_idx
+            groups = None if groups is None else as_numpy("g_idx", groups)
+            matrix = checkpoints.read_gptq(
+                as_numpy("qweight", qweight), as_numpy("scales", scales), zeros, groups
+            )
+            return cls(*CPU.pack(matrix))
+
+    @classmethod
+    def from_awq(cls, qweight: Array, scales: Array, qzeros: Array) -> Self:
+        """From 4-bit AWQ tensors: int32 `qweight[K, N / 8]` and `qzeros[groups, N / 8]`, `scales[groups, N]`."""
+        with prefixed("from_awq"):
+            tensors = as_numpy("qweight", qweight), as_numpy("scales", scales), as_numpy("qzeros", qzeros)
+            return cls(*CPU.pack(checkpoints.read_awq(*tensors)))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -24,7 +68,7 @@ class Weight(Packed):
 
     @property
     def format(self) -> str:
-        """ "float32", "float16" or "bfloat16"."""
+        """A float type's name, a GGUF type's in lower case, "int4", "gptq" or "awq"."""
         return self._layout.format
 
     @property
@@ -35,20 +79,31 @@ class Weight(Packed):
         return f"Weight(shape={self.shape}, format={self.format!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        matrix = self._layout.unpack(self._data)
-        return {"version": _PICKLE_VERSION, "format": self.format, "values": _to_plain(matrix)}
+        return pickled.write(self._layout.unpack(self._data))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _PICKLE_VERSION:
-            raise ValueError(f"this Weight has format version {state['version']}: it needs a newer wootz")
-        self._layout, self._data = CPU.pack(_from_plain(*state["values"]))
+        self._layout, self._data = CPU.pack(pickled.read(state))
 
 
 def pack(weight: Array | Weight) -> Weight:
     """The `[N, K]` matrix with the same values and type, laid out for its device."""
     if isinstance(weight, Weight):
         return weight
-    return Weight(*CPU.pack(_matrix("pack", weight)))
+    with prefixed("pack"):
+        return Weight(*CPU.pack(_matrix(weight, STORAGE)))
+
+
+def quantize(weight: Array | Weight, format: str) -> Weight:
+    """Round an `[N, K]` matrix to "q8_0" or "q4_0" (ggml's values) or "int4".
+
+    "int4" has codes from -8 to 7 and a float16 scale per 128 columns. A row's last block may be short.
+    """
+    with prefixed("quantize"):
+        name = require.choice(
+            "format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS)
+        )
+        matrix = values(weight) if isinstance(weight, Weight) else _matrix(weight, FLOATS)
+        return Weight(*CPU.pack(rounding.quantize(matrix, name)))
 
 
 def dequantize(weight: Weight) -> HostArray:
@@ -58,25 +113,19 @@ def dequantize(weight: Weight) -> HostArray:
     return values(weight).astype(float32, copy=False)
 
 
-def _matrix(context: str, weight: Array) -> HostArray:
-    matrix = as_numpy(f"{context}: weight", weight)
-    if matrix.dtype not in STORAGE:
-        raise TypeError(f"{context}: weight needs type {one_of(STORAGE)}, got {matrix.dtype}")
+def _matrix(weight: Array, dtypes: Sequence[DType]) -> HostArray:
+    matrix = as_numpy("weight", weight)
+    if matrix.dtype not in dtypes:
+        raise TypeError(f"weight needs type {one_of(dtypes)}, got {matrix.dtype}")
     if matrix.ndim != 2:
-        raise ValueError(f"{context}: weight needs shape [N, K], got {matrix.shape}")
+        raise ValueError(f"weight needs shape [N, K], got {matrix.shape}")
     return matrix
 
 
-def _to_plain(array: HostArray) -> tuple[str, tuple[int, ...], bytes]:
-    """Built-in types and little-endian bytes, which no library's release can change."""
-    return (
-        array.dtype.name,
-        array.shape,
-        array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}").tobytes(),
-    )
-
-
-def _from_plain(name: str, shape: tuple[int, ...], data: bytes) -> HostArray:
-    dtype = as_dtype("a pickled Weight's type", name, STORAGE)
-    words = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
-    return words.view(dtype).reshape(shape)
+def _bytes(data: Any) -> HostArray:
+    if isinstance(data, bytes | bytearray | memoryview):
+        data = np.asarray(memoryview(data))
+    array = as_numpy("data", data)
+    if array.dtype not in (np.uint8, np.int8):
+        raise TypeError(f"data needs to hold bytes, got {array.dtype}")
+    return array.ravel().view(np.uint8)

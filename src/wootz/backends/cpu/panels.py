@@ -19,5 +19,16 @@ class DensePanels(NamedTuple):
         return data.copy()
 
 
+class Coded:
+    def __init__(self, matrix):
+        self.matrix, self.shape, self.format = matrix, matrix.shape, matrix.scheme.format
+        self.dtype = arrays.np.dtype("float32")
+
+    def unpack(self, data):
+        return self.matrix
+
+
 def pack(matrix: HostArray) -> tuple[DensePanels, HostArray]:
+    if hasattr(matrix, "codes"):
+        return Coded(matrix), matrix.codes
     return DensePanels(matrix.shape, matrix.dtype), matrix.copy()

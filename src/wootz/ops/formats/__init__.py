@@ -1,0 +1,1 @@
+"""Readers and writers of weight formats. Each yields or takes a `Quantized`."""

@@ -1,0 +1,106 @@
+"""The 4-bit tensors of GPTQ and AWQ checkpoints, which store a matrix transposed, eight codes to an int32."""
+
+import numpy as np
+
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import INDICES, STORAGE, int32, one_of
+from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
+from wootz.ops import require
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight columns
+
+
+def read_gptq(
+    qweight: HostArray, scales: HostArray, qzeros: HostArray | None, g_idx: HostArray | None
+) -> Quantized:
+    _check_words("qweight", qweight, "K / 8, N")
+    codes = _nibbles(qweight.T)
+    _check_groups(codes, scales, qzeros)
+    # Checkpoints store each zero point less one.
+    zeros = None if qzeros is None else _nibbles(qzeros) + 1
+    columns, groups = codes.shape[1], len(scales)
+    if g_idx is None:
+        g_idx = np.arange(columns) // _gptq_group_size(columns, groups)
+    elif g_idx.dtype not in INDICES:
+        raise TypeError(f"g_idx needs type {one_of(INDICES)}, got {g_idx.dtype}")
+    elif g_idx.shape != (columns,):
+        raise ValueError(f"g_idx needs shape {(columns,)} to match the K of qweight, got {g_idx.shape}")
+    require.within("g_idx", g_idx, 0, groups - 1, "the rows of scales")
+    return _grouped("gptq", codes, scales, zeros, g_idx)
+
+
+def read_awq(qweight: HostArray, scales: HostArray, qzeros: HostArray) -> Quantized:
+    _check_words("qweight", qweight, "K, N / 8")
+    codes = _nibbles(qweight, _AWQ_NIBBLES).T
+    _check_groups(codes, scales, qzeros)
+    columns, groups = codes.shape[1], len(scales)
+    if columns % groups:
+        raise ValueError(f"scales needs a number of rows that divides K = {columns}, got {groups}")
+    g_idx = np.arange(columns) // (columns // groups)
+    return _grouped("awq", codes, scales, _nibbles(qzeros, _AWQ_NIBBLES), g_idx)
+
+
+def _check_words(name: str, words: HostArray, pattern: str) -> None:
+    if words.dtype not in (int32, np.uint32):
+        raise TypeError(f"{name} needs type int32, got {words.dtype}")
+    if words.ndim != 2 or words.size == 0:
+        raise ValueError(f"{name} needs shape [{pattern}], got {words.shape}")
+
+
+def _check_groups(codes: HostArray, scales: HostArray, qzeros: HostArray | None) -> None:
+    rows, columns = codes.shape
+    if scales.dtype not in STORAGE:
+        raise TypeError(f"scales needs type {one_of(STORAGE)}, got {scales.dtype}")
+    if scales.ndim != 2 or scales.shape[1] != rows or len(scales) == 0:
+        needs = f"[groups, {rows}] to match a 4-bit qweight with K = {columns}"
+        raise ValueError(f"scales needs shape {needs}, got {scales.shape}")
+    if qzeros is not None:
+        _check_words("qzeros", qzeros, "groups, N / 8")
+        if rows % 8 or qzeros.shape != (len(scales), rows // 8):
+            needs = f"({len(scales)}, {rows / 8:g}), 4 bits per scale"
+            raise ValueError(f"qzeros needs shape {needs}, got {qzeros.shape}")
+
+
+def _nibbles(words: HostArray, order: list[int] | None = None) -> HostArray:
+    """Each word's eight codes side by side, lowest first unless `order` says otherwise."""
+    pairs = np.ascontiguousarray(words).astype("<u4").view(np.uint8)
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*words.shape, 8)
+    return (nibbles if order is None else nibbles[..., order]).reshape(len(words), -1)
+
+
+def _gptq_group_size(columns: int, groups: int) -> int:
+    """Group sizes are powers of two or whole blocks, and the last group may be short."""
+    power = 1 << (-(-columns // groups) - 1).bit_length()
+    sizes = {power} if -(-columns // power) == groups else set()
+    if groups > 1 and columns % groups == 0 and (not sizes or columns // groups % BLOCK == 0):
+        sizes.add(columns // groups)
+    if len(sizes) != 1:
+        raise ValueError(f"g_idx is needed to tell how K = {columns} falls into the {groups} rows of scales")
+    return sizes.pop()
+
+
+def _grouped(
+    format: str, codes: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray
+) -> Quantized:
+    """Store each group's columns together, padded to whole spans."""
+    columns = codes.shape[1]
+    sizes = np.bincount(g_idx, minlength=len(scales))
+    span = whole_blocks(int(sizes.max()))
+    if (sizes[:-1] != sizes[0]).any():  # padding to the largest could multiply the size
+        span = BLOCK
+    spans = -(-sizes // span)
+    order = np.argsort(g_idx, kind="stable")
+    padding_before = np.cumsum(spans * span - sizes) - (spans * span - sizes)
+    places = np.arange(columns) + np.repeat(padding_before, sizes)
+    stored = np.full(whole_blocks(int(places[-1]) + 1), -1, int32)
+    stored[places] = order
+    group_of_span = np.repeat(np.arange(len(scales)), spans)
+    symmetric = zeros is None or (zeros == 8).all()
+    return Quantized(
+        Scheme(format, 4, 8, span),
+        columns,
+        codes.take(stored, axis=1),
+        scales[group_of_span].T,
+        zeros=None if zeros is None or symmetric else zeros[group_of_span].T.view(np.int8),
+        order=None if np.array_equal(stored[:columns], np.arange(columns)) else stored,
+    )
