@@ -1,0 +1,39 @@
+"""The `wootz` command. Results go to stdout; progress, statistics and errors go to stderr.
+
+Every command's module is imported at the start, so each imports what is slow inside its function.
+"""
+
+import sys
+
+import typer
+
+from wootz.cli.generate import generate
+from wootz.cli.info import info
+from wootz.cli.terminal import printable
+from wootz.core.errors import USER_ERRORS, BackendError
+
+app = typer.Typer(
+    help="Fast, checked kernels for language-model inference.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(generate)
+app.command()(info)
+
+
+def main(args: list[str] | None = None) -> int:
+    """Gives the exit status: 0 for success, 1 for a failed check or run, 2 for a wrong call."""
+    try:
+        return app(args, prog_name="wootz", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message, status = error.format_message(), error.exit_code
+        if context := getattr(error, "ctx", None):
+            message += f" (see {context.command_path} --help)"
+    except (*USER_ERRORS, BackendError, OSError) as error:
+        message, status = str(error), 1
+    except MemoryError as error:
+        message, status = f"out of memory: {error}", 1
+    print("wootz:", printable(" ".join(message.splitlines())), file=sys.stderr)
+    return status

@@ -1,0 +1,39 @@
+"""`wootz info`: what this installation can run, as a bug report needs it."""
+
+import contextlib
+import platform
+from pathlib import Path
+
+import wootz as wz
+from wootz.core import cache
+
+
+def info() -> None:
+    """Show versions, the processor, and each backend with its ops."""
+    from importlib.metadata import version
+
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba"))
+    lines = {
+        "wootz": wz.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, {libraries}",
+        "processor": _processor(),
+        "threads": str(wz.get_num_threads()),
+        "kernel cache": str(cache.folder()),
+    }
+    backends = wz.backends()
+    ops = {op for backend in backends for op in backend.ops}
+    for backend in backends:
+        has = f"all {len(ops)} ops" if ops == set(backend.ops) else ", ".join(backend.ops)
+        state = f"available, {has}" if backend.available else f"not available: {backend.reason}"
+        lines[f"backend {backend.name}"] = state
+    width = max(map(len, lines))
+    for label, value in lines.items():
+        print(f"{label:{width}}  {value}")
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,132 @@
+"""The GGUF container: metadata, and where each tensor lies. No count or offset in it is trusted."""
+
+import functools
+import math
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import DType, one_of
+from wootz.llm.checkpoint import FLOAT_TYPES, Tensor
+from wootz.llm.formats.settings import Settings
+
+# By type id: the name, the values in a block, and its bytes.
+_TENSOR_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    30: ("BF16", 1, 2),
+    2: ("Q4_0", 32, 18),
+    3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22),
+    7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+}
+_OTHER_TENSOR_TYPES = {
+    **{9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS"},
+    **{19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32"},
+    **{27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"},
+}
+# By value type id: its code in `struct`.
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MAX_NESTING, _MAX_AXES = 8, 4
+
+
+class _Header:
+    """A cursor over the start of the file."""
+
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.position = data, 0
+
+    def expect(self, size: int) -> None:
+        if size > len(self.data) - self.position:
+            raise ValueError(f"is cut short or damaged: byte {self.position} starts an entry past its end")
+
+    def take(self, size: int) -> bytes:
+        self.expect(size)
+        self.position += size
+        return self.data[self.position - size : self.position]
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        data = self.take(count * struct.calcsize(f"<{code}"))
+        return list(struct.unpack(f"<{count}{code}", data))
+
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def count(self) -> int:
+        """The length of a list whose entries take at least 8 bytes each."""
+        self.expect(8 * (count := self.integer(8)))
+        return count
+
+    def string(self) -> str:
+        return self.take(self.integer(8)).decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind in _NUMBERS:
+            return self.numbers(_NUMBERS[kind], 1)[0]
+        if kind != _ARRAY or depth == _MAX_NESTING:
+            raise ValueError(f"is damaged: the metadata before byte {self.position} has type {kind}")
+        if (kind := self.integer(4)) in _NUMBERS:
+            return self.numbers(_NUMBERS[kind], self.integer(8))
+        return [self.value(kind, depth + 1) for _ in range(self.count())]
+
+    def tensor(self) -> tuple[str, list[int], int, int]:
+        """Name, sizes from the last axis to the first, type id, and offset from the start of the data."""
+        name, axes = self.string(), self.integer(4)
+        if not 1 <= axes <= _MAX_AXES:
+            raise ValueError(f"is damaged: tensor {name!r:.60} has {axes} axes")
+        return name, self.numbers("Q", axes), self.integer(4), self.integer(8)
+
+
+def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
+    """The file's metadata, and its tensors by name."""
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ValueError("is not a GGUF file (for safetensors, name the folder)")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header, file_size = _Header(data), len(data)
+            _, version = header.numbers("I", 2)
+            if version not in (2, 3):
+                raise ValueError(f"needs to be little-endian GGUF of version 2 or 3, got version {version}")
+            tensor_count, key_count = header.count(), header.count()
+            metadata = Settings({header.string(): header.value(header.integer(4)) for _ in range(key_count)})
+            entries = [header.tensor() for _ in range(tensor_count)]
+    start = header.position + -header.position % metadata.size("general.alignment", 32)
+    tensors = {}
+    for name, sizes, type_id, offset in entries:
+        if name in tensors:
+            raise ValueError(f"has two tensors named {name}")
+        tensors[name] = _tensor(path, file_size, name, tuple(reversed(sizes)), type_id, start + offset)
+    return metadata, tensors
+
+
+def _tensor(
+    path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
+) -> Tensor:
+    if type_id not in _TENSOR_TYPES:
+        supported = one_of([kind for kind, _, _ in _TENSOR_TYPES.values()])
+        kind = _OTHER_TENSOR_TYPES.get(type_id, f"number {type_id}")
+        raise ValueError(f"tensor {name} has type {kind}, which is not supported (only {supported})")
+    kind, block, block_bytes = _TENSOR_TYPES[type_id]
+    if shape[-1] % block:
+        raise ValueError(f"tensor {name} needs rows of whole {kind} blocks of {block}, got shape {shape}")
+    row_bytes = shape[-1] // block * block_bytes
+    if (end := start + math.prod(shape[:-1]) * row_bytes) > file_size:
+        raise ValueError(f"is cut short: tensor {name} ends at byte {end}, and the file at {file_size}")
+    dtype = FLOAT_TYPES.get(kind, np.dtype(np.uint8))
+    stored = (*shape[:-1], row_bytes // dtype.itemsize)
+    return Tensor(name, kind, shape, functools.partial(_read_array, path, start, stored, dtype))
+
+
+def _read_array(path: Path, start: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
+    return np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)

@@ -1,0 +1,180 @@
+"""A loaded model: what users call, and the checks of what they pass."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Unpack, overload
+
+import wootz as wz
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import STORAGE, as_dtype, float16, float32
+from wootz.core.errors import prefixed
+from wootz.llm.decoder import Decoder
+from wootz.llm.engine import Engine
+from wootz.llm.formats import open_checkpoint
+from wootz.llm.generation import Generation, Stream, pieces
+from wootz.llm.sampler import Sampling, per_prompt
+from wootz.llm.sequence import Sequence, as_ids, require_room
+from wootz.llm.tokenizer import Prompt, Tokenizer, Transcript
+from wootz.llm.weights import load_weights
+from wootz.ops import require
+
+MAX_BATCH = 64  # more prompts wait their turn: they would take memory, and gain no speed
+Stop = str | list[str] | tuple[str, ...] | None
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    quantize: str | None = None,
+    dtype: Any = None,
+    kv_dtype: Any = None,
+    max_context: int | None = None,
+) -> "Model":
+    """A Llama model from a folder, a `.gguf` file, or the hub: `owner/repo` or `owner/repo/file.gguf`.
+
+    Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
+    the head then get 8 bits. Activations have `dtype` (float32), and the KV cache `kv_dtype` (float16).
+    `max_context` may shorten the model's own context.
+    """
+    with prefixed("load"):
+        dtype = float32 if dtype is None else as_dtype("dtype", dtype, STORAGE)
+        kv_dtype = float16 if kv_dtype is None else as_dtype("kv_dtype", kv_dtype, STORAGE)
+        if max_context is not None:
+            max_context = require.integer("max_context", max_context, minimum=1)
+        # On an empty matrix, a wrong device or format fails before a long download.
+        empty = wz.zeros((0, 32), float32, device)
+        quantize = None if quantize is None else wz.quantize(empty, quantize).format
+    config, tensors, eos_ids, tokenizer = open_checkpoint(source)
+    if max_context is not None:
+        require_room("load: max_context", max_context, config.max_context)
+        config = replace(config, max_context=max_context)
+    with prefixed(os.fspath(source)):
+        decoder = Decoder(config, load_weights(tensors, device, quantize), dtype, kv_dtype, device)
+    return Model(decoder, tokenizer, eos_ids)
+
+
+class Model:
+    """Made by `load`. Each call has its own KV cache, so threads can share a model.
+
+    A prompt is a string, continued as it is, or a list of `{"role", "content"}` messages, which go through
+    the model's chat template.
+    """
+
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer | str, eos_ids: frozenset[int]) -> None:
+        self._decoder, self._tokenizer_or_reason = decoder, tokenizer
+        self.eos_ids = eos_ids
+
+    @property
+    def vocab_size(self) -> int:
+        return self._decoder.config.vocab_size
+
+    @property
+    def max_context(self) -> int:
+        return self._decoder.config.max_context
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The token ids that `generate` would continue."""
+        with prefixed("encode"):
+            return self._tokenizer.encode(prompt)
+
+    def decode(self, ids: Any) -> str:
+        """The text of token ids, special tokens included."""
+        with prefixed("decode"):
+            return self._tokenizer.decode(as_ids(ids, self.vocab_size))
+
+    def logits(self, ids: Any) -> HostArray:
+        """Float32 `[T, vocab]`: row t predicts the token after `ids[t]`. Every op runs eagerly."""
+        with prefixed("logits"):
+            tokens = as_ids(ids, self.vocab_size)
+            require_room("ids", len(tokens), self.max_context)
+        if not tokens:
+            return wz.zeros((0, self.vocab_size), float32)
+        return Engine(self._decoder, [len(tokens)]).prefill([tokens], all_logits=True)
+
+    def sequence(self) -> Sequence:
+        """An empty sequence, to be fed tokens."""
+        return Sequence(self._decoder)
+
+    @overload
+    def generate(
+        self,
+        prompt_or_prompts: Prompt,
+        *,
+        max_tokens: int = ...,
+        stop: Stop = ...,
+        **options: Unpack[Sampling],
+    ) -> str: ...
+
+    @overload
+    def generate(
+        self,
+        prompt_or_prompts: list[str] | list[list[dict[str, str]]] | list[Prompt],
+        *,
+        max_tokens: int = ...,
+        stop: Stop = ...,
+        **options: Unpack[Sampling],
+    ) -> list[str]: ...
+
+    def generate(
+        self, prompt_or_prompts: Any, *, max_tokens: int = 256, stop: Stop = None, **options: Unpack[Sampling]
+    ) -> str | list[str]:
+        """The new text of a prompt, or of each in a list: exactly the text that it gives alone.
+
+        It ends before an end-of-text token or a `stop` string, after `max_tokens`, or when the context is
+        full. `options` are those of `wootz.sample`, each one value or one per prompt.
+        """
+        given = prompt_or_prompts
+        is_batch = isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given)
+        with prefixed("generate"):
+            prompts, transcripts, settings = self._request(given if is_batch else [given], stop, options)
+            require.integer("max_tokens", max_tokens, minimum=0)
+        texts = [""] * len(prompts)
+        for first in range(0, len(prompts), MAX_BATCH):
+            group = slice(first, first + MAX_BATCH)
+            own = {name: values[group] for name, values in settings.items()}
+            generation = Generation(self._decoder, prompts[group], max_tokens, own)
+            for prompt, text in pieces(generation, transcripts[group], self.eos_ids):
+                texts[first + prompt] += text
+        return texts if is_batch else texts[0]
+
+    def stream(
+        self, prompt: Prompt, *, max_tokens: int = 256, stop: Stop = None, **options: Unpack[Sampling]
+    ) -> Stream:
+        """The text of `generate` for one prompt, piece by piece. No piece splits a character."""
+        with prefixed("stream"):
+            [ids], [transcript], settings = self._request([prompt], stop, options)
+            require.integer("max_tokens", max_tokens, minimum=0)
+        generation = Generation(self._decoder, [ids], max_tokens, settings)
+        return Stream(generation, transcript, self.eos_ids, len(ids))
+
+    def _generation(
+        self, prompts: list[list[int]], max_tokens: int, **options: Unpack[Sampling]
+    ) -> Generation:
+        """For benchmarks: each `step()` is one pass over all prompts, whatever tokens they draw."""
+        return Generation(self._decoder, prompts, max_tokens, per_prompt(options, len(prompts)))
+
+    def _request(
+        self, prompts: list[Prompt], stop: Stop, options: Sampling
+    ) -> tuple[list[list[int]], list[Transcript], dict[str, HostArray]]:
+        stops = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+        if not all(isinstance(text, str) for text in stops):
+            raise TypeError(f"stop needs to be a string or a list of strings, got {stop!r:.60}")
+        if "" in stops:
+            raise ValueError("stop needs at least one character, got an empty string")
+        encoded = [as_ids(self._tokenizer.encode(prompt), self.vocab_size) for prompt in prompts]
+        for ids in encoded:
+            if not 0 < len(ids) < self.max_context:
+                room = (
+                    f"1 to {self.max_context - 1} tokens, to leave room in the context of {self.max_context}"
+                )
+                raise ValueError(f"prompt needs {room}, got {len(ids)}")
+        transcripts = [Transcript(self._tokenizer, ids, stops) for ids in encoded]
+        return encoded, transcripts, per_prompt(options, len(prompts))
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if isinstance(self._tokenizer_or_reason, str):
+            raise FileNotFoundError(self._tokenizer_or_reason)
+        return self._tokenizer_or_reason

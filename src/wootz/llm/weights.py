@@ -1,0 +1,72 @@
+"""Reads a checkpoint's tensors and packs them for the kernels, a product at a time."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+import wootz as wz
+from wootz.core.arrays import Array
+from wootz.core.errors import prefixed
+from wootz.llm.checkpoint import FLOAT_TYPES, Tensor, Tensors, as_vector
+
+# Matrices that multiply the same input, with their outputs side by side. Neighbours of one format are joined.
+Projection = tuple[wz.Weight, ...]
+
+
+class Layer(NamedTuple):
+    attention_norm: Array
+    qkv: Projection
+    o: Projection
+    mlp_norm: Array
+    gate_up: Projection
+    down: Projection
+
+
+class Weights(NamedTuple):
+    embedding: wz.Weight
+    layers: list[Layer]
+    final_norm: Array
+    head: Projection
+
+
+def load_weights(tensors: Tensors, device: str, quantize: str | None) -> Weights:
+    def vector(tensor: Tensor) -> Array:
+        return wz.to_device(as_vector(tensor), device)
+
+    def projection(*parts: Tensor) -> Projection:
+        runs = itertools.groupby(parts, key=lambda part: part.type)
+        return tuple(wz.to_device(_matrix(list(run), quantize), device) for _, run in runs)
+
+    def table(tensor: Tensor) -> wz.Weight:
+        # At 4 bits, these two would cost far more accuracy than any other matrix.
+        format = "q8_0" if quantize and tensor.type in FLOAT_TYPES else None
+        return wz.to_device(_matrix([tensor], format), device)
+
+    # The largest go first, while there is room for their temporaries.
+    outer = tensors.outer
+    embedding = table(outer["embedding"])
+    head = embedding if outer["head"] is outer["embedding"] else table(outer["head"])
+    layers = [
+        Layer(
+            attention_norm=vector(layer["attention_norm"]),
+            qkv=projection(layer["q"], layer["k"], layer["v"]),
+            o=projection(layer["o"]),
+            mlp_norm=vector(layer["mlp_norm"]),
+            gate_up=projection(layer["gate"], layer["up"]),
+            down=projection(layer["down"]),
+        )
+        for layer in tensors.layers
+    ]
+    return Weights(embedding, layers, vector(outer["final_norm"]), (head,))
+
+
+def _matrix(parts: list[Tensor], format: str | None) -> wz.Weight:
+    """The rows of tensors of one type as one Weight, in `format` or else as they are stored."""
+    kind, columns = parts[0].type, parts[0].shape[1]
+    rows = parts[0].read() if len(parts) == 1 else np.concatenate([part.read() for part in parts])
+    stored = rows if kind in FLOAT_TYPES else wz.Weight.from_gguf(rows, kind, (len(rows), columns))
+    if format is None or format == kind.lower():
+        return wz.pack(stored)
+    with prefixed(" + ".join(part.name for part in parts)):
+        return wz.quantize(stored, format)
