@@ -1,0 +1,226 @@
+"""Cases of `linear` and `embedding`, on plain arrays and on Weights of every format."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from wootz.core.dtypes import INDICES, STORAGE, DType, bfloat16, float16, float32, int32, int64
+from wootz.testing import layouts
+from wootz.testing.cases import weights
+from wootz.testing.cases.case import (
+    MIXES,
+    WIDTHS,
+    Case,
+    Input,
+    blank,
+    extreme_scales,
+    given,
+    indices,
+    integers,
+    normal,
+    outliers,
+    sweep,
+)
+from wootz.testing.cases.weights import FORMATS, QUANTIZERS, coded, fitted, packed, quantized
+
+# (M, N, K): every remainder of a tile of up to 12 rows, with N around 2 vectors and K around its blocks.
+_TILES = list(
+    zip(
+        (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 1, 23, 24, 25, 1, 37, 2, 1, 70),
+        (1, 33, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65, 3, 4, 129, 5, 100, 200, 40),
+        (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 255, 256, 257, 63, 64, 65, 513, 511, 300, 1025),
+        strict=True,
+    )
+)
+_QUANTIZED_TILES = [
+    (1, 1, 32),
+    (1, 70, 544),
+    (2, 17, 96),
+    (3, 33, 256),
+    (4, 7, 288),
+    (5, 16, 64),
+    (13, 41, 768),
+]
+_MODES: tuple[dict[str, Any], ...] = ({}, {"activations": "int8"})
+_LONGEST = 14336
+
+
+def linear() -> Iterator[Case]:
+    for hold in (lambda matrix: matrix, packed):
+        yield from _dense_shapes(hold)
+        yield from _dense_memory(hold)
+        yield from _dense_values(hold)
+    for layout, dtype, small in sweep(layouts.FOR_INPUTS):
+        weight = normal((19, 45), dtype).laid(layout)
+        for rows in (1, 14):
+            yield Case("weight-strides", small=small, x=normal((rows, 45), dtype), weight=weight)
+    yield Case("offsets", x=normal((2, 40), float32), weight=normal((3, 40), float32).laid(layouts.FAR))
+    yield Case(
+        "int8-of-floats", x=normal((3, 64), float32), weight=normal((9, 64), float32), activations="int8"
+    )
+    yield Case(
+        "model", small=False, x=normal((1, 4096), bfloat16), weight=packed(normal((4096, 4096), bfloat16))
+    )
+
+    x, weight = given([1000] + [1] * 31), quantized(given([[0] + [1] * 31]), "q4_0")
+    yield Case("activation-outlier", x=x, weight=weight, expect={"out": 31})
+    for mode in _MODES:
+        yield from _quantizers(mode)
+        for turn, format in enumerate(FORMATS):
+            yield from _quantized(format, mode, STORAGE[turn % 3])
+        for format, shape in (("Q4_0", (2560, 960)), ("Q8_0", (960, 2560)), ("Q4_K", (512, 4096))):
+            for rows in (1, 16):
+                x = normal((rows, shape[1]), float32)
+                yield Case("model", small=False, x=x, weight=coded(format, shape), **mode)
+
+
+def _dense_shapes(hold: Callable[[Input], Input]) -> Iterator[Case]:
+    x = [[1, 2, 3], [4, 5, 6]]
+    yield Case("basic", x=given(x), weight=hold(given(np.eye(3))), expect={"out": x})
+    for (m, n, k), dtype, small in sweep(_TILES):
+        yield Case("tiles", small=small, x=normal((m, k), dtype), weight=hold(normal((n, k), dtype)))
+    for (m, n, k), dtype, small in sweep([(1, 37, 20), (3, 16, 300), (14, 35, 600)]):
+        weight, bias = hold(normal((n, k), dtype)), normal((n,), dtype, 10)
+        yield Case("bias", small=small, x=normal((m, k), dtype), weight=weight, bias=bias)
+    for shape, dtype, small in sweep([(40,), (2, 3, 40), (2, 1, 3, 2, 40)]):
+        yield Case("ranks", small=small, x=normal(shape, dtype), weight=hold(normal((19, 40), dtype)))
+    for dtype in STORAGE:
+        yield Case("empty", x=normal((0, 40), dtype), weight=hold(normal((19, 40), dtype)))
+    for (m, n, k), dtype in zip([(1, 2560, 960), (16, 2560, 960), (512, 320, 960)], STORAGE, strict=True):
+        yield Case("model", small=False, x=normal((m, k), dtype), weight=hold(normal((n, k), dtype, 0.03)))
+    yield Case("model", small=False, x=normal((2, 64), float32), weight=hold(normal((_LONGEST, 64), float32)))
+    yield Case("grid", small=False, x=normal((65536, 4), float32), weight=hold(normal((2, 4), float32)))
+    for rows in (255, 256):
+        yield Case(
+            "batch", small=False, x=normal((rows, 4096), float32), weight=hold(normal((40, 4096), float32))
+        )
+
+
+def _dense_memory(hold: Callable[[Input], Input]) -> Iterator[Case]:
+    for layout, dtype, small in sweep(layouts.FOR_INPUTS):
+        x, weight, bias = normal((2, 7, 45), dtype), hold(normal((19, 45), dtype)), normal((19,), dtype)
+        yield Case("strides", small=small, x=x.laid(layout), weight=weight, bias=bias.laid(layout))
+        if layout.writable:
+            yield Case("out", small=small, x=x, weight=weight, out=blank((2, 7, 19), dtype, layout))
+    far, weight = normal((3, 40), float32).laid(layouts.FAR), hold(normal((19, 40), float32))
+    yield Case("offsets", x=far, weight=weight)
+    yield Case("offsets", x=far, weight=weight, out=blank((3, 19), float32, layouts.FAR))
+    for (dtype, other), rows in itertools.product(MIXES, (1, 14)):
+        x, weight = normal((rows, 300), dtype), normal((19, 300), dtype)
+        yield Case("types", x=x, weight=hold(weight.typed(other)), bias=normal((19,), other))
+        yield Case("types", small=rows > 1, x=x, weight=hold(weight), out_dtype=other)
+
+
+def _dense_values(hold: Callable[[Input], Input]) -> Iterator[Case]:
+    for dtype in STORAGE:
+        weight = hold(normal((19, 70), dtype))
+        yield Case("outliers", x=outliers((3, 520), dtype), weight=hold(normal((19, 520), dtype)))
+        for scale in extreme_scales(dtype):
+            yield Case("magnitudes", x=normal((3, 70), dtype, scale), weight=weight)
+        yield Case("non-finite", x=_spoiled((7, 70), dtype), weight=weight)
+        yield Case("non-finite", x=normal((7, 70), dtype), weight=hold(_spoiled((19, 70), dtype)))
+    for (m, k), dtype, small in sweep([(1, 4099), (13, 960), (1, _LONGEST), (16, _LONGEST)]):
+        small = small and k < _LONGEST
+        weight = hold(integers((35, k), dtype, -8, 8))
+        yield Case("integers", small=small, x=integers((m, k), dtype, -8, 8), weight=weight)
+        yield Case("one-hot", small=small, x=_one_hot((m, k), dtype), weight=hold(normal((35, k), dtype)))
+
+
+def _quantizers(mode: dict[str, Any]) -> Iterator[Case]:
+    for format in QUANTIZERS:
+        for (m, k), dtype, small in sweep([(1, 7), (3, 45), (14, 300)]):
+            weight = quantized(normal((19, k), float32), format)
+            yield Case("short-block", small=small, x=normal((m, k), dtype), weight=weight, **mode)
+        weight = quantized(normal((19, 256), float32).having(np.s_[:, :128], 0), format)
+        x = normal((3, 256), float32).having(np.s_[:, 128:], 0)
+        yield Case("zero-block", x=x, weight=weight, **mode, expect={"out": 0})
+        # With one sign throughout, rounding errors that lean one way add up instead of cancelling.
+        weight = quantized(normal((19, 256), float32, 0.1, 1), format)
+        yield Case("one-sign", x=normal((3, 256), float32).then(np.abs), weight=weight, **mode)
+        weight = quantized(normal((19, 64), float32), format)
+        for layout in (*layouts.FOR_OUTPUTS, layouts.FAR):
+            x, out = normal((3, 64), float32).laid(layout), blank((3, 19), float32, layout)
+            yield Case("strides", small=format == "q4_0", x=x, weight=weight, out=out, **mode)
+
+
+def _quantized(format: str, mode: dict[str, Any], rare_type: DType) -> Iterator[Case]:
+    def case(kind: str, x: Input, rows: int = 19, fill: weights.Fill = "random", **rest: Any) -> Case:
+        weight = coded(format, fitted(format, rows, x.shape[-1]), fill)
+        return Case(kind, x=x, weight=weight, **mode, **rest)
+
+    for m, n, k in _QUANTIZED_TILES:
+        yield case(
+            "formats", normal((m, fitted(format, n, k)[1]), float32), n, small=m in (1, 3, 13) and n > 1
+        )
+    bias = normal(fitted(format, 19, 256)[:1], rare_type)
+    for m, dtype in ((1, float16), (14, float16), (1, bfloat16), (7, bfloat16)):
+        yield case("formats", normal((m, 256), dtype), small=dtype == rare_type)
+    yield case("bias", normal((2, 3, 256), rare_type), bias=bias, out_dtype=float32)
+    yield case("empty", normal((0, 256), float32), small=False)
+    yield case("outliers", outliers((3, 512), float32), small=False)
+    for scale in extreme_scales(float32):
+        yield case("magnitudes", normal((2, 256), float32, scale), small=False)
+    yield case("non-finite", _spoiled((7, 256), float32))
+    yield case("zero-block", normal((2, 256), float32), fill="zero", expect={"out": 0}, small=False)
+    yield case("zero-block", given(0, float32, (2, 256)), expect={"out": 0})
+    for m in (1, 7):
+        extremes = given(np.resize([127, -127], (m, 1)), float32, (m, 256))
+        yield case("saturation", extremes, fill="highest")
+        # A 127 in every block makes its scale 1, so that rounding x to 8 bits changes nothing.
+        whole = integers((m, _LONGEST), float32, -2, 2).having(np.s_[:, 5::32], 127)
+        yield case("integers", whole, 9, "whole", small=False)
+    yield case("integers", integers((2, 512), float32, -127, 127).having(np.s_[:, 5::32], 127), fill="whole")
+    yield case("one-hot", _one_hot((13, 4096), float32), 9, small=False)
+    yield case("batch", normal((67, 512), float32), small=False)
+
+
+def _spoiled(shape: tuple[int, int], dtype: DType) -> Input:
+    return normal(shape, dtype).having(np.s_[[1, 2, 5], [0, -1, 20]], [np.nan, np.nan, np.inf])
+
+
+def _one_hot(shape: tuple[int, int], dtype: DType) -> Input:
+    """Rows that each pick one column, from the last to the first."""
+    rows, columns = shape
+    return given(0, dtype, shape).having((range(rows), np.linspace(columns - 1, 0, rows).astype(int)), 1)
+
+
+def embedding() -> Iterator[Case]:
+    ids = indices([0, 36, 15, 16, 17, 36, 31, 32])
+    for hold in (lambda matrix: matrix, packed):
+        for width, dtype, small in sweep(WIDTHS):
+            yield Case("widths", small=small, table=hold(normal((37, width), dtype)), ids=ids)
+        for shape, dtype, small in sweep([(), (1,), (2, 3), (2, 1, 4), (0,), (2, 0)]):
+            table = hold(normal((37, 45), dtype))
+            for index_type in INDICES:
+                yield Case("ids", small=small, table=table, ids=integers(shape, index_type, 0, 36))
+        for dtype, other in MIXES:
+            yield Case("types", table=hold(normal((37, 45), dtype)), ids=ids, out_dtype=other)
+        for layout, dtype, small in sweep(layouts.FOR_OUTPUTS):
+            table, out = hold(normal((37, 45), dtype)), blank((8, 45), dtype, layout)
+            yield Case("out", small=small, table=table, ids=ids.laid(layout), out=out)
+        for dtype in STORAGE:
+            yield Case("non-finite", table=hold(_spoiled((7, 37), dtype)), ids=indices(range(7)))
+        last = integers((16,), int32, 0, 151935).having(0, 151935)
+        yield Case("model", small=False, table=hold(normal((151936, 8), bfloat16)), ids=last)
+        yield Case(
+            "model", small=False, table=hold(normal((99, 4096), float32)), ids=integers((64,), int64, 0, 98)
+        )
+        yield Case(
+            "grid", small=False, table=hold(normal((37, 4), float32)), ids=integers((65536,), int64, 0, 36)
+        )
+    for layout, dtype, small in sweep(layouts.FOR_INPUTS):
+        yield Case("strides", small=small, table=normal((37, 45), dtype).laid(layout), ids=ids)
+    yield Case("offsets", table=normal((3, 40), float32).laid(layouts.FAR), ids=indices([2, 0, 1], int32))
+    for format in FORMATS:
+        for columns in (32, 768):
+            yield Case("formats", table=coded(format, fitted(format, 37, columns)), ids=ids)
+        for dtype in (float16, bfloat16):
+            yield Case(
+                "formats", small=False, table=coded(format, fitted(format, 37, 256)), ids=ids, out_dtype=dtype
+            )
+    for format, width in itertools.product(QUANTIZERS, (7, 45, 300)):
+        table = quantized(normal((37, width), float32).having(15, 0), format)
+        yield Case("short-block", table=table, ids=ids)
+        yield Case("short-block", table=table, ids=ids, out=blank((8, width), bfloat16, layouts.STEPPED))

@@ -1,0 +1,43 @@
+"""Parts of a weight matrix, whether it is an array or a Weight."""
+
+from dataclasses import replace
+from typing import Any
+
+from wootz.core.arrays import HostArray
+from wootz.core.quantized import Quantized
+from wootz.core.weight import Packed
+from wootz.dispatch.choice import CPU
+from wootz.ops.weights import Weight
+
+Matrix = HostArray | Quantized
+
+
+def unpacked(weight: HostArray | Packed) -> Matrix:
+    return weight._layout.unpack(weight._data) if isinstance(weight, Packed) else weight
+
+
+def rows_of(matrix: Matrix, rows: Any) -> Matrix:
+    if not isinstance(matrix, Quantized):
+        return matrix[rows]
+    parts: dict[str, Any] = {name: part[rows] for name, part in matrix.arrays().items() if name != "order"}
+    return replace(matrix, **parts)
+
+
+def cut(weight: Packed, axis: int, part: slice) -> Weight:
+    """Some rows or columns of a Weight, in the same format. Raises ValueError if that splits a block."""
+    matrix = unpacked(weight)
+    return Weight(*CPU.pack(rows_of(matrix, part) if axis == 0 else _columns_of(matrix, part)))
+
+
+def _columns_of(matrix: Matrix, part: slice) -> Matrix:
+    if not isinstance(matrix, Quantized):
+        return matrix[:, part]
+    span, group = matrix.scheme.span, matrix.scheme.group
+    if matrix.order is not None or part.start % span or part.stop % span:
+        raise ValueError(f"columns need to be whole spans of {span}, got {part.start} to {part.stop}")
+    widths = {"codes": 1, "factors": group, "min_factors": group}
+    parts: dict[str, Any] = {
+        name: array[:, part.start // widths.get(name, span) : part.stop // widths.get(name, span)]
+        for name, array in matrix.arrays().items()
+    }
+    return replace(matrix, columns=part.stop - part.start, **parts)

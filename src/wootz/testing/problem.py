@@ -1,0 +1,55 @@
+"""A validated op call with its data: the question that a kernel's outputs answer."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from wootz.core.errors import prefixed
+from wootz.core.op import OPS, Op, Operands
+from wootz.core.spec import Spec
+from wootz.dispatch.calls import as_operands, intercepted, validate
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: Op
+    arguments: dict[str, Any]  # every input and checked option, as `op.reference` takes them
+    outputs: dict[str, Spec]  # all that the op writes, the inputs that it updates included
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, arguments=self.arguments | changes)
+
+    def exact(self) -> Any:
+        """The float64 result, before its rounding."""
+        return self.op.reference(**self.arguments)
+
+
+def op_named(name: str) -> Op:
+    if not isinstance(name, str) or name not in OPS:
+        raise ValueError(f"op needs to be one of {', '.join(sorted(OPS))}, got {name!r}")
+    return OPS[name]
+
+
+def pose(op: Op, /, *args: Any, **kwargs: Any) -> Problem:
+    """The problem of calling the op's public function so. Raises what that call would, and runs nothing."""
+    calls = []
+    with intercepted(lambda *call: calls.append(call)):
+        op.function(*args, **kwargs)
+    _, arguments, options, _, out_dtype = calls[0]
+    problem = from_call(op, arguments, options, out_dtype)
+    # The seed that `sample` has just made up is not the one behind the result.
+    return problem.but(seed=None) if "seed" in op.inputs and kwargs.get("seed") is None else problem
+
+
+def from_call(op: Op, arguments: Operands, options: tuple[Any, ...], out_dtype: Any) -> Problem:
+    """The problem of an intercepted call. It shares the call's arrays."""
+    with prefixed(op.name):
+        operands = as_operands(op, arguments)
+        call = validate(op, operands, options, out_dtype)
+        named = dict(zip(op.operands, operands, strict=True))
+        if op.check_values is not None:
+            op.check_values(op.inputs, **named, **call.options)
+    written = {name: spec for name in op.outputs + op.updates if (spec := call.specs[name])}
+    return Problem(op, {name: named[name] for name in op.inputs} | call.options, written)

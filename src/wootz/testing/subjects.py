@@ -1,0 +1,145 @@
+"""What can be checked: a backend by its name, or anyone's function."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wootz.backends.registered import Kernel
+from wootz.core.arrays import to_torch
+from wootz.core.errors import BackendError, UnsupportedError
+from wootz.core.op import Op
+from wootz.core.weight import Packed
+from wootz.dispatch.choice import BACKENDS
+from wootz.ops import require
+
+
+class Declined(Exception):
+    """The subject does not take this call."""
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The kind of array that a subject is handed."""
+
+    library: str = "numpy"
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        require.choice("arrays", self.library, ("numpy", "torch"))
+        if not isinstance(self.device, str):
+            raise TypeError(f"device needs to be a string, got {self.device!r}")
+
+    def unavailable(self) -> str | None:
+        if self.library == "numpy":
+            return None if self.device == "cpu" else f"NumPy has no arrays on {self.device}"
+        try:
+            import torch
+
+            torch.empty(1, device=self.device).cpu()
+        except (ImportError, AssertionError, RuntimeError) as error:
+            return f"no torch tensors on {self.device}: {str(error).splitlines()[0]}"
+        return None
+
+
+class Subject(ABC):
+    """One op of one implementation."""
+
+    op: Op
+    name: str
+    arrays: Arrays
+    is_backend: bool  # if so, wootz validates its calls, and it draws from the shared generator
+
+    def unavailable(self) -> str | None:
+        return self.arrays.unavailable()
+
+    def declines(self, arguments: Mapping[str, Any]) -> str | None:
+        return None
+
+    def takes(self, keyword: str) -> bool:
+        return True
+
+    def ignores_batch(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether it promises a row the same bits in any batch."""
+        return False
+
+    @abstractmethod
+    def __call__(self, arguments: Mapping[str, Any]) -> Any: ...
+
+
+class Named(Subject):
+    """A backend. Its name is strict, so no other backend can stand in for it."""
+
+    is_backend = True
+
+    def __init__(self, op: Op, name: str, arrays: Arrays) -> None:
+        self.op, self.name, self.arrays = op, name, arrays
+
+    def unavailable(self) -> str | None:
+        if self.name not in BACKENDS:
+            return f"{self.name} is not a backend here (there are: {', '.join(BACKENDS)})"
+        return BACKENDS[self.name].unavailable() or super().unavailable()
+
+    def declines(self, arguments: Mapping[str, Any]) -> str | None:
+        return None if self.op.name in BACKENDS[self.name].ops else f"does not implement {self.op.name}"
+
+    def ignores_batch(self, arguments: Mapping[str, Any]) -> bool:
+        return self.name == "cpu" and (self.op.name != "linear" or isinstance(arguments["weight"], Packed))
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        try:
+            return self.op.function(**arguments, backend=self.name)
+        except UnsupportedError as error:
+            raise Declined(str(error).removeprefix(f"{self.op.name}: {self.name} ")) from None
+        except BackendError as error:
+            if isinstance(error.__cause__, NotImplementedError):
+                raise Declined(str(error.__cause__) or "raises NotImplementedError") from None
+            raise
+
+
+class Function(Subject):
+    is_backend = False
+
+    def __init__(self, op: Op, function: Callable[..., Any], arrays: Arrays, name: str | None = None) -> None:
+        self.op, self.arrays, self._kernel = op, arrays, Kernel(op, function)
+        own_name = getattr(function, "__qualname__", type(function).__qualname__)
+        self.name = name or f"{getattr(function, '__module__', None)}:{own_name}"
+        try:
+            self._reads_weights = "Weight" in str(inspect.signature(function))
+        except ValueError:  # a built-in function without a signature
+            self._reads_weights = False
+
+    def takes(self, keyword: str) -> bool:
+        # **kwargs may swallow `out`, so only a function that names it is asked to write there.
+        return keyword in self._kernel.named if keyword in self.op.outputs else self._kernel.takes(keyword)
+
+    def declines(self, arguments: Mapping[str, Any]) -> str | None:
+        if not self._reads_weights and any(isinstance(value, Packed) for value in arguments.values()):
+            return "has no parameter annotated as a Weight"
+        lacking = [name for name in arguments if not self.takes(name)]
+        return f"does not take {', '.join(lacking)}" if lacking else None
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        kernel = self._kernel
+        # Its own defaults may differ from the op's.
+        given = {
+            name: default
+            for name, default in kernel.defaults.items()
+            if name in kernel.named and default not in (None, inspect.Parameter.empty)
+        } | {name: self._convert(value) for name, value in arguments.items()}
+        try:
+            return kernel(given)
+        except (NotImplementedError, UnsupportedError) as error:
+            raise Declined(str(error) or "raises NotImplementedError") from None
+        except (TypeError, AttributeError):
+            if absent := [name for name in kernel.leading[: kernel.min_leading] if name not in given]:
+                raise Declined(f"needs {absent[0]}") from None
+            raise
+
+    def _convert(self, value: Any) -> Any:
+        if self.arrays.library == "torch" and isinstance(value, np.dtype):
+            return to_torch(np.empty(0, value)).dtype
+        return value

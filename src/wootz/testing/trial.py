@@ -1,0 +1,126 @@
+"""One call with its data, and running it on guarded memory."""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from wootz.core.arrays import HostArray, as_numpy, is_tensor
+from wootz.core.op import Op
+from wootz.core.weight import Packed
+from wootz.testing.layouts import DENSE, Layout
+from wootz.testing.memory import Arena, Unavailable
+from wootz.testing.problem import Problem, pose
+from wootz.testing.subjects import Declined, Subject
+from wootz.testing.verdict import Outputs
+
+
+class Fault(Exception):
+    """The subject crashed, or touched what it should not have."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: Op
+    # Dense arrays and options by name. An output is an array of its shape and type, or an input's name.
+    arguments: Mapping[str, Any]
+    layouts: Mapping[str, Layout]
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """For each output that is written in place, the input that it is."""
+        given = {name: self.arguments.get(name) for name in self.op.outputs}
+        return {name: value for name, value in given.items() if isinstance(value, str)}
+
+    @cached_property
+    def problem(self) -> Problem:
+        in_place = {name: self.arguments[source] for name, source in self.aliases.items()}
+        return pose(self.op, **{**self.arguments, **in_place})
+
+    def without(self, name: str) -> Self:
+        return replace(self, arguments={key: value for key, value in self.arguments.items() if key != name})
+
+    def __str__(self) -> str:
+        return ", ".join(
+            describe(name, value, self.layouts.get(name)) for name, value in self.arguments.items()
+        )
+
+
+def describe(name: str, value: Any, layout: Layout | None = None) -> str:
+    if isinstance(value, Packed):
+        return f"{name}=Weight({value._layout.format}{list(value._layout.shape)})"
+    if not isinstance(value, np.ndarray):
+        return f"{name}={value}"
+    return f"{name}={value.dtype}{list(value.shape)}" + ("" if layout in (None, DENSE) else f" {layout.name}")
+
+
+def execute(subject: Subject, trial: Trial, *, swap_poisons: bool = False) -> Outputs:
+    """Run the trial once. Raises Declined, Unavailable or Fault."""
+    op, arena, arguments = trial.op, Arena(swap_poisons), dict(trial.arguments)
+    homes: dict[str, str] = {}  # for each output that the subject writes, the array that receives it
+    for name, value in trial.arguments.items():
+        if isinstance(value, Packed):
+            data = arena.place(name, value._data.shape, value._data.dtype, DENSE, value._data)
+            arguments[name] = type(value)(value._layout, data)
+        elif isinstance(value, np.ndarray) and name not in op.outputs:
+            arguments[name] = arena.place(
+                name, value.shape, value.dtype, trial.layouts.get(name, DENSE), value
+            )
+    for name, spec in trial.problem.outputs.items():
+        if name in op.updates or name in trial.aliases:
+            homes[name] = trial.aliases.get(name, name)
+        elif subject.takes(name):
+            homes[name] = name
+            arguments[name] = arena.place(name, spec.shape, spec.dtype, trial.layouts.get(name, DENSE), None)
+    arena.seal(homes.values())
+    if subject.arrays.library == "torch":
+        placed = [name for name, value in arguments.items() if isinstance(value, np.ndarray)]
+        arguments |= {name: arena.tensor(name, subject.arrays.device) for name in placed}
+    arguments |= {name: arguments[source] for name, source in trial.aliases.items()}
+
+    returned = _call(subject, arguments, arena)
+    outputs = {name: arena.array(home).copy() for name, home in homes.items()}
+    outputs |= _returned(op, returned, [name for name in op.outputs if name not in homes])
+    if fault := arena.stray_write(homes.values()):
+        raise Fault(fault)
+    return {name: outputs[name] for name in trial.problem.outputs}
+
+
+def _call(subject: Subject, arguments: Mapping[str, Any], arena: Arena) -> Any:
+    try:
+        with np.errstate(all="ignore"):  # some cases overflow on purpose
+            returned = subject(arguments)
+        arena.fetch()
+    except (Declined, Unavailable):
+        raise
+    except (Exception, SystemExit) as error:
+        origin = error.__cause__ or error
+        frame = traceback.extract_tb(origin.__traceback__ or error.__traceback__)[-1]
+        raise Fault(f"raised {type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})") from error
+    return returned
+
+
+def _returned(op: Op, returned: Any, names: list[str]) -> dict[str, HostArray]:
+    if not names:
+        return {}
+    try:
+        return {
+            name: value.copy() for name, value in as_outputs(op.outputs, returned).items() if name in names
+        }
+    except (TypeError, ValueError) as error:
+        raise Fault(str(error)) from None
+
+
+def as_outputs(names: tuple[str, ...], result: Any) -> dict[str, HostArray]:
+    """A result, or a tuple of them, as host arrays by name."""
+    values = (result,) if len(names) == 1 else result
+    if not isinstance(values, tuple | list) or len(values) != len(names):
+        raise TypeError(f"the result needs to be a tuple ({', '.join(names)}), got {type(values).__name__}")
+    return {name: as_numpy("the result", on_host(value)) for name, value in zip(names, values, strict=True)}
+
+
+def on_host(value: Any) -> Any:
+    return value.detach().cpu() if is_tensor(value) else value
