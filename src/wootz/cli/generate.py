@@ -23,6 +23,14 @@ def _finite(value: float) -> float:
     return value
 
 
+def _device(name: str) -> str:
+    try:
+        wz.zeros(0, "float32", name)
+    except wz.UnsupportedError as error:
+        raise typer.BadParameter(str(error).removeprefix("zeros: ")) from None
+    return name
+
+
 def generate(
     prompt: Annotated[str, Argument(help="A message to the model.")],
     model: Annotated[
@@ -32,7 +40,7 @@ def generate(
         Literal["q8_0", "q4_0", "int4"] | None,
         Option(case_sensitive=False, help="Quantize the weights as they load."),
     ] = None,
-    device: Annotated[str, Option(help="Where the model runs.")] = "cpu",
+    device: Annotated[str, Option(callback=_device, help="Where the model runs.")] = "cpu",
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate.")] = 256,
     temperature: Annotated[
         float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")

@@ -1,0 +1,1 @@
+"""Measures the ops and whole models beside their peers."""

@@ -1,0 +1,95 @@
+"""Models by hub name, from a hub of the test's own on the loopback address."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from llm.samples import edit_json, letters, reciting_llama, save
+
+from wootz.bench import gguf_files
+from wootz.llm.formats import open_checkpoint
+
+_ERRORS = {"gated": (403, "GatedRepo"), "broken": (400, ""), "nothing": (404, "RepoNotFound")}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        repository, _, rest = self.path.removeprefix("/owner/").partition("/resolve/")
+        file = self.server.folder / rest.partition("/")[2]
+        status, error = _ERRORS.get(repository, (200, "") if file.is_file() else (404, "EntryNotFound"))
+        data = file.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(data).hexdigest())
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests = []
+        server.folder = save(reciting_llama([*letters("Abcd"), 2]), tmp_path / "hub", max_shard_size="200KB")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def generate(hub, model):
+    settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    settings |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(hub.folder.with_name("cache")),
+        "no_proxy": "127.0.0.1",
+        "TQDM_POSITION": "-1",  # shows progress bars as on a terminal
+    }
+    command = [sys.executable, "-m", "wootz", "generate", "A", "--raw", "--model", model]
+    return subprocess.run(command, env=settings, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("model", ["owner/llama", "owner/llama/files/llama.gguf"])
+def test_a_model_downloads_with_progress_and_then_needs_no_network(model, hub):
+    (hub.folder / "generation_config.json").unlink()
+    (hub.folder / "files").mkdir()
+    gguf_files.write(open_checkpoint(hub.folder), hub.folder / "files/llama.gguf", "F32")
+    first = generate(hub, model)
+    assert (first.stdout, first.returncode) == ("bcd\n", 0)
+    assert "100%" in first.stderr
+    hub.requests.clear()
+    assert generate(hub, model).stdout == "bcd\n"
+    assert hub.requests == []
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
+    edit_json(hub.folder / "config.json", model_type="gpt2")
+    assert "model_type = 'gpt2' is not supported" in generate(hub, "owner/llama").stderr
+    assert {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path} == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("owner/nothing", "owner/nothing: no such folder, and no such model on the hub"),
+        ("owner/llama/other.gguf", "owner/llama: has no file other.gguf"),
+        ("owner/gated", "owner/gated: is a gated model"),
+        ("owner/broken", "owner/broken: cannot download config.json from the hub"),
+    ],
+)
+def test_what_the_hub_refuses_gets_one_line(model, cause, hub):
+    run = generate(hub, model)
+    [line] = run.stderr.splitlines()
+    assert (run.stdout, run.returncode) == ("", 1)
+    assert line.startswith(f"wootz: {cause}")

@@ -1,0 +1,27 @@
+import shutil
+
+import pytest
+from llm import samples
+
+import wootz as wz
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return samples.random_llama()
+
+
+@pytest.fixture(scope="session")
+def llama_folder(llama, tmp_path_factory):
+    return samples.save(llama, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(llama_folder, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(llama_folder, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def model(llama_folder):
+    return wz.llm.load(llama_folder, kv_dtype="float32")
