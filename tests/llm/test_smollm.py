@@ -67,14 +67,19 @@ def test_kl_token_by_token(smol, truth, record_property):
 
 
 def test_64_greedy_tokens_are_those_of_transformers(smol, oracle):
-    chat = [{"role": "user", "content": "Explain how a rainbow forms."}]
+    chat = [
+        {
+            "role": "user",
+            "content": "Write a Python function that computes the factorial of n, and explain it.",
+        }
+    ]
     prompt = smol.encode(chat)
     result = oracle.generate(
         torch.tensor([prompt]), max_new_tokens=64, output_logits=True, return_dict_in_generate=True
     )
     best, second = torch.cat(result.logits).topk(2).values.T
     assert len(best) == 64
-    assert (best - second).min() > 0.01, "the prompt has a near tie"
+    assert (best - second).min() > 0.1, "the prompt has a near tie"
     assert smol.generate(chat, max_tokens=64, temperature=0) == smol.decode(
         result.sequences[0, len(prompt) :]
     )

@@ -107,10 +107,11 @@ def _tokenizer(files: Files) -> Tokenizer | str:
     with prefixed(str(config := files.find("tokenizer_config.json"))):
         settings = Settings.from_json(config)
         template = _chat_template(settings)
-    # Asking for a file that the config makes needless would cost a request to the hub.
-    if path := files.find("chat_template.jinja", *["tokenizer_config.json"] * bool(template)):
-        with prefixed(str(path)):
-            template = path.read_text("utf-8-sig") if path.suffix == ".jinja" else template
+    # A template in its own file comes first, but if the config has one, the hub is not asked for it.
+    homes = ["chat_template.jinja", "tokenizer_config.json"] if template else ["chat_template.jinja"]
+    if (home := files.find(*homes)) and home.suffix == ".jinja":
+        with prefixed(str(home)):
+            template = home.read_text("utf-8-sig")
     special = {
         key: value.get("content") if isinstance(value, dict) else value
         for key, value in settings.values.items()
