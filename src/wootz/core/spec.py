@@ -48,6 +48,10 @@ class Spec:
     def axis_last(self, axis: int) -> Self:
         return self.transpose([other for other in range(self.ndim) if other != axis] + [axis])
 
+    def expand_last(self) -> Self:
+        """With one more axis, of size 1."""
+        return replace(self, shape=(*self.shape, 1), strides=(*self.strides, self.dtype.itemsize))
+
     def broadcast_to(self, shape: Shape) -> Self:
         kept = tuple(0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + kept)

@@ -40,11 +40,11 @@ class CpuBackend(Backend):
     def prepare(self, call: Call) -> Runner:
         from wootz.backends.cpu.program import Program
 
-        program = Program(len(call.specs))
+        program = Program()
         if not call.writes_nothing:
             family = importlib.import_module(f"{__name__}.kernels.{_FAMILY_OF[call.op.name]}")
             getattr(family, call.op.name)(program, **call.specs, **call.options)
-        return program.finish(weights=[spec.slot for spec in call.specs.values() if spec and spec.layout])
+        return program.finish(list(call.specs.values()))
 
     def record(self, steps: Sequence[tuple[Runner, Operands]]) -> Callable[[], object]:
         from wootz.backends.cpu.program import Recording

@@ -1,0 +1,61 @@
+"""The processor that kernels are compiled for. Only `simd` and `jit` know more of it than its sizes."""
+
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # as LLVM spells them: "+avx2,-avx512f"
+    forced_lanes: int = 0  # for tests: wider vectors than the processor's, which LLVM splits
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def path(self) -> str:
+        if self.triple.startswith(("aarch64", "arm64")):
+            return "neon"
+        if all(map(self.has, ("avx2", "fma", "f16c"))):
+            return "avx512" if all(map(self.has, ("avx512f", "avx512bw", "avx512vl"))) else "avx2"
+        return "portable"
+
+    @property
+    def register_lanes(self) -> int:
+        return {"avx512": 16, "avx2": 8}.get(self.path, 4)
+
+    @property
+    def lanes(self) -> int:
+        """The float32 values in a vector."""
+        return self.forced_lanes or self.register_lanes
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.path in ("avx512", "neon") or self.forced_lanes == 16 else 16
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+def _chosen() -> Target:
+    """The host, unless Numba's variables name another processor."""
+    cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        try:
+            features = "" if cpu else llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot detect them on every system
+            features = ""
+    lanes = os.environ.get("WOOTZ_CPU_LANES", "")
+    if lanes not in ("", "16"):
+        raise ValueError(f"WOOTZ_CPU_LANES needs to be 16 or unset, got {lanes!r}")
+    return Target(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features, int(lanes or 0))
+
+
+TARGET = _chosen()
+LANES = TARGET.lanes
+LINE = 64  # bytes in a cache line

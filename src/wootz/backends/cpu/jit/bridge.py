@@ -1,0 +1,179 @@
+"""Lets Numba compile routines that hold tiles and records, and call traced code on them.
+
+Every such value has one Numba type, made from its Tree. To type an operation on it, we trace the operation
+into a function that is thrown away; to lower it, we trace it again in place.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, compiler, datamodel, types
+from numba.core.codegen import CodeLibrary
+from numba.core.imputils import lower_builtin, lower_constant, lower_getattr_generic
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import (
+    AbstractTemplate,
+    AttributeTemplate,
+    Signature,
+    infer_getattr,
+    infer_global,
+)
+from numba.core.typing.typeof import typeof_impl
+from numba.extending import register_model
+
+from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile
+from wootz.backends.cpu.jit.tracing import Method, Record, Routine, Traced, Tree, emit, emitting, flatten
+
+_SCALARS = {BOOL: types.boolean, I64: types.int64, F32: types.float32, F64: types.float64}
+SOURCES: dict[
+    str, list[str]
+] = {}  # by a routine's symbol: its LLVM module, and those of Numba's that it calls
+
+
+class TreeType(types.Callable):  # type: ignore[misc]
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        super().__init__(getattr(tree.cls, "__name__", None) or repr(tree.detail))
+
+    @property
+    def key(self) -> Tree:
+        return self.tree
+
+    def get_call_type(self, context: Any, args: Sequence[Any], kws: Any) -> Signature | None:
+        return None if kws else Signature(_result_type(operator.call, (self, *args)), args, recvr=self)
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, sig: Signature) -> Any:
+        return TreeType
+
+
+@register_model(TreeType)
+class _Model(datamodel.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: TreeType) -> None:
+        super().__init__(manager, kind, ir.LiteralStructType(kind.tree.kinds()))
+
+
+def _to_numba(value: Any) -> tuple[Any, Any]:
+    """The Numba type and the LLVM value that stand for a value of traced code."""
+    if value is None:
+        return types.none, cpu_target.target_context.get_dummy_value()
+    if type(value) is tuple:
+        kinds, values = zip(*map(_to_numba, value), strict=True)
+        kind = types.BaseTuple.from_types(kinds)
+        return kind, cpu_target.target_context.make_tuple(emit(), kind, values)
+    if isinstance(value, int | float):
+        value = as_tile(value)
+    if isinstance(value, Tile) and value.rows == 1 and value.kind in _SCALARS:
+        return _SCALARS[value.kind], value.value
+    tree, parts = flatten(value)
+    return TreeType(tree), cgutils.make_anonymous_struct(emit(), parts)
+
+
+def _from_numba(kind: Any, value: Any) -> Any:
+    if kind == types.none:
+        return None
+    if isinstance(kind, types.BaseTuple):
+        return tuple(_from_numba(item, emit().extract_value(value, i)) for i, item in enumerate(kind))
+    if isinstance(kind, TreeType):
+        return kind.tree.build(emit().extract_value(value, i) for i in range(len(value.type)))
+    return Tile(value)
+
+
+def _apply(function: Callable[..., Any], builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
+    with emitting(builder):
+        return _to_numba(function(*map(_from_numba, kinds, values)))
+
+
+@functools.cache
+def _result_type(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
+    parameters = [cpu_target.target_context.get_value_type(kind) for kind in kinds]
+    draft = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "draft")
+    return _apply(function, ir.IRBuilder(draft.append_basic_block()), kinds, draft.args)[0]
+
+
+def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda context, builder, sig, values: _apply(function, builder, sig.args, values)[1]
+
+
+@functools.cache
+def _getter(name: str) -> Callable[[Any], Any]:
+    def get(owner: Any) -> Any:
+        is_method = name not in vars(owner) and callable(getattr(type(owner), name))
+        return Method(owner, name) if is_method else getattr(owner, name)
+
+    return get
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):  # type: ignore[misc]
+    key = TreeType
+
+    def generic_resolve(self, kind: TreeType, name: str) -> Any:
+        return None if name == "__call__" else _result_type(_getter(name), (kind,))
+
+
+@lower_getattr_generic(TreeType)  # type: ignore[untyped-decorator]
+def _lower_attribute(context: Any, builder: Any, kind: TreeType, value: Any, name: str) -> Any:
+    return _apply(_getter(name), builder, [kind], [value])[1]
+
+
+def _register_operator(function: Callable[..., Any]) -> None:
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, args: tuple[Any, ...], kws: Any) -> Signature | None:
+            ours = any(isinstance(kind, TreeType) for kind in args)
+            return Signature(_result_type(function, args), args, None) if ours else None
+
+    infer_global(function)(Template)
+    lower_builtin(function, TreeType, types.VarArg(types.Any))(_lowering(function))
+    for scalar in (types.Number, types.Boolean):
+        lower_builtin(function, scalar, TreeType)(_lowering(function))
+
+
+_OPERATORS = "add sub mul truediv and_ or_ iadd isub imul neg invert lt le gt ge eq ne getitem setitem"
+for _name in _OPERATORS.split():
+    _register_operator(getattr(operator, _name))
+lower_builtin(TreeType, TreeType, types.VarArg(types.Any))(_lowering(operator.call))
+lower_constant(TreeType)(lambda context, builder, kind, value: ir.LiteralStructType([])(None))
+for _cls in (Record, Traced):
+    typeof_impl.register(_cls, lambda value, context: TreeType(flatten(value)[0]))
+
+
+class _Collector(CodeLibrary):  # type: ignore[misc]
+    """Only keeps the IR. Numba's own library would optimize and assemble each routine, and again in its callers."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.sources: list[str] = []
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.sources.append(str(module))
+
+    def add_linking_library(self, library: Any) -> None:
+        self.sources.append(library.get_llvm_str())
+
+    finalize = get_function = get_llvm_str = get_asm_str = None
+
+
+@functools.cache
+def _compile(routine: Routine, kinds: tuple[Any, ...]) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.forceinline, flags.error_model = True, "numpy"
+    library, contexts = _Collector(repr(routine)), (cpu_target.typing_context, cpu_target.target_context)
+    compiled = compiler.compile_extra(*contexts, routine.function, kinds, None, flags, {}, library=library)
+    SOURCES[compiled.fndesc.mangled_name] = library.sources
+    return compiled
+
+
+def call(routine: Routine, arguments: Sequence[Any]) -> Any:
+    """Emit a call of the routine."""
+    kinds, values = zip(*map(_to_numba, arguments), strict=True)
+    compiled = _compile(routine, kinds)
+    context, signature = cpu_target.target_context, compiled.signature
+    _, result = context.call_internal_no_propagate(emit(), compiled.fndesc, signature, values)
+    return _from_numba(signature.return_type, result)

@@ -1,0 +1,159 @@
+"""The run-time value of traced code: a small matrix held in registers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from wootz.backends.cpu.jit.tracing import Leaf, emit
+
+Element = Any  # one of the LLVM types below
+BOOL, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
+
+
+def bits_of(element: Element) -> int:
+    return _FLOAT_BITS.get(element) or element.width
+
+
+def row_type(element: Element, width: int) -> Any:
+    return element if width == 1 else ir.VectorType(element, width)
+
+
+def _arithmetic(on_integers: str, on_floats: str = "", swapped: bool = False) -> Callable[..., "Tile"]:
+    def operator(self: "Tile", other: Any) -> "Tile":
+        a, b = broadcast(other, self) if swapped else broadcast(self, other)
+        return Tile(*map(getattr(emit(), on_floats if a.is_float else on_integers), a.parts, b.parts))
+
+    return operator
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def operator(self: "Tile", other: Any) -> "Tile":
+        a, b = broadcast(self, other)
+        on_floats = emit().fcmp_unordered if symbol == "!=" else emit().fcmp_ordered
+        compare = on_floats if a.is_float else emit().icmp_signed
+        return Tile(*(compare(symbol, x, y) for x, y in zip(a.parts, b.parts, strict=True)))
+
+    return operator
+
+
+class Tile(Leaf):
+    """Rows of equal width, which broadcast as in NumPy. A scalar is a tile of one by one.
+
+    Each row is one LLVM vector, which may span several registers. Integers are signed, but `>>` shifts in
+    zeros, and `//` and `%` are for indices, which are never negative.
+    """
+
+    @property
+    def kind(self) -> Any:
+        return self.parts[0].type
+
+    @property
+    def element(self) -> Element:
+        return getattr(self.kind, "element", self.kind)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    @property
+    def rows(self) -> int:
+        return len(self.parts)
+
+    @property
+    def width(self) -> int:
+        return getattr(self.kind, "count", 1)
+
+    @property
+    def value(self) -> Any:
+        (only,) = self.parts
+        return only
+
+    def __getitem__(self, row: int) -> "Tile":
+        return Tile(self.parts[row])
+
+    def astype(self, element: Element, signed: bool = True) -> "Tile":
+        if element == self.element:
+            return self
+        wider, to_float = bits_of(element) > bits_of(self.element), element in _FLOAT_BITS
+        if self.is_float:
+            name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
+        elif signed and self.element != BOOL:
+            name = "sitofp" if to_float else "sext" if wider else "trunc"
+        else:
+            name = "uitofp" if to_float else "zext" if wider else "trunc"
+        return Tile(*(getattr(emit(), name)(row, row_type(element, self.width)) for row in self.parts))
+
+    def view(self, element: Element) -> "Tile":
+        """The same bits as other elements."""
+        kind = row_type(element, self.width * bits_of(self.element) // bits_of(element))
+        return Tile(*(emit().bitcast(row, kind) for row in self.parts))
+
+    def take(self, columns: Sequence[int], other: "Tile | None" = None) -> "Tile":
+        """These columns of the tile, or of the tile with `other` to its right."""
+        if len(columns) == 1:
+            return Tile(*(emit().extract_element(row, I32(columns[0])) for row in self.parts))
+        mask = ir.VectorType(I32, len(columns))(list(columns))
+        pairs = zip(self.parts, (self if other is None else other).parts, strict=True)
+        return Tile(*(emit().shuffle_vector(left, right, mask) for left, right in pairs))
+
+    def expand(self, rows: int, width: int) -> "Tile":
+        assert self.rows in (1, rows)
+        assert self.width in (1, width)
+        tile = self
+        if self.width != width:
+            empty = ir.VectorType(self.element, 1)(None)
+            tile = Tile(*(emit().insert_element(empty, row, I32(0)) for row in self.parts)).take([0] * width)
+        return Tile(*tile.parts * (rows // self.rows))
+
+    def __neg__(self) -> "Tile":
+        return Tile(*map(emit().fneg, self.parts)) if self.is_float else 0 - self
+
+    def __invert__(self) -> "Tile":
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tile has no value at compile time: use `where`, `branch` or a routine")
+
+    __add__, __radd__ = _arithmetic("add", "fadd"), _arithmetic("add", "fadd", swapped=True)
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
+    __mul__, __rmul__ = _arithmetic("mul", "fmul"), _arithmetic("mul", "fmul", swapped=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swapped=True)
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __and__ = __rand__ = _arithmetic("and_")
+    __or__ = __ror__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_comparison, ("==", "!="))
+
+
+def as_tile(value: Any, element: Element | None = None) -> Tile:
+    """A tile or a Python number as a tile, of `element` if that is given."""
+    if isinstance(value, Tile):
+        return value.astype(element or value.element)
+    element = element or (BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F64)
+    return Tile(element(float(value) if element in _FLOAT_BITS else int(value)))
+
+
+def broadcast(*values: Any) -> list[Tile]:
+    """Tiles of one shape and element. Numbers yield to tiles, scalars to larger tiles, integers to floats."""
+    tiles = [value for value in values if isinstance(value, Tile)] or list(map(as_tile, values))
+    leader = max(tiles, key=lambda tile: (tile.rows * tile.width > 1, tile.is_float, bits_of(tile.element)))
+    rows, width = max(tile.rows for tile in tiles), max(tile.width for tile in tiles)
+    return [as_tile(value, leader.element).expand(rows, width) for value in values]
+
+
+def stack(tiles: Sequence[Tile]) -> Tile:
+    return Tile(*(row for tile in tiles for row in tile.parts))
+
+
+def intrinsic(name: str, result: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's built-in functions. LLVM completes the name of one that takes many types."""
+    module, kinds = emit().module, [argument.type for argument in arguments]
+    if "{}" in name:
+        name = name.format("".join(filter(str.isalnum, str(kinds[0]))))
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, kinds), name)
+    return emit().call(function, arguments)

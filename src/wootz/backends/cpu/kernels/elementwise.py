@@ -1,0 +1,114 @@
+"""Element-wise ops. An item is a piece of a row, after merging all the axes that the strides allow."""
+
+import math
+from typing import Any
+
+from wootz.backends.cpu.jit import routine, traced
+from wootz.backends.cpu.jit.tile import Tile
+from wootz.backends.cpu.program import Program, rows
+from wootz.backends.cpu.simd import functions
+from wootz.backends.cpu.simd.arrays import Rows
+from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full
+from wootz.core.dtypes import INDICES
+from wootz.core.spec import Spec, merge_axes
+
+_PIECE = 4096
+
+
+@routine
+def _map(first: int, last: int, function: Any, a: Rows, b: Rows, constant: float, out: Rows) -> None:
+    """`function(a, b)`, with `constant` for an absent b."""
+    pieces = (a.width + _PIECE - 1) // _PIECE
+    for item in range(first, last):
+        r, start = item // pieces, item % pieces * _PIECE
+        x, y, to = a[r], b[r], out[r]
+        varies = y.present and y.step != 0
+        fixed = 0.0 if varies else y.number(0, constant)
+        for i in range(start, min(start + _PIECE, x.size), STEP):
+            to.store(i, function(x.load(i), y.load(i) if varies else full(WIDE, fixed)))
+
+
+@routine
+def _copy_integers(first: int, last: int, a: Rows, out: Rows) -> None:
+    for r in range(first, last):
+        x, to = a[r], out[r]
+        for i in range(x.size):
+            to.set_integer(i, x.integer(i))
+
+
+@traced
+def _add(a: Tile, b: Tile) -> Tile:
+    return a + b
+
+
+@traced
+def _mul(a: Tile, b: Tile) -> Tile:
+    return a * b
+
+
+@traced
+def _silu_mul(gate: Tile, up: Tile) -> Tile:
+    return gate / (1 + functions.exp(-gate)) * up
+
+
+@traced
+def _gelu_tanh_mul(gate: Tile, up: Tile) -> Tile:
+    # (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative u.
+    factor = -2 * math.sqrt(2 / math.pi)
+    return gate / (1 + functions.exp(gate * fma(gate * gate, factor * 0.044715, factor))) * up
+
+
+@traced
+def _gelu_erf_mul(gate: Tile, up: Tile) -> Tile:
+    return gate * functions.normal_cdf(gate) * up
+
+
+_GELU_MUL = {"tanh": _gelu_tanh_mul, "none": _gelu_erf_mul}
+
+
+def _launch(
+    program: Program, function: Any, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0
+) -> None:
+    a, out, *second = merge_axes(a, out, *([] if b is None else [b.broadcast_to(a.shape)]))
+    width = a.shape[-1]
+    if b is not None and width == 1:  # a lone float64 number can only be read as a constant
+        second = [second[0].broadcast_to(a.shape)]
+    items = a.size // width * -(-width // _PIECE)
+    others = rows(second[0] if second else None)
+    program.launch(_map, items, 8 * min(width, _PIECE), function, rows(a), others, constant, rows(out))
+
+
+def add(program: Program, a: Spec, b: Spec, out: Spec) -> None:
+    _launch(program, _add, a, b, out)
+
+
+def mul(program: Program, a: Spec, b: Spec, out: Spec) -> None:
+    _launch(program, _mul, a, b, out)
+
+
+def silu_mul(program: Program, gate: Spec, up: Spec | None, out: Spec) -> None:
+    _launch(program, _silu_mul, gate, up, out)
+
+
+def gelu_mul(program: Program, gate: Spec, up: Spec | None, out: Spec, approximate: str) -> None:
+    _launch(program, _GELU_MUL[approximate], gate, up, out)
+
+
+def silu(program: Program, x: Spec, out: Spec) -> None:
+    silu_mul(program, x, None, out)
+
+
+def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
+    gelu_mul(program, x, None, out, approximate)
+
+
+def softcap(program: Program, x: Spec, out: Spec, cap: float) -> None:
+    _launch(program, functions.softcap, x, None, out, cap)
+
+
+def copy(program: Program, x: Spec, out: Spec) -> None:
+    if x.dtype in INDICES:
+        x, out = merge_axes(x, out)
+        program.launch(_copy_integers, x.size // x.shape[-1], 16 * x.shape[-1], rows(x), rows(out))
+    else:
+        _launch(program, _mul, x, None, out)

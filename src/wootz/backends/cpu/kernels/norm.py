@@ -1,0 +1,92 @@
+"""RMSNorm. An item is a row: one pass sums its squares, and a second, from the cache, scales it."""
+
+import math
+from typing import Any
+
+from wootz.backends.cpu.jit import Record, routine
+from wootz.backends.cpu.program import Program, row, rows, variable
+from wootz.backends.cpu.simd.arrays import Row, Rows, rounded, type_code
+from wootz.backends.cpu.simd.basics import STEP, WIDE, Float, Int, fma, zeros
+from wootz.backends.cpu.simd.lanes import total
+from wootz.core.dtypes import STORAGE, DType
+from wootz.core.spec import Spec
+
+# Outside this range of mean squares, float32 has overflowed or lost bits, and the row is scaled first.
+_SAFE_LOW, _SAFE_HIGH, _RESCALE = 2.0**-100, 2.0**120, 2.0**90
+
+
+class _Scaling(Record):
+    weight: Row
+    eps: Float
+    offset: Float
+    rounding: Int  # the type code of `round_normed`
+
+
+@routine
+def _sum_of_squares(x: Row, scale: float) -> float:
+    squares = zeros(WIDE)
+    for i in range(0, x.size, STEP):
+        v = x.load(i) * scale
+        squares = fma(v, v, squares)
+    return total(squares)
+
+
+@routine
+def _scale(x: Row, squares: float, scaling: _Scaling, out: Row) -> None:
+    mean, prescale = squares / x.size + scaling.eps, 1.0
+    if not _SAFE_LOW < mean < _SAFE_HIGH:
+        prescale = 1 / _RESCALE if mean > 1 else _RESCALE
+        mean = _sum_of_squares(x, prescale) / x.size + scaling.eps * prescale * prescale
+    inverse = 1 / math.sqrt(mean)
+    for i in range(0, x.size, STEP):
+        y = x.load(i) * prescale * inverse
+        if scaling.weight.present:
+            if scaling.rounding:
+                y = rounded(y, scaling.rounding)
+            y *= scaling.weight.load(i) + scaling.offset
+        out.store(i, y)
+
+
+@routine
+def _rms_norm(first: int, last: int, x: Rows, scaling: _Scaling, out: Rows) -> None:
+    for r in range(first, last):
+        _scale(x[r], _sum_of_squares(x[r], 1.0), scaling, out[r])
+
+
+@routine
+def _add_rms_norm(
+    first: int, last: int, x: Rows, residual: Rows, sums: Rows, scaling: _Scaling, out: Rows
+) -> None:
+    for r in range(first, last):
+        a, b, summed = x[r], residual[r], sums[r]
+        squares = zeros(WIDE)
+        for i in range(0, a.size, STEP):
+            v = summed.store(i, a.load(i) + b.load(i))
+            squares = fma(v, v, squares)
+        _scale(summed, total(squares), scaling, out[r])
+
+
+def _launch(
+    program: Program,
+    kernel: Any,
+    inputs: tuple[Spec, ...],
+    weight: Spec | None,
+    out: Spec,
+    eps: float,
+    axis: int,
+    weight_offset: float,
+    round_normed: DType | None,
+) -> None:
+    width = out.shape[axis]
+    rounding = type_code(round_normed) if round_normed is not None and round_normed in STORAGE else 0
+    scaling = _Scaling(row(weight), variable(eps), variable(weight_offset), variable(rounding))
+    *arrays, result = (rows(spec.axis_last(axis % out.ndim)) for spec in (*inputs, out))
+    program.launch(kernel, out.size // width, 4 * width, *arrays, scaling, result)
+
+
+def rms_norm(program: Program, x: Spec, **rest: Any) -> None:
+    _launch(program, _rms_norm, (x,), **rest)
+
+
+def add_rms_norm(program: Program, x: Spec, residual: Spec, sum_out: Spec, **rest: Any) -> None:
+    _launch(program, _add_rms_norm, (x, residual, sum_out), **rest)

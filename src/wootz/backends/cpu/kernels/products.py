@@ -1,0 +1,105 @@
+"""The two arithmetics of `linear`, as what each does to one block of 32 columns.
+
+Each has a `record` of so many float32 words for a row's block of x, and a `staged` form of a weight's block.
+"""
+
+import itertools
+from typing import Any
+
+from wootz.backends.cpu.isa import TARGET
+from wootz.backends.cpu.jit import Record
+from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile
+from wootz.backends.cpu.kernels.weights import DenseBlock, UnpackedBlock, unpacked_size
+from wootz.backends.cpu.panels import QUADS, ROWS, Codec
+from wootz.backends.cpu.simd.basics import Shape, absolute, fma, single, where
+from wootz.backends.cpu.simd.dot import code_offset, dot
+from wootz.backends.cpu.simd.functions import ROUNDER
+from wootz.backends.cpu.simd.lanes import largest, split, total
+from wootz.backends.cpu.simd.memory import Pointer
+from wootz.core.dtypes import int32
+from wootz.core.quantized import BLOCK
+
+
+class Exact(Record):
+    """One chain of float32 multiply-adds per output."""
+
+    record = BLOCK
+    staged_size = BLOCK * ROWS
+    # The rows of a register tile, and of those for the last rows of x.
+    heights = (4, 8, 12) if TARGET.registers == 32 else (2, 4, 6)
+
+    def encode(self, x: Tile, to: Pointer) -> None:
+        to.store(0, x)
+
+    def stage(self, block: Any, to: Pointer) -> None:
+        block.widen(to)
+
+    def staged(self, at: Pointer) -> DenseBlock:
+        return DenseBlock(at)
+
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
+        """Add to each tile of `sums` the product of its block with x, which has a record per row."""
+        for k, columns in enumerate(zip(*(block.columns() for block in blocks), strict=True)):
+            xs = x.load(k, Shape(sums[0].rows, 1), self.record)
+            sums = tuple(fma(xs, column, tile) for column, tile in zip(columns, sums, strict=True))
+        return sums
+
+
+# After a record's 32 bytes q: x ≈ scale × q, the sum of q, and per group its sum times minus the codec's zero.
+_SCALE, _SUM, _CORRECTIONS = range(QUADS, QUADS + 3)
+
+
+class Int8(Record):
+    """Exact integer sums within a block, and a chain of float32 multiply-adds over the blocks."""
+
+    codec: Codec
+
+    record = _CORRECTIONS + 2
+    heights = (2, 4, 6) if TARGET.registers == 32 else (2, 4)
+
+    @property
+    def staged_size(self) -> int:
+        return unpacked_size(self.codec)
+
+    def encode(self, x: Tile, to: Pointer) -> None:
+        peak = largest(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
+        boost = where(peak < 2.0**-100, single(2.0**64), 1.0)  # else the reciprocal could overflow
+        inverse = where(peak > 0, 127 / (peak * boost), 0.0)
+        q = fma(x * boost, inverse, ROUNDER).view(I32) - single(ROUNDER).view(I32)
+        words = to.cast(int32)
+        words.store(0, q.astype(I8).view(I32))
+        sums = [total(group) for group in split(q, BLOCK // self.codec.groups)]
+        to[_SCALE], to[_SUM] = peak / 127, sum(sums[1:], sums[0]).astype(F32)
+        has_zeros = "zeros" in dict(self.codec.header)
+        zero = 0 if has_zeros else self.codec.zero - code_offset(self.codec.bits)
+        for group, group_sum in enumerate(sums):
+            words[_CORRECTIONS + group] = group_sum * -zero
+
+    def stage(self, block: Any, to: Pointer) -> None:
+        block.unpack(to)
+
+    def staged(self, at: Pointer) -> UnpackedBlock:
+        return UnpackedBlock(self.codec, at)
+
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
+        return tuple(self._accumulate(tile, x, block) for tile, block in zip(sums, blocks, strict=True))
+
+    def _accumulate(self, sums: Tile, x: Pointer, block: Any) -> Tile:
+        codec, words, column = self.codec, x.cast(int32), Shape(sums.rows, 1)
+        quads, per_group, dots = block.quads(), QUADS // codec.groups, []
+        needs_correction = codec.zero != code_offset(codec.bits)
+        for group in range(codec.groups):
+            codes = itertools.islice(quads, per_group)
+            products = dot(codes, words + group * per_group, sums.rows, self.record, codec.bits)
+            if needs_correction:
+                products += words.load(_CORRECTIONS + group, column, self.record)
+            dots.append(products.astype(F32))
+        scales, q_sum = block.scales(), x.load(_SUM, column, self.record)
+        if scales.zeros is not None:
+            dots[0] = fma(-q_sum, scales.zeros, dots[0])
+        value = dots[0] * scales.steps[0]
+        for products, step in zip(dots[1:], scales.steps[1:], strict=True):
+            value = fma(products, step, value)
+        if scales.mins is not None:
+            value = fma(-q_sum, scales.mins, value)
+        return fma(value, x.load(_SCALE, column, self.record), sums)

@@ -1,0 +1,78 @@
+"""RoPE. An item is a token: its row of each table is widened once, and serves all its heads."""
+
+import math
+from typing import Any
+
+from wootz.backends.cpu.jit import Record, routine
+from wootz.backends.cpu.jit.tile import Tile
+from wootz.backends.cpu.program import Program, per_row, rows, variable
+from wootz.backends.cpu.simd.arrays import Row, Rows
+from wootz.backends.cpu.simd.basics import PAIR, WIDE, Int, fma
+from wootz.backends.cpu.simd.memory import Pointer
+from wootz.backends.cpu.simd.rowwise import PADDING, copy_row, fill_row, widen_row
+from wootz.core.spec import Spec
+
+
+def _rotated(a: Tile, b: Tile, cos: Tile, sin: Tile) -> tuple[Tile, Tile]:
+    return fma(a, cos, -b * sin), fma(b, cos, a * sin)
+
+
+class _Halves(Record):
+    def rotate(self, x: Row, to: Row, pairs: Int, i: Int, cos: Tile, sin: Tile) -> None:
+        a, b = _rotated(x.part(0, pairs).load(i, PAIR), x.part(pairs, pairs).load(i, PAIR), cos, sin)
+        to.part(0, pairs).store(i, a)
+        to.part(pairs, pairs).store(i, b)
+
+
+class _Interleaved(Record):
+    def rotate(self, x: Row, to: Row, pairs: Int, i: Int, cos: Tile, sin: Tile) -> None:
+        both, width = x.part(0, 2 * pairs).load(2 * i, WIDE), WIDE.width
+        a, b = _rotated(both.take(range(0, width, 2)), both.take(range(1, width, 2)), cos, sin)
+        to.part(0, 2 * pairs).store(2 * i, a.take([j // 2 + j % 2 * a.width for j in range(width)], b))
+
+
+class _Tables(Record):
+    cos: Rows
+    sin: Rows
+    length: Int
+    positions: Rows
+
+
+@routine
+def _rope(
+    first: int,
+    last: int,
+    pairing: Any,
+    x: Rows,
+    heads: int,
+    tables: _Tables,
+    out: Rows,
+    cos: Pointer,
+    sin: Pointer,
+) -> None:
+    pairs, rest = tables.cos.width, x.width - 2 * tables.cos.width
+    for token in range(first, last):
+        position = tables.positions[token].integer(0)
+        if not 0 <= position < tables.length:
+            for head in range(heads):
+                fill_row(out[token, head], math.nan)
+            continue
+        widen_row(tables.cos[position], cos)
+        widen_row(tables.sin[position], sin)
+        for head in range(heads):
+            source, to = x[token, head], out[token, head]
+            for i in range(0, pairs, PADDING):
+                pairing.rotate(source, to, pairs, i, cos.load(i, PAIR), sin.load(i, PAIR))
+            copy_row(source.part(2 * pairs, rest), to.part(2 * pairs, rest))
+
+
+def rope(
+    program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: Spec, interleaved: bool
+) -> None:
+    *tokens, heads, dim = x.shape
+    tables = _Tables(rows(cos), rows(sin), variable(cos.shape[0]), per_row(positions, tuple(tokens)))
+    buffers = (program.scratch(cos.shape[1] + PADDING) for _ in range(2))
+    pairing = _Interleaved() if interleaved else _Halves()
+    program.launch(
+        _rope, math.prod(tokens), 4 * heads * dim, pairing, rows(x, 2), heads, tables, rows(out, 2), *buffers
+    )

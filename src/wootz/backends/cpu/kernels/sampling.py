@@ -1,0 +1,223 @@
+"""`argmax` and `sample`. An item is a row.
+
+Nothing is sorted. Top-k and top-p each find their lowest logit by quickselect, and the draw walks the ids in order.
+"""
+
+import math
+
+from wootz.backends.cpu.isa import LANES
+from wootz.backends.cpu.jit import Record, routine, traced
+from wootz.backends.cpu.jit.tile import Tile
+from wootz.backends.cpu.program import Program, per_row, round_up, rows
+from wootz.backends.cpu.simd.arrays import Row, Rows, as_row
+from wootz.backends.cpu.simd.basics import (
+    STEP,
+    VECTOR,
+    WIDE,
+    Int,
+    full,
+    leading,
+    maximum,
+    single,
+    where,
+    zeros,
+)
+from wootz.backends.cpu.simd.functions import exp_of_negative
+from wootz.backends.cpu.simd.lanes import any_of, compressed, count_of, first_of, largest, total
+from wootz.backends.cpu.simd.memory import Pointer
+from wootz.core import philox
+from wootz.core.spec import Spec
+
+_RUN = 16 * STEP  # values summed in float32 before their sum joins the others in float64
+_uniform = routine(philox.uniform)
+
+
+@traced
+def _ranked(logits: Row, i: Int) -> Tile:
+    """With -inf for NaN, and past the end."""
+    return maximum(leading(logits.load(i), logits.size - i, -math.inf), -math.inf)
+
+
+@routine
+def _best(logits: Row) -> int:
+    peak, peak_run = single(-math.inf), 0
+    for start in range(0, logits.size, _RUN):
+        peaks = full(WIDE, -math.inf)
+        for i in range(start, min(start + _RUN, logits.size), STEP):
+            peaks = maximum(leading(logits.load(i), logits.size - i, -math.inf), peaks)
+        if any_of(peaks > peak):
+            peak, peak_run = largest(peaks), start
+    while not any_of(_ranked(logits, peak_run) == peak):
+        peak_run += STEP
+    return peak_run + first_of(_ranked(logits, peak_run) == peak)
+
+
+@routine
+def _argmax(first: int, last: int, logits: Rows, out: Rows) -> None:
+    for r in range(first, last):
+        out[r].set_integer(0, _best(logits[r]))
+
+
+class _Settings(Record):
+    temperature: Rows
+    top_k: Rows
+    top_p: Rows
+    min_p: Rows
+    repetition_penalty: Rows
+    seed: Rows
+    step: Rows
+
+
+class _Candidates(Record):
+    """Logits and their weights, padded to whole tiles."""
+
+    z: Pointer
+    w: Pointer
+
+
+@routine
+def _penalize(logits: Row, history: Row, penalty: float, z: Pointer) -> None:
+    """From the original logits, so that an id that recurs is penalized once."""
+    for j in range(history.size):
+        token = history.integer(j)
+        if 0 <= token < logits.size:
+            old = single(logits.number(token))
+            z[token] = maximum(old / single(penalty) if old > 0 else old * single(penalty), -math.inf)
+
+
+@routine
+def _lowest(source: _Candidates, size: int, wanted: float, spare: _Candidates) -> tuple[float, float]:
+    """The lowest logit needed to reach the `wanted` weight, and the weight of all above it."""
+    above, lowest, state = 0.0, (single(-math.inf), 0.0), 1
+    while size:
+        state = state * 6364136223846793005 + 1442695040888963407  # so that no order of logits is a bad one
+        pivot = source.z[(state >> 33 & 0x7FFFFFFF) % size]
+        higher = equal = 0.0
+        for start in range(0, size, _RUN):
+            highs = ties = zeros(VECTOR)
+            for i in range(start, min(start + _RUN, size), LANES):
+                z, w = source.z.load(i, VECTOR), source.w.load(i, VECTOR)
+                highs += where(z > pivot, w, 0.0)
+                ties += where(z == pivot, w, 0.0)
+            higher += total(highs)
+            equal += total(ties)
+        go_up = higher > 0 and above + higher >= wanted
+        if not go_up:
+            if equal > 0:
+                lowest = pivot, above + higher
+            above += higher + equal
+            if above >= wanted and equal > 0:
+                break
+        sign, kept = 1.0 if go_up else -1.0, 0
+        for i in range(0, size, LANES):
+            z, w = source.z.load(i, VECTOR), source.w.load(i, VECTOR)
+            keep = (z * sign > pivot * sign) & (w > 0.0)
+            spare.z.store(kept, compressed(z, keep))
+            spare.w.store(kept, compressed(w, keep))
+            kept += count_of(keep)
+        spare.w.store(kept, zeros(VECTOR))
+        source, size = spare, kept
+    return lowest
+
+
+@routine
+def _keep(row: _Candidates, size: int, wanted: float, spare: _Candidates) -> None:
+    """Zero all weights but those of the fewest best ids that reach `wanted`. Of equals, the lowest ids stay."""
+    lowest, reached = _lowest(row, size, wanted, spare)
+    is_first = reached == 0
+    for i in range(0, size, STEP):
+        z = row.z.load(i, WIDE)
+        row.w.store(i, where(z >= lowest, row.w.load(i, WIDE), 0.0))
+        if any_of(z == lowest):
+            for j in range(i, i + STEP):
+                if row.z[j] == lowest:
+                    if reached >= wanted and not is_first:
+                        row.w[j] = 0.0
+                    reached, is_first = reached + row.w[j], False
+
+
+@routine
+def _weigh(row: _Candidates, size: int, peak: float, temperature: float) -> float:
+    """Turn the weights above 0 into probabilities relative to the best's, and return their sum."""
+    # Halved, the difference of two logits cannot overflow.
+    inverse, mass = min(max(2 / temperature, 2.0**-126), 2.0**127), 0.0
+    for start in range(0, size, _RUN):
+        sums = zeros(WIDE)
+        for i in range(start, min(start + _RUN, size), STEP):
+            z, w = row.z.load(i, WIDE), row.w.load(i, WIDE)
+            if any_of(w > 0.0):
+                w *= where(z == peak, 1.0, exp_of_negative((z * 0.5 - peak * 0.5) * inverse))
+                row.w.store(i, w)
+                sums += w
+        mass += total(sums)
+    return mass
+
+
+@routine
+def _draw(w: Pointer, size: int, floor: float, u: float, run_sums: Pointer) -> int:
+    """The id at which the weights of at least `floor` pass the share `u` of their sum."""
+    mass = 0.0
+    for start in range(0, size, _RUN):
+        sums = zeros(WIDE)
+        for i in range(start, min(start + _RUN, size), STEP):
+            sums += where(w.load(i, WIDE) < floor, 0.0, w.load(i, WIDE))
+        run_sums[start // _RUN] = total(sums)
+        mass += total(sums)
+    left, found, before = u * mass, 0, 0.0
+    for start in range(0, size, _RUN):
+        if run_sums[start // _RUN] > 0 and before <= left:
+            found, passed = start, before
+        before += run_sums[start // _RUN]
+    token = found
+    for j in range(found, min(found + _RUN, size)):
+        if w[j] > 0 and not w[j] < single(floor) and passed <= left:
+            token, passed = j, passed + w[j]
+    return token
+
+
+@routine
+def _sample(
+    first: int,
+    last: int,
+    logits: Rows,
+    settings: _Settings,
+    history: Rows,
+    mixes_row: bool,
+    out: Rows,
+    row: _Candidates,
+    spare: _Candidates,
+) -> None:
+    size = logits.width
+    for r in range(first, last):
+        source = logits[r]
+        for i in range(0, size, STEP):
+            row.z.store(i, _ranked(source, i))
+            row.w.store(i, leading(full(WIDE, 1.0), size - i, 0.0))
+        penalty = settings.repetition_penalty[r].number(0, 1.0)
+        if penalty > 0:
+            _penalize(source, history[r], penalty, row.z)
+        token = _best(as_row(row.z, size))
+        temperature, peak = settings.temperature[r].number(0, 1.0), row.z[token]
+        if temperature > 0 and peak > -math.inf:
+            top_k, top_p = settings.top_k[r].integer(0), settings.top_p[r].number(0, 1.0)
+            if 0 < top_k < size:
+                _keep(row, size, float(top_k), spare)
+            mass = _weigh(row, size, peak, temperature)
+            if top_p < 1:
+                _keep(row, size, top_p * mass, spare)
+            u = _uniform(settings.seed[r].integer(0), settings.step[r].integer(0), r if mixes_row else 0)
+            token = _draw(row.w, size, min(settings.min_p[r].number(0), 1.0), u, spare.w)
+        out[r].set_integer(0, token)
+
+
+def argmax(program: Program, logits: Spec, out: Spec) -> None:
+    program.launch(_argmax, out.size, 2 * logits.shape[-1], rows(logits), rows(out.expand_last()))
+
+
+def sample(program: Program, logits: Spec, history: Spec | None, out: Spec, **given: Spec | None) -> None:
+    size, seed = logits.shape[-1], given["seed"]
+    settings = _Settings(**{name: per_row(spec, out.shape) for name, spec in given.items()})
+    seen = rows(history and history.broadcast_to(out.shape + history.shape[-1:]))
+    z, w, spare_z, spare_w = (program.scratch(round_up(size, STEP) + LANES) for _ in range(4))
+    arrays = rows(logits), settings, seen, bool(seed and seed.ndim == 0), rows(out.expand_last())
+    program.launch(_sample, out.size, 16 * size, *arrays, _Candidates(z, w), _Candidates(spare_z, spare_w))

@@ -1,0 +1,202 @@
+"""What a call becomes on the CPU: launches of kernels, with arguments that hold no address.
+
+An eager call and a replay run the same program. Each supplies the addresses of its own operands.
+"""
+
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wootz.backends.cpu import pool, threads
+from wootz.backends.cpu.isa import LINE
+from wootz.backends.cpu.jit import native
+from wootz.backends.cpu.jit.tile import F64, Tile
+from wootz.backends.cpu.jit.tracing import Leaf, Tree, flatten
+from wootz.backends.cpu.pool import POOL
+from wootz.backends.cpu.simd.arrays import Row, Rows, type_code
+from wootz.backends.cpu.simd.memory import Pointer, Words
+from wootz.core import arrays
+from wootz.core.dtypes import DType, float32, int64
+from wootz.core.op import Operands
+from wootz.core.spec import Spec, merge_axes
+from wootz.core.weight import Packed
+
+_GRAIN_COST = 8192  # the least work worth sharing out: about a microsecond
+_SLOT_BITS = 4
+_PAGE = 4096
+
+
+class Argument(Leaf):
+    """A word that a kernel gets at run time. Its kind says how the kernel's entry reads it."""
+
+    def __init__(self, kind: str, word: Any) -> None:
+        super().__init__(word)
+        self._kind = kind
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+
+def variable(value: float) -> Any:
+    """A number for a Record's field, where a bare one would be compiled in."""
+    if isinstance(value, float):
+        return Argument("float", struct.unpack("q", struct.pack("d", value))[0])
+    return Argument("integer", int(value))
+
+
+def pointer(spec: Spec, dtype: DType, offset: int = 0) -> Pointer:
+    """To `offset` bytes into an operand."""
+    return Pointer(Argument("operand", (spec.offset + offset) << _SLOT_BITS | spec.slot), dtype)
+
+
+def row(spec: Spec | None) -> Row:
+    """The first row of an operand, which may be absent."""
+    if spec is None:
+        return Row(Argument("operand", 0), *map(variable, (0, 0, 0, 0)))
+    size, step = spec.shape[-1], spec.strides[-1]
+    fields = type_code(spec.dtype), step, size, size * spec.has_dense_rows
+    return Row(pointer(spec, spec.dtype).address, *map(variable, fields))
+
+
+def rows(spec: Spec | None, indices: int = 1) -> Rows:
+    """An operand as rows, each picked by this many indices."""
+    if spec is None:
+        return Rows(row(None), Argument("table", (0, 0)), (variable(0),) * (indices - 1))
+    (outer,) = merge_axes(Spec(spec.shape[:-indices], spec.strides[:-indices], spec.dtype, spec.slot))
+    axes = reversed(list(zip((0, *outer.shape[1:]), outer.strides, strict=True)))
+    table = Argument("table", tuple(word for axis in axes for word in axis))
+    return Rows(row(spec), table, tuple(map(variable, spec.strides[-indices:-1])))
+
+
+def per_row(spec: Spec | None, shape: tuple[int, ...]) -> Rows:
+    """An operand that broadcasts to `shape`, as rows of one element."""
+    return rows(spec and spec.broadcast_to(shape).expand_last())
+
+
+class Program:
+    """Collects the launches of one call, and the memory that they work in."""
+
+    def __init__(self) -> None:
+        self._launches: list[int] = []
+        self._bytes = {"temp": 0, "scratch": 0}
+
+    def temp(self, count: int, dtype: DType = float32) -> Pointer:
+        """Memory that all threads and launches of the call share."""
+        return self._allocate("temp", count, dtype)
+
+    def scratch(self, count: int, dtype: DType = float32) -> Pointer:
+        """Memory of which each thread has its own."""
+        return self._allocate("scratch", count, dtype)
+
+    def _allocate(self, kind: str, count: int, dtype: DType) -> Pointer:
+        offset = self._bytes[kind]
+        self._bytes[kind] += round_up(count * dtype.itemsize, LINE)
+        return Pointer(Argument(kind, offset), dtype)
+
+    def launch(self, kernel: Any, items: int | Pointer, cost: int, *arguments: Any) -> None:
+        """Have `kernel(first, last, *arguments)` called on ranges that cover the items.
+
+        `items` may be a temp in which an earlier launch leaves their number. `cost` is roughly the bytes that
+        an item reads. Numbers among the arguments arrive at run time; any other constant makes a variant.
+        """
+        tree, parts = flatten(tuple(variable(a) if isinstance(a, int | float) else a for a in arguments))
+        words, tables = [], list[int]()
+        for part in parts:
+            words.append(len(parts) + len(tables) if isinstance(part, tuple) else part)
+            tables += part if isinstance(part, tuple) else ()
+        count = items if isinstance(items, int) else ~items.address.parts[0]
+        grain = max(-(-_GRAIN_COST // max(1, cost)), count >> 30)  # the pool counts grains in 31 bits
+        size = pool.ARGUMENTS + len(words) + len(tables)
+        self._launches += [size, _entry(kernel, tree), count, grain, *words, *tables]
+
+    def finish(self, specs: Sequence[Spec | None]) -> "Runner":
+        used = sum(1 << spec.slot for spec in specs if spec)
+        # Prefetchers run on to the end of a page, and would take lines from under the next thread.
+        temp, scratch = (round_up(size, _PAGE) for size in self._bytes.values())
+        code = np.array([used, temp, scratch, *self._launches, 0], int64)
+        weight = next((spec.slot for spec in specs if spec and spec.layout), None)
+        return Runner(code, arrays.address(code), temp, scratch, weight, pool.run_call())
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@functools.cache
+def _entry(kernel: Any, tree: Tree) -> int:
+    def body(arguments: Tile, first: Tile, last: Tile, frame: Tile, temps: Tile, scratch: Tile) -> None:
+        def read() -> Iterator[Any]:
+            for index, kind in enumerate(tree.kinds()):
+                word = Words(arguments)[index]
+                if kind == "operand":
+                    word = Words(frame)[word & (1 << _SLOT_BITS) - 1] + (word >> _SLOT_BITS)
+                elif kind == "table":
+                    word = (Words(arguments) + word).address
+                elif kind in ("temp", "scratch"):
+                    word += temps if kind == "temp" else scratch
+                yield (word.view(F64) if kind == "float" else word).value
+
+        kernel(first, last, *tree.build(read(), Tile))
+
+    return native.address_of(kernel.__name__.strip("_"), f"{kernel} {tree}", body, 6)
+
+
+class _Workspace(threading.local):
+    """The calling thread's temps, and scratch space for its whole team. It only grows."""
+
+    size = address = 0
+
+    def grow(self, size: int) -> None:
+        self.memory = np.empty(size + _PAGE, np.uint8)
+        self.address = round_up(arrays.address(self.memory) + pool.FRAME_BYTES, _PAGE) - pool.FRAME_BYTES
+        self.size = size - pool.FRAME_BYTES
+
+
+_workspace = _Workspace()
+
+
+def _start(entry: Callable[..., None], first: int, second: Any, temp: int, scratch: int) -> None:
+    team = threads.count()
+    if team > POOL.threads:
+        POOL.grow(team)
+    if temp + team * scratch >= _workspace.size:
+        _workspace.grow(temp + team * scratch + _PAGE)
+    entry(POOL.address, team, first, second, _workspace.address)
+
+
+class Runner(NamedTuple):
+    code: arrays.HostArray
+    address: int
+    temp: int
+    scratch: int
+    weight: int | None  # the operand that is a Weight
+    entry: Callable[..., None]
+
+    def __call__(self, operands: Operands) -> None:
+        _, address, temp, scratch, weight, entry = self
+        if weight is not None:
+            operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
+        _start(entry, address, operands, temp, scratch)
+
+
+class Recording:
+    """Programs with their operands' addresses, which one native call runs in order."""
+
+    def __init__(self, steps: Sequence[tuple[Runner, Operands]]) -> None:
+        held = [
+            [item._data if isinstance(item, Packed) else item for item in operands] for _, operands in steps
+        ]
+        frames = np.array([0 if a is None else arrays.address(a) for frame in held for a in frame], int64)
+        starts = arrays.address(frames) + frames.itemsize * np.cumsum([0, *map(len, held[:-1])])
+        self._steps = np.column_stack([[runner.address for runner, _ in steps], starts])
+        self._alive = steps, held, frames
+        self._temp, self._scratch = max(run.temp for run, _ in steps), max(run.scratch for run, _ in steps)
+        self._entry = pool.run_steps()
+
+    def __call__(self) -> None:
+        _start(self._entry, arrays.address(self._steps), len(self._steps), self._temp, self._scratch)

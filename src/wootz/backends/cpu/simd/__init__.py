@@ -1,0 +1,1 @@
+"""The vector layer: all that kernels know of the instruction set."""

@@ -1,0 +1,164 @@
+"""The caller's arrays, whose types and strides a kernel learns at run time.
+
+One compiled kernel serves them all: a load tests the type once per tile, and a row that is strided or ends
+within the tile goes element by element through a buffer. No access strays past a row's end.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from wootz.backends.cpu.isa import LINE
+from wootz.backends.cpu.jit import Record, routine, traced
+from wootz.backends.cpu.jit.tile import F64, Tile, as_tile
+from wootz.backends.cpu.simd.basics import WIDE, Float, Int, Shape, branch, minimum, repeat, where, zeros
+from wootz.backends.cpu.simd.memory import Pointer, local, words
+from wootz.backends.cpu.simd.storage import narrowed, widened
+from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int32
+
+_TYPES = (None, *FLOATS, *INDICES, boolean)
+BYTE, _SHORT = np.dtype(np.uint8), np.dtype(np.int16)
+
+
+def type_code(dtype: DType | None) -> int:
+    return 0 if dtype is None else _TYPES.index(dtype, 1)
+
+
+def _by_type(code: Tile, dtypes: Sequence[DType], then: Callable[[DType], Any]) -> Any:
+    first, *others = dtypes
+    if not others:
+        return then(first)
+    return branch(code == type_code(first), lambda: then(first), lambda: _by_type(code, others, then))
+
+
+@traced
+def rounded(x: Tile, code: Int) -> Tile:
+    """What `x` would be after being stored in the type with this code."""
+    return _by_type(code, STORAGE, lambda dtype: widened(narrowed(x, dtype), dtype))
+
+
+class Row(Record):
+    address: Int
+    code: Int  # of its type; 0 if the array is absent
+    step: Int  # bytes from one element to the next
+    size: Int
+    dense_size: Int  # `size` if the elements are adjacent, else 0
+
+    @property
+    def present(self) -> Any:
+        return self.code != 0
+
+    def at(self, address: Int) -> Self:
+        return self.replace(address=address)
+
+    def part(self, start: Int, size: Int) -> Self:
+        """The `size` elements from `start` on, or as many as there are."""
+        size = minimum(size, self.size - start)
+        dense_size = minimum(size, self.dense_size)
+        return self.replace(address=self.address + start * self.step, size=size, dense_size=dense_size)
+
+    def load(self, index: Int, shape: Shape = WIDE) -> Tile:
+        """In float32, with zeros past the end."""
+
+        def gather() -> Tile:
+            buffer = local(shape)
+            buffer.store(0, zeros(shape))
+            self._each(index, shape.width, buffer, lambda ours, theirs, i: theirs.store(i, ours[0]))
+            return buffer.address
+
+        address = branch(self._is_whole(index, shape.width), lambda: self._at(index), gather, likely=True)
+        return _by_type(self.code, STORAGE, lambda dtype: Pointer(address, dtype).load(0, shape))
+
+    def store(self, index: Int, tile: Tile) -> Tile:
+        """Round to the row's type, and return that. What falls past the end is dropped."""
+        whole, buffer = self._is_whole(index, tile.width), local(Shape(1, tile.width))
+        address = where(whole, self._at(index), buffer.address)
+
+        def write(dtype: DType) -> Tile:
+            Pointer(address, dtype).store(0, tile)
+            return widened(narrowed(tile, dtype), dtype)
+
+        def scatter() -> None:
+            self._each(index, tile.width, buffer, lambda ours, theirs, i: ours.store(0, theirs[i]))
+
+        written = _by_type(self.code, STORAGE, write)
+        branch(whole, lambda: None, scatter, likely=True)
+        return written
+
+    def prefetch(self, index: Int, shape: Shape = WIDE) -> None:
+        for offset in range(0, 4 * shape.width, LINE):
+            Pointer(self._at(index), BYTE).prefetch(offset)
+
+    def integer(self, index: Int, default: Int = 0) -> Int:
+        return self._scalar(index, INDICES, as_tile(default))
+
+    def number(self, index: Int, default: Float = 0.0) -> Float:
+        """In float64."""
+        return self._scalar(index, FLOATS, as_tile(default, F64))
+
+    def flag(self, index: Int) -> Any:
+        return Pointer(self._at(index), BYTE)[0] != 0
+
+    def set_integer(self, index: Int, value: Int) -> None:
+        _by_type(self.code, INDICES, lambda dtype: Pointer(self._at(index), dtype).store(0, value))
+
+    def _scalar(self, index: Int, dtypes: Sequence[DType], default: Tile) -> Tile:
+        def read(dtype: DType) -> Tile:
+            return Pointer(self._at(index), dtype)[0].astype(default.element)
+
+        return branch(self.present, lambda: _by_type(self.code, dtypes, read), lambda: default)
+
+    def _at(self, index: Int) -> Tile:
+        return self.address + index * self.step
+
+    def _is_whole(self, index: Int, width: int) -> Tile:
+        return index + width <= self.dense_size
+
+    def _each(self, index: Int, width: int, buffer: Pointer, move: Callable[..., None]) -> None:
+        """Call `move(element, buffer, i)` for the elements of a tile, as integers of their size."""
+
+        def loop(dtype: DType) -> None:
+            raw = int32 if dtype == float32 else _SHORT
+            count = minimum(self.size - index, width)
+            repeat(count, lambda i: move(Pointer(self._at(index + i), raw), buffer.cast(raw), i))
+
+        _by_type(self.code, (float32, float16), loop)
+
+
+class Rows(Record):
+    """An array as rows. The first index runs over any number of leading axes, as if they were flattened."""
+
+    first: Row
+    leading: Int  # the address of their (size, stride) pairs, innermost first; the outermost has size 0
+    strides: tuple[Int, ...]  # of the axes that have an index of their own
+
+    @property
+    def present(self) -> Any:
+        return self.first.present
+
+    @property
+    def width(self) -> Int:
+        return self.first.size
+
+    def __getitem__(self, index: Any) -> Row:
+        flat, *others = index if isinstance(index, tuple) else (index,)
+        offset = sum(
+            (i * step for i, step in zip(others, self.strides, strict=True)), _offset(self.leading, flat)
+        )
+        return self.first.at(self.first.address + offset)
+
+
+@routine
+def _offset(leading: int, index: int) -> int:
+    axes, offset = words(leading), 0
+    while axes[0] != 0:
+        offset += index % axes[0] * axes[1]
+        index //= axes[0]
+        axes += 2
+    return offset + index * axes[1]
+
+
+@traced
+def as_row(values: Pointer, size: Int) -> Row:
+    return Row(values.address, as_tile(type_code(values.dtype)), as_tile(values.dtype.itemsize), size, size)

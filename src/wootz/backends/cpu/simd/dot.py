@@ -1,0 +1,80 @@
+"""Sums of products of weight codes and int8 activations, four to a 32-bit lane. All paths are exact."""
+
+import collections
+from collections.abc import Iterable
+
+from llvmlite import ir
+
+from wootz.backends.cpu.isa import TARGET
+from wootz.backends.cpu.jit.tile import BOOL, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
+from wootz.backends.cpu.jit.tracing import emit
+from wootz.backends.cpu.simd.basics import SCALAR
+from wootz.backends.cpu.simd.lanes import join, split
+from wootz.backends.cpu.simd.memory import Pointer
+
+_BITS = 32 * TARGET.register_lanes
+_VNNI = (
+    TARGET.has("avx512vnni") if TARGET.path == "avx512" else TARGET.path == "avx2" and TARGET.has("avxvnni")
+)
+_PAIRS = TARGET.path in ("avx2", "avx512") and not _VNNI
+_SDOT = TARGET.path == "neon" and TARGET.has("dotprod")
+
+
+def code_offset(bits: int) -> int:
+    """What to subtract from a code before `dot`. Only VNNI multiplies whole unsigned bytes without saturating."""
+    return 128 if bits == 8 and not _VNNI else 0
+
+
+def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int) -> Tile:
+    """At `[r, n]`, the sum over i of the products of the four bytes of `codes[i][n]` and `quads[r * stride + i]`.
+
+    All are int32. The bytes of `quads` lie within ±127.
+    """
+    lanes = TARGET.register_lanes
+    # `pmaddubsw` gives 16-bit sums of two products. So many of them can be added before they could overflow.
+    run = max(1, 0x7FFF // (2 * 127 * (2**bits - 1)))
+    sums: dict[tuple[int, int], Tile] = collections.defaultdict(lambda: as_tile(0, I32).expand(1, lanes))
+    pairs: dict[tuple[int, int], Tile] = {}
+    for i, tile in enumerate(codes):
+        vectors = split(tile, lanes)
+        for r in range(rows):
+            x = quads.load(r * stride + i, SCALAR).expand(1, lanes)
+            for v, w in enumerate(vectors):
+                if not _PAIRS:
+                    sums[r, v] = _dot_fours(sums[r, v], w, x)
+                    continue
+                product = _dot_pairs(w.view(I8), x.view(I8), signed=bits == 8)
+                pairs[r, v] = _pinned(pairs[r, v] + product) if i % run else product
+                if (i + 1) % run == 0:
+                    sums[r, v] = _pinned(sums[r, v] + _add_pairs(pairs[r, v]))
+    return stack([join([sums[r, v] for v in range(len(vectors))]) for r in range(rows)])
+
+
+def _dot_fours(sums: Tile, w: Tile, x: Tile) -> Tile:
+    if _VNNI or _SDOT:
+        name = f"llvm.x86.avx512.vpdpbusd.{_BITS}" if _VNNI else "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return Tile(intrinsic(name, sums.kind, sums.value, w.view(I8).value, x.view(I8).value))
+    products = (w.view(I8).astype(I16) * x.view(I8).astype(I16)).astype(I32)
+    return sum((products.take(range(i, products.width, 4)) for i in range(4)), sums)
+
+
+def _dot_pairs(w: Tile, x: Tile, signed: bool) -> Tile:
+    if signed:  # the first factor is unsigned, so its sign moves to the second
+        if TARGET.path == "avx2":
+            x = Tile(intrinsic("llvm.x86.avx2.psign.b", x.kind, x.value, w.value))
+        else:
+            x = Tile(emit().select((w < 0).value, (-x).value, x.value))
+        w = Tile(intrinsic("llvm.abs.{}", w.kind, w.value, BOOL(0)))
+    name = "llvm.x86.avx2.pmadd.ub.sw" if TARGET.path == "avx2" else "llvm.x86.avx512.pmaddubs.w.512"
+    return Tile(intrinsic(name, row_type(I16, w.width // 2), w.value, x.value))
+
+
+def _add_pairs(pairs: Tile) -> Tile:
+    name = "llvm.x86.avx2.pmadd.wd" if TARGET.path == "avx2" else "llvm.x86.avx512.pmaddw.d.512"
+    ones = as_tile(1, I16).expand(1, pairs.width)
+    return Tile(intrinsic(name, row_type(I32, pairs.width // 2), pairs.value, ones.value))
+
+
+def _pinned(x: Tile) -> Tile:
+    """Hide a sum from LLVM, which would regroup the additions until their terms no longer fit in registers."""
+    return Tile(emit().asm(ir.FunctionType(x.kind, [x.kind]), "", "=v,0", [x.value], side_effect=True))

@@ -1,0 +1,115 @@
+"""Memory whose type and extent a kernel knows: packed weights, scratch space, and the pool's words."""
+
+from typing import Any, Self
+
+from llvmlite import ir
+
+from wootz.backends.cpu.isa import TARGET
+from wootz.backends.cpu.jit import Record, traced
+from wootz.backends.cpu.jit.tile import I8, I32, I64, Tile, as_tile, intrinsic, row_type
+from wootz.backends.cpu.jit.tracing import emit
+from wootz.backends.cpu.simd.basics import SCALAR, Int, Shape
+from wootz.backends.cpu.simd.storage import narrowed, stored_as, widened
+from wootz.core.dtypes import DType, float32, int64
+
+
+class Pointer(Record):
+    """Indices count elements. Floats are widened to float32 on loading, and rounded on storing."""
+
+    address: Int
+    dtype: DType
+
+    def __add__(self, elements: Int) -> Self:
+        return self.replace(address=self.address + elements * self.dtype.itemsize)
+
+    def cast(self, dtype: DType) -> Self:
+        return self.replace(dtype=dtype)
+
+    def load(self, index: Int, shape: Shape, stride: Int = 0) -> Tile:
+        """A tile whose rows lie `stride` elements apart."""
+        kind = row_type(stored_as(self.dtype), shape.width)
+        rows = (emit().load(self._to(index + r * stride, kind), align=1) for r in range(shape.rows))
+        return widened(Tile(*rows), self.dtype)
+
+    def store(self, index: Int, tile: Any, stride: Int = 0) -> None:
+        for r, row in enumerate(narrowed(as_tile(tile), self.dtype).parts):
+            emit().store(row, self._to(index + r * stride, row.type), align=1)
+
+    def __getitem__(self, index: Int) -> Any:
+        value = self.load(index, SCALAR)
+        return value if value.is_float else value.astype(I64)
+
+    def __setitem__(self, index: Int, value: Any) -> None:
+        self.store(index, value)
+
+    def prefetch(self, index: Int) -> None:
+        """Start reading a cache line. Any address will do."""
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self._to(index, I8), I32(0), I32(3), I32(1))
+
+    def _to(self, index: Int, kind: Any) -> Any:
+        base = emit().inttoptr(self.address.value, stored_as(self.dtype).as_pointer())
+        return emit().bitcast(emit().gep(base, [as_tile(index).value]), kind.as_pointer())
+
+
+class Words(Pointer):
+    """64-bit words that threads share. The methods are atomic, and sequentially consistent."""
+
+    dtype: DType = int64
+
+    def read(self, index: Int) -> Tile:
+        return Tile(emit().load_atomic(self._to(index, I64), "seq_cst", 8))
+
+    def release(self, index: Int, value: Int) -> None:
+        """A write that is only ordered after the earlier ones, and so need not wait for its cache line."""
+        emit().store_atomic(as_tile(value).value, self._to(index, I64), "release", 8)
+
+    def swap(self, index: Int, value: Int) -> Tile:
+        return Tile(emit().atomic_rmw("xchg", self._to(index, I64), as_tile(value).value, "seq_cst"))
+
+    def subtract(self, index: Int, value: Int) -> None:
+        emit().atomic_rmw("sub", self._to(index, I64), value.value, "seq_cst")
+
+    def change(self, index: Int, old: Int, new: Int) -> Tile:
+        """Whether the word was `old`, and so is `new` now."""
+        outcome = emit().cmpxchg(self._to(index, I64), old.value, new.value, "seq_cst", "seq_cst")
+        return Tile(emit().extract_value(outcome, 1))
+
+
+@traced
+def words(address: Int) -> Words:
+    return Words(address)
+
+
+@traced
+def local(shape: Shape) -> Pointer:
+    """Room on the stack for a tile of float32."""
+    builder = ir.IRBuilder()
+    builder.position_at_start(emit().function.entry_basic_block)
+    block = emit().block
+    buffer = builder.alloca(ir.ArrayType(I32, shape.rows * shape.width))
+    buffer.align = 4 * TARGET.register_lanes
+    emit().position_at_end(block)
+    return Pointer(Tile(emit().ptrtoint(buffer, I64)), float32)
+
+
+@traced
+def call(address: Int, *arguments: Int) -> None:
+    """Call a C function of words."""
+    function = emit().inttoptr(
+        address.value, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
+    )
+    emit().call(function, [argument.value for argument in arguments])
+
+
+@traced
+def fence() -> None:
+    emit().fence("seq_cst")
+
+
+@traced
+def pause() -> None:
+    """Tell the processor that this is a spin loop."""
+    if TARGET.is_x86:
+        intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET.path == "neon":
+        intrinsic("llvm.aarch64.hint", ir.VoidType(), I32(1))
