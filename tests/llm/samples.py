@@ -18,7 +18,8 @@ AWKWARD = [
     "Ship it 🚀🚀 👩\u200d👩\u200d👧 🇳🇴!",
     "def f(x):\n\tif x  >=  10:\r\n        return {'camelCase': x}  // path/to/\n\n\n",
     "東京は晴れです。Привет, мир! مرحبا",
-    "I'LL say he's DONE, they'Re not   ",
+    "I'LL say IT'SSSSSS DONE, they'Re not   ",
+    "Look in:\n/usr/lib;\n/opt",
     "  two spaces first",
 ]
 TEMPLATE = (

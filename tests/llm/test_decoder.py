@@ -15,11 +15,11 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def calls_of(function):
-    """The op and arguments of each call that `function` makes. None is run."""
+    """Of each call that `function` makes, the op, and its arrays followed by its options. None is run."""
     seen = []
 
-    def note(op, arguments, *_):
-        seen.append((op.name, arguments))
+    def note(op, arguments, options, *_):
+        seen.append((op.name, arguments + options))
         return arguments[-1]
 
     with calls.intercepted(note):
@@ -103,6 +103,7 @@ def test_quantize_rounds_the_layers_and_keeps_embedding_and_head_at_8_bits(forma
         weight.format for _, arguments in seen for weight in arguments if isinstance(weight, wz.Weight)
     ]
     assert formats == ["q8_0", *[format] * 8, "q8_0"]
+    assert {arguments[-1] for op, arguments in seen if op == "linear"} == {"int8"}
 
 
 def test_a_sequence_gives_the_same_logits_however_it_is_fed(llama, model):
