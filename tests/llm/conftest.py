@@ -25,3 +25,16 @@ def folder(llama_folder, tmp_path):
 @pytest.fixture(scope="session")
 def model(llama_folder):
     return wz.llm.load(llama_folder, kv_dtype="float32")
+
+
+@pytest.fixture
+def exact_products(monkeypatch):
+    """Turns off int8 activations, whose rounding would hide a small fault. Gives the modes asked for."""
+    linear, asked = wz.linear, set()
+
+    def exact(*arguments, activations, **options):
+        asked.add(activations)
+        return linear(*arguments, **options)
+
+    monkeypatch.setattr(wz, "linear", exact)
+    return asked

@@ -15,11 +15,11 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def calls_of(function):
-    """Of each call that `function` makes, the op, and its arrays followed by its options. None is run."""
+    """The op and arguments of each call that `function` makes. None is run."""
     seen = []
 
-    def note(op, arguments, options, *_):
-        seen.append((op.name, arguments + options))
+    def note(op, arguments, *_):
+        seen.append((op.name, arguments))
         return arguments[-1]
 
     with calls.intercepted(note):
@@ -91,19 +91,17 @@ def test_a_long_prompt_goes_in_chunks(llama, model):
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "int4"])
-def test_quantize_rounds_the_layers_and_keeps_embedding_and_head_at_8_bits(format, llama_folder):
-    model, llama = wz.llm.load(llama_folder, quantize=format.upper()), random_llama()
+def test_quantize_rounds_the_layers_and_keeps_embedding_and_head_at_8_bits(format, llama_folder, exact_products):
+    model, llama = wz.llm.load(llama_folder, quantize=format.upper(), kv_dtype="float32"), random_llama()
     for name, parameter in llama.named_parameters():
         if parameter.ndim == 2:
             weight = wz.quantize(parameter.data, format if ".layers." in name else "q8_0")
             parameter.data = torch.from_numpy(wz.dequantize(weight))
-    assert_close(model.logits(IDS), oracle_logits(llama, IDS), 0.05)  # activations have 8 bits
+    assert_close(model.logits(IDS), oracle_logits(llama, IDS))
     seen = calls_of(lambda: model.logits(IDS))
-    formats = [
-        weight.format for _, arguments in seen for weight in arguments if isinstance(weight, wz.Weight)
-    ]
+    formats = [weight.format for _, arguments in seen for weight in arguments if isinstance(weight, wz.Weight)]
     assert formats == ["q8_0", *[format] * 8, "q8_0"]
-    assert {arguments[-1] for op, arguments in seen if op == "linear"} == {"int8"}
+    assert exact_products == {"int8"}
 
 
 def test_a_sequence_gives_the_same_logits_however_it_is_fed(llama, model):
@@ -133,9 +131,7 @@ def test_a_sequence_fills_its_context_and_survives_a_refusal(llama, llama_folder
     model = wz.llm.load(llama_folder, max_context=10, kv_dtype="float32")
     sequence = model.sequence()
     sequence.feed(IDS[:9])
-    with pytest.raises(
-        ValueError, match="feed: the sequence needs to fit in the context of 10 tokens, got 11"
-    ):
+    with pytest.raises(ValueError, match="feed: the sequence needs to fit in the context of 10 tokens, got 11"):
         sequence.feed(IDS[9:11])
     with pytest.raises(ValueError, match="truncate: n needs to be from 0 to 9"):
         sequence.truncate(10)

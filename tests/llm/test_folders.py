@@ -17,9 +17,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 def edit_tensors(folder, changes):
     """Set tensors, or with None remove them."""
     tensors = load_file(folder / "model.safetensors") | changes
-    save_file(
-        {name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors"
-    )
+    save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
 
 
 def assert_refused(folder, file, cause, error=ValueError):
@@ -125,9 +123,7 @@ def test_wrong_tensors_are_refused(changes, cause, folder):
 
 def test_quantizing_a_weight_that_is_not_finite_names_its_tensor(folder):
     edit_tensors(folder, {"model.layers.1.mlp.down_proj.weight": np.full((64, 96), np.nan, "f")})
-    with pytest.raises(
-        ValueError, match=r"model\.layers\.1\.mlp\.down_proj\.weight: .*finite values, got nan"
-    ):
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.down_proj\.weight: .*finite values, got nan"):
         wz.llm.load(folder, quantize="q4_0")
 
 

@@ -19,9 +19,7 @@ def reciter(tmp_path_factory):
     return wz.llm.load(save(llama, tmp_path_factory.mktemp("reciter")))
 
 
-@pytest.mark.parametrize(
-    "options", [{"temperature": 0}, {"temperature": 0, "repetition_penalty": 9}, SAMPLING]
-)
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0, "repetition_penalty": 9}, SAMPLING])
 def test_generate_is_a_loop_of_feed_and_sample(options, model):
     prompt = model.encode(TEXTS["story"][:100])
     sequence, new = model.sequence(), []
@@ -128,9 +126,7 @@ def test_text_ends_when_the_context_is_full(tmp_path):
     model = wz.llm.load(save(reciting_llama(letters("Abcdefg")), tmp_path), max_context=5)
     assert model.max_context == 5
     assert model.generate(["A", "zzzA"], temperature=0) == ["bcde", "b"]
-    with pytest.raises(
-        ValueError, match="prompt needs 1 to 4 tokens, to leave room in the context of 5, got 6"
-    ):
+    with pytest.raises(ValueError, match="prompt needs 1 to 4 tokens, to leave room in the context of 5, got 6"):
         model.generate(["A", "zzzzzA"])
 
 

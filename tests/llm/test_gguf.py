@@ -67,9 +67,7 @@ def test_the_reader_agrees_with_the_gguf_package(tmp_path):
     writer.add_array("nested", [[1, 2], [3]])
     random, data = np.random.default_rng(0), {}
     for name in ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
-        data[name] = random.integers(
-            256, size=gguf.quant_shape_to_byte_shape((3, 512), Type[name]), dtype="u1"
-        )
+        data[name] = random.integers(256, size=gguf.quant_shape_to_byte_shape((3, 512), Type[name]), dtype="u1")
         writer.add_tensor(name, data[name], raw_dtype=Type[name])
     gguf_files.finish(writer)
     metadata, tensors = gguf_file.read(tmp_path / "all.gguf")
@@ -97,9 +95,7 @@ def test_optional_keys_and_another_alignment(llama, edited):
 
 @pytest.mark.parametrize("kind", ["linear", "yarn"])
 def test_rope_scaling(kind, edited):
-    llama = random_llama(
-        rope_parameters={"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 320}
-    )
+    llama = random_llama(rope_parameters={"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 320})
     keys = {"type": kind, "factor": 4.0, "original_context_length": 320}
     path = edited({f"llama.rope.scaling.{key}": value for key, value in keys.items()})
     assert_close(wz.llm.load(path, kv_dtype="float32").logits(IDS), oracle_logits(llama, IDS))
@@ -107,15 +103,13 @@ def test_rope_scaling(kind, edited):
 
 def test_llama3_scaling_comes_as_a_tensor(llama, edited):
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    scaled = random_llama(
-        rope_parameters={"rope_type": "llama3", "original_max_position_embeddings": 64, **scaling}
-    )
+    scaled = random_llama(rope_parameters={"rope_type": "llama3", "original_max_position_embeddings": 64, **scaling})
     divisors = (llama.model.rotary_emb.inv_freq / scaled.model.rotary_emb.inv_freq).numpy()
     path = edited(tensors={"rope_freqs.weight": (divisors, Type.F32)})
     assert_close(wz.llm.load(path, kv_dtype="float32").logits(IDS), oracle_logits(scaled, IDS))
 
 
-def test_only_matrices_of_one_format_are_joined(original, edited):
+def test_only_matrices_of_one_format_are_joined(original, edited, exact_products):
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(original).tensors}
     types = {
         "0.attn_q": "Q5_0",
@@ -127,9 +121,9 @@ def test_only_matrices_of_one_format_are_joined(original, edited):
     types = {f"blk.{name}.weight": Type[kind] for name, kind in types.items()}
     mixed = {name: (gguf.quantize(stored[name], kind), kind) for name, kind in types.items()}
     plain = {name: (gguf.dequantize(*tensor), Type.F32) for name, tensor in mixed.items()}
-    expected = wz.llm.load(edited(tensors=plain)).logits(IDS)
-    model = wz.llm.load(edited(tensors=mixed))
-    assert_close(model.logits(IDS), expected, 0.03)  # activations have 8 bits
+    expected = wz.llm.load(edited(tensors=plain), kv_dtype="float32").logits(IDS)
+    model = wz.llm.load(edited(tensors=mixed), kv_dtype="float32")
+    assert_close(model.logits(IDS), expected)
     first, second = model._decoder.weights.layers
     assert [(weight.format, weight.shape[0]) for weight in first.qkv] == [("q5_0", 96), ("q8_0", 32)]
     assert [weight.format for weight in second.qkv] == ["float32", "bfloat16", "float32"]

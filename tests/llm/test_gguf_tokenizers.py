@@ -69,16 +69,12 @@ def sentencepiece(path, **keys):
     codec.normalizer = normalizers.Replace("\n", " ")
     codec.pre_tokenizer = pre_tokenizers.Metaspace()
     pieces, _ = trained(codec, TEXTS.values())
-    tokens = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | dict.fromkeys(
-        pieces, TokenType.NORMAL
-    )
+    tokens = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | dict.fromkeys(pieces, TokenType.NORMAL)
     # Scores that differ from the order of ids, each of them once.
     return both(path, "llama", tokens, lambda n: {"scores": [-float(i * 7919 % n) for i in range(n)], **keys})
 
 
-@pytest.mark.parametrize(
-    "keys", [{}, {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}]
-)
+@pytest.mark.parametrize("keys", [{}, {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}])
 def test_sentencepiece(keys, tmp_path):
     ours, theirs = sentencepiece(tmp_path / "v.gguf", **keys)
     for text in SAMPLES:

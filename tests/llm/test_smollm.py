@@ -80,9 +80,7 @@ def test_64_greedy_tokens_are_those_of_transformers(smol, oracle):
     best, second = torch.cat(result.logits).topk(2).values.T
     assert len(best) == 64
     assert (best - second).min() > 0.1, "the prompt has a near tie"
-    assert smol.generate(chat, max_tokens=64, temperature=0) == smol.decode(
-        result.sequences[0, len(prompt) :]
-    )
+    assert smol.generate(chat, max_tokens=64, temperature=0) == smol.decode(result.sequences[0, len(prompt) :])
 
 
 def test_a_chat_has_the_ids_of_transformers(smol):
@@ -114,16 +112,14 @@ def test_a_file_has_the_ids_of_the_hubs_tokenizer(from_file, smol):
 
 
 def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth, record_property):
-    peer = llama_cpp.Llama(
-        str(file), n_ctx=TOKENS, n_threads=wz.get_num_threads(), logits_all=True, verbose=False
-    )
+    peer = llama_cpp.Llama(str(file), n_ctx=TOKENS, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
     ours, theirs = [], []
     for ids, expected in map(truth, TEXTS):
         peer.reset()
         peer.eval(ids)
         ours.append(mean_kl(expected, from_file.logits(ids)))
         theirs.append(mean_kl(expected, peer.scores[:TOKENS]))
-    record_property("kl, and llama.cpp's", (np.mean(ours), np.mean(theirs)))
+    record_property("kl, and llama.cpp's", np.mean([ours, theirs], axis=1).tolist())
     assert len(ours) >= 4
     assert np.mean(theirs) < 0.5, "llama.cpp does not read the file as this model"
     assert np.mean(ours) <= 1.1 * np.mean(theirs) or np.mean(ours) < 1e-4
@@ -136,9 +132,7 @@ def test_peak_memory(type, quantize, record_property):
     weights = gguf_file(SMOL, type or quantize.upper() or "BF16").stat().st_size
     script = Path(__file__).with_name("peak_memory.py")
     prompt = TEXTS["story"] + TEXTS["history"]
-    run = subprocess.run(
-        [sys.executable, script, source, quantize, prompt], stdout=subprocess.PIPE, check=True
-    )
+    run = subprocess.run([sys.executable, script, source, quantize, prompt], stdout=subprocess.PIPE, check=True)
     tokens, peak = map(int, run.stdout.split())
     cache = tokens * 30 * 2 * 3 * 64 * 2  # layers, K and V, heads, head size, bytes
     record_property("peak and limit", (peak, limit := 1.2 * weights + cache + 350e6))
