@@ -49,9 +49,7 @@ class Kernel:
 
 
 class RegisteredBackend(Backend):
-    def __init__(
-        self, name: str, kernels: Mapping[str, Callable[..., Any]], device: str, arrays: str
-    ) -> None:
+    def __init__(self, name: str, kernels: Mapping[str, Callable[..., Any]], device: str, arrays: str) -> None:
         if not isinstance(kernels, Mapping) or not all(map(callable, kernels.values())):
             raise TypeError(f"register_backend: kernels needs to map op names to functions, got {kernels!r}")
         if unknown := [op for op in kernels if op not in OPS]:
@@ -119,9 +117,7 @@ def _deliver(op: Op, returned: Any, outputs: Operands) -> None:
         return
     values = (returned,) if len(outputs) == 1 else returned
     if not isinstance(values, tuple | list) or len(values) != len(outputs):
-        raise TypeError(
-            f"its result needs to be a tuple of {len(outputs)} arrays, got {type(values).__name__}"
-        )
+        raise TypeError(f"its result needs to be a tuple of {len(outputs)} arrays, got {type(values).__name__}")
     views = [as_numpy("its result", value) for value in values]
     for name, view, out in zip(op.outputs, views, outputs, strict=True):
         if view.shape != out.shape:

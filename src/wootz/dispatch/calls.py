@@ -147,9 +147,7 @@ def validate(op: Op, operands: Operands, options: tuple[Any, ...], out_dtype: An
     for name in op.inputs:
         if specs[name] is None and name not in op.optional:
             raise TypeError(f"{name} needs to be an array, got None")
-    checked = op.check(
-        **{name: specs[name] for name in op.inputs}, **dict(zip(op.options, options, strict=True))
-    )
+    checked = op.check(**{name: specs[name] for name in op.inputs}, **dict(zip(op.options, options, strict=True)))
     for name, result in zip(op.outputs, checked.results, strict=True):
         wanted = out_dtype if name == "out" else None
         specs[name] = _output(name, specs[name], result, wanted, op.operands.index(name))

@@ -73,11 +73,7 @@ def _from_literal(name: str, value: Any, dtype: DType) -> HostArray:
         raise ValueError(f"{name} needs rows of one length, got a ragged list") from None
     if array.dtype == dtype:
         return array
-    if (
-        array.size
-        and array.dtype.kind not in kinds
-        and not (dtype == float64 and array.dtype.name == "bfloat16")
-    ):
+    if array.size and array.dtype.kind not in kinds and not (dtype == float64 and array.dtype.name == "bfloat16"):
         if array.dtype.kind == "O" and all(type(item) is int for item in array.flat):
             raise ValueError(f"{name} needs integers of at most 64 bits, got {value!r:.60}")
         raise TypeError(f"{name} needs to hold {description}, got {value!r:.60}")

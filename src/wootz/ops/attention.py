@@ -63,9 +63,7 @@ def paged_attention(
     return run(PAGED_ATTENTION, arrays, (causal, scale, window, softcap), backend)
 
 
-def write_kv(
-    k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, *, backend: Any = None
-) -> None:
+def write_kv(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, *, backend: Any = None) -> None:
     """Store `k, v[T, Hkv, D]` at `slots[t] = page * page_size + offset`, rounded to the caches' types.
 
     Slot -1 is skipped. Of tokens with the same slot, the last stays.
@@ -92,9 +90,7 @@ def _check_heads(q: Spec, name: str, k: Spec) -> None:
         raise ValueError(f"q needs a multiple of the {k.shape[2]} heads of {name}, got {q.shape[-2]}")
 
 
-def _check_dense(
-    q: Spec, k: Spec, v: Spec, kv_lens: Spec | None, mask: Spec | None, **options: Any
-) -> Checked:
+def _check_dense(q: Spec, k: Spec, v: Spec, kv_lens: Spec | None, mask: Spec | None, **options: Any) -> Checked:
     require.floats(q=q, k=k, v=v)
     require.indices(kv_lens=kv_lens)
     require.typed((boolean,), mask=mask)
@@ -255,9 +251,7 @@ def _paged_attention(
     return out
 
 
-def _write_kv(
-    k: HostArray, v: HostArray, k_cache: HostArray, v_cache: HostArray, slots: HostArray
-) -> tuple[()]:
+def _write_kv(k: HostArray, v: HostArray, k_cache: HostArray, v_cache: HostArray, slots: HostArray) -> tuple[()]:
     pages, page_size = k_cache.shape[:2]
     for t, slot in enumerate(slots.tolist()):
         if 0 <= slot < pages * page_size:

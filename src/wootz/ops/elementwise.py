@@ -121,15 +121,9 @@ GELU_MUL = Op(
     lambda gate, up, approximate: _gelu(gate, approximate) * wide(up),
     in_place=_GATED,
 )
-ADD = Op(
-    add, _BINARY, (), _check_binary, lambda a, b: wide(a) + _second(a, b), literals=_SCALAR, in_place=_BINARY
-)
-MUL = Op(
-    mul, _BINARY, (), _check_binary, lambda a, b: wide(a) * _second(a, b), literals=_SCALAR, in_place=_BINARY
-)
-SOFTCAP = Op(
-    softcap, ("x",), ("cap",), _check_unary, lambda x, cap: formulas.softcap(wide(x), cap), in_place=("x",)
-)
+ADD = Op(add, _BINARY, (), _check_binary, lambda a, b: wide(a) + _second(a, b), literals=_SCALAR, in_place=_BINARY)
+MUL = Op(mul, _BINARY, (), _check_binary, lambda a, b: wide(a) * _second(a, b), literals=_SCALAR, in_place=_BINARY)
+SOFTCAP = Op(softcap, ("x",), ("cap",), _check_unary, lambda x, cap: formulas.softcap(wide(x), cap), in_place=("x",))
 COPY = Op(
     copy,
     ("x",),

@@ -55,9 +55,7 @@ def add_rms_norm(
     return run(ADD_RMS_NORM, (x, residual, weight, out, sum_out), options, backend, out_dtype)
 
 
-def _check(
-    x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any
-) -> Checked:
+def _check(x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any) -> Checked:
     require.floats(x=x, weight=weight)
     options = {
         "eps": require.number("eps", eps, minimum=0),

@@ -88,9 +88,7 @@ def axis_of(x: Spec, axis: Any) -> int:
     """The axis counted from the end, so that the last is -1."""
     axes("x", x, "..., N")
     if not -x.ndim <= integer("axis", axis) < x.ndim:
-        raise ValueError(
-            f"axis needs to be from {-x.ndim} to {x.ndim - 1} for x of shape {x.shape}, got {axis}"
-        )
+        raise ValueError(f"axis needs to be from {-x.ndim} to {x.ndim - 1} for x of shape {x.shape}, got {axis}")
     return int(axis) % x.ndim - x.ndim
 
 

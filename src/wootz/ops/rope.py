@@ -147,9 +147,7 @@ def _yarn(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tup
 
     amplitude = sharpening(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = sharpening(_setting(settings, "mscale")) / sharpening(
-            _setting(settings, "mscale_all_dim")
-        )
+        amplitude = sharpening(_setting(settings, "mscale")) / sharpening(_setting(settings, "mscale_all_dim"))
     return frequencies * (1 - slowed + slowed / factor), _setting(settings, "attention_factor", amplitude)
 
 

@@ -103,9 +103,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 
 
-def _check_settings(
-    final: Collection[str], logits: HostArray, history: HostArray | None, **given: Any
-) -> None:
+def _check_settings(final: Collection[str], logits: HostArray, history: HostArray | None, **given: Any) -> None:
     for name, (requirement, holds) in _RANGES.items():
         if given[name] is not None and name in final:
             for value in given[name].ravel().tolist():
@@ -159,9 +157,7 @@ def _sample(logits: HostArray, history: HostArray | None, seed: HostArray, **per
     rows = logits.shape[:-1]
     out = np.empty(rows, int64)
     for number, row in enumerate(np.ndindex(rows)):
-        settings = {
-            name: np.broadcast_to(v, rows)[row].item() for name, v in per_row.items() if v is not None
-        }
+        settings = {name: np.broadcast_to(v, rows)[row].item() for name, v in per_row.items() if v is not None}
         if history is not None:
             settings["history"] = np.broadcast_to(history, rows + history.shape[-1:])[row]
         key = int(np.broadcast_to(seed, rows)[row])

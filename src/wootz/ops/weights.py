@@ -38,9 +38,7 @@ class Weight(Packed):
             return cls(*CPU.pack(ggml.read(_bytes(data), name, (rows, columns))))
 
     @classmethod
-    def from_gptq(
-        cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None
-    ) -> Self:
+    def from_gptq(cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None) -> Self:
         """From 4-bit GPTQ tensors: int32 `qweight[K / 8, N]` and `qzeros[groups, N / 8]`, `scales[groups, N]`.
 
         `qzeros` holds each zero point less one, as checkpoints do; without it, zero is 8. `g_idx[K]` gives
@@ -50,9 +48,7 @@ class Weight(Packed):
             zeros = None if qzeros is None else as_numpy("qzeros", qzeros)
             groups = np.array(g_idx) if isinstance(g_idx, list) else g_idx
             groups = None if groups is None else as_numpy("g_idx", groups)
-            matrix = checkpoints.read_gptq(
-                as_numpy("qweight", qweight), as_numpy("scales", scales), zeros, groups
-            )
+            matrix = checkpoints.read_gptq(as_numpy("qweight", qweight), as_numpy("scales", scales), zeros, groups)
             return cls(*CPU.pack(matrix))
 
     @classmethod
@@ -99,9 +95,7 @@ def quantize(weight: Array | Weight, format: str) -> Weight:
     "int4" has codes from -8 to 7 and a float16 scale per 128 columns. A row's last block may be short.
     """
     with prefixed("quantize"):
-        name = require.choice(
-            "format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS)
-        )
+        name = require.choice("format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS))
         matrix = values(weight) if isinstance(weight, Weight) else _matrix(weight, FLOATS)
         return Weight(*CPU.pack(rounding.quantize(matrix, name)))
 

@@ -131,9 +131,7 @@ class CodedPanels(NamedTuple):
         bodies = spans[..., codec.header_bytes :].reshape(panels, every, codec.block_bytes)[:, :blocks]
 
         def field(source: HostArray, name: str, dtype: DType, entries: int) -> HostArray:
-            values = (
-                source[..., codec.offset(name) :][..., : entries * ROWS * dtype.itemsize].copy().view(dtype)
-            )
+            values = source[..., codec.offset(name) :][..., : entries * ROWS * dtype.itemsize].copy().view(dtype)
             return _from_panels(values.reshape(panels, source.shape[1] * entries, ROWS), rows)
 
         fields = {name: field(spans, name, dtype, 1) for name, dtype in codec.header}
@@ -203,17 +201,13 @@ def _spans(codec: Codec, headers: list[HostArray], bodies: list[HostArray]) -> H
     panels, spans, blocks = count(len(headers[0])), headers[0].shape[1], bodies[-1].shape[1] // codec.bits
 
     def records(fields: list[HostArray], number: int) -> HostArray:
-        as_bytes = [
-            np.ascontiguousarray(_to_panels(f)).view(_BYTE).reshape(panels, number, -1) for f in fields
-        ]
+        as_bytes = [np.ascontiguousarray(_to_panels(f)).view(_BYTE).reshape(panels, number, -1) for f in fields]
         return np.concatenate(as_bytes, axis=2) if len(fields) > 1 else as_bytes[0]
 
     body = records(bodies, blocks)
     if missing := spans * codec.span_blocks - blocks:
         body = np.pad(body, ((0, 0), (0, missing), (0, 0)))
-    return np.concatenate([records(headers, spans), body.reshape(panels, spans, -1)], axis=2).reshape(
-        panels, -1
-    )
+    return np.concatenate([records(headers, spans), body.reshape(panels, spans, -1)], axis=2).reshape(panels, -1)
 
 
 def _to_panels(matrix: HostArray) -> HostArray:

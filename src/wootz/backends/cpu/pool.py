@@ -186,9 +186,7 @@ class Pool:
 
     def grow(self, threads: int) -> None:
         new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
-        start = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
-            ("PyThread_start_new_thread", ctypes.pythonapi)
-        )
+        start = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(("PyThread_start_new_thread", ctypes.pythonapi))
         work = _compiled(_work, _WORD)
         with self._growing:
             for index in range(self.threads, threads):

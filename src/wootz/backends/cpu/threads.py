@@ -42,14 +42,10 @@ def _from_environment() -> int | None:
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU quota, in cores, of this process's control group and of each one above it."""
     mount = root / "sys/fs/cgroup"
-    own = [
-        Path(word.removeprefix("0::/")) for word in _words(root / "proc/self/cgroup") if word[:4] == "0::/"
-    ]
+    own = [Path(word.removeprefix("0::/")) for word in _words(root / "proc/self/cgroup") if word[:4] == "0::/"]
     groups = {Path(), *own, *(parent for group in own for parent in group.parents)}
     limits = [_words(mount / group / "cpu.max") for group in groups]
-    limits.append(
-        _words(mount / "cpu/cpu.cfs_quota_us") + _words(mount / "cpu/cpu.cfs_period_us")
-    )  # version 1
+    limits.append(_words(mount / "cpu/cpu.cfs_quota_us") + _words(mount / "cpu/cpu.cfs_period_us"))  # version 1
     for limit in limits:
         if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
             yield int(limit[0]) / int(limit[1])

@@ -10,9 +10,7 @@ from wootz.ops import require
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight columns
 
 
-def read_gptq(
-    qweight: HostArray, scales: HostArray, qzeros: HostArray | None, g_idx: HostArray | None
-) -> Quantized:
+def read_gptq(qweight: HostArray, scales: HostArray, qzeros: HostArray | None, g_idx: HostArray | None) -> Quantized:
     _check_words("qweight", qweight, "K / 8, N")
     codes = _nibbles(qweight.T)
     _check_groups(codes, scales, qzeros)
@@ -79,9 +77,7 @@ def _gptq_group_size(columns: int, groups: int) -> int:
     return sizes.pop()
 
 
-def _grouped(
-    format: str, codes: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray
-) -> Quantized:
+def _grouped(format: str, codes: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray) -> Quantized:
     """Store each group's columns together, padded to whole spans."""
     columns = codes.shape[1]
     sizes = np.bincount(g_idx, minlength=len(scales))

@@ -74,9 +74,7 @@ TYPES = {
     "Q5_1": _Type(Scheme("q5_1", 5, 0), [_SCALE, _OFFSET, _HIGH, _LOW], _small),
     "Q8_0": _Type(Scheme("q8_0", 8, 128), [_SCALE, ("signed", "u1", 32)], _q8_0),
     "Q4_K": _Type(Scheme("q4_k", 4, 0, 256), [*_K_HEAD, ("low", "u1", 128)], _q4_k_or_q5_k),
-    "Q5_K": _Type(
-        Scheme("q5_k", 5, 0, 256), [*_K_HEAD, ("high", "u1", 32), ("low", "u1", 128)], _q4_k_or_q5_k
-    ),
+    "Q5_K": _Type(Scheme("q5_k", 5, 0, 256), [*_K_HEAD, ("high", "u1", 32), ("low", "u1", 128)], _q4_k_or_q5_k),
     "Q6_K": _Type(
         Scheme("q6_k", 6, 32, 256, 16),
         [("low", "u1", 128), ("high", "u1", 64), ("factors", "i1", 16), _SCALE],

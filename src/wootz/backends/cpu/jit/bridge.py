@@ -28,9 +28,7 @@ from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile
 from wootz.backends.cpu.jit.tracing import Method, Record, Routine, Traced, Tree, emit, emitting, flatten
 
 _SCALARS = {BOOL: types.boolean, I64: types.int64, F32: types.float32, F64: types.float64}
-SOURCES: dict[
-    str, list[str]
-] = {}  # by a routine's symbol: its LLVM module, and those of Numba's that it calls
+SOURCES: dict[str, list[str]] = {}  # by a routine's symbol: its LLVM module, and those of Numba's that it calls
 
 
 class TreeType(types.Callable):  # type: ignore[misc]

@@ -66,9 +66,7 @@ def _gelu_erf_mul(gate: Tile, up: Tile) -> Tile:
 _GELU_MUL = {"tanh": _gelu_tanh_mul, "none": _gelu_erf_mul}
 
 
-def _launch(
-    program: Program, function: Any, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0
-) -> None:
+def _launch(program: Program, function: Any, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0) -> None:
     a, out, *second = merge_axes(a, out, *([] if b is None else [b.broadcast_to(a.shape)]))
     width = a.shape[-1]
     if b is not None and width == 1:  # a lone float64 number can only be read as a constant

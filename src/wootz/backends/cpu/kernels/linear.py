@@ -89,9 +89,7 @@ def _stream(first: int, last: int, x: _Encoded, weight: Panels, output: _Output,
         chosen = _one_per_stream(item, count)
         sums = _no_sums()
         for block in range(x.blocks):
-            sums = x.arithmetic.accumulate(
-                sums, x.data + block * x.arithmetic.record, _read(weight, chosen, block)
-            )
+            sums = x.arithmetic.accumulate(sums, x.data + block * x.arithmetic.record, _read(weight, chosen, block))
         for stream in range(_STREAMS):
             if stream * ((count + _STREAMS - 1) // _STREAMS) + item < count:
                 output.write(x.start, chosen[stream], sums[stream])
@@ -99,9 +97,7 @@ def _stream(first: int, last: int, x: _Encoded, weight: Panels, output: _Output,
 
 @traced
 def _one_per_stream(item: Int, count: Int) -> tuple[Int, ...]:
-    return tuple(
-        minimum(item + stream * ((count + _STREAMS - 1) // _STREAMS), count - 1) for stream in range(_STREAMS)
-    )
+    return tuple(minimum(item + stream * ((count + _STREAMS - 1) // _STREAMS), count - 1) for stream in range(_STREAMS))
 
 
 @traced
@@ -160,9 +156,7 @@ def _multiply(
 
 
 @traced
-def _fitting_tile(
-    arithmetic: Any, rows: Int, work: tuple[Any, ...], ahead: tuple[Any, ...], choice: int = 0
-) -> None:
+def _fitting_tile(arithmetic: Any, rows: Int, work: tuple[Any, ...], ahead: tuple[Any, ...], choice: int = 0) -> None:
     """Run the lowest register tile that covers the rows."""
     height = arithmetic.heights[choice]
 
@@ -242,15 +236,11 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
     per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (words * _BAND)) * _BAND)
     data, output = program.temp(per_round * words), _Output(rows(out), row(bias))
     buffers = program.scratch(_STAGED), program.scratch(min(per_round, _BAND) * _PITCH)
-    panel_bytes = blocks * (
-        matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize
-    )
+    panel_bytes = blocks * (matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize)
     for start in range(0, m, per_round):
         height = min(per_round, m - start)
         padded = round_up(height, tile_rows)
-        encoded = _Encoded(
-            arithmetic, data, *map(variable, (start, height, padded, tile_rows, blocks, depth))
-        )
+        encoded = _Encoded(arithmetic, data, *map(variable, (start, height, padded, tile_rows, blocks, depth)))
         program.launch(_encode, padded, 2 * BLOCK * blocks, rows(x), order, encoded)
         if is_tiled:
             band = round_up(_evenly(height, _BAND), tile_rows)
@@ -259,9 +249,7 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
         elif layout is None:
             program.launch(_dots, count, panel_bytes, encoded, matrix, output)
         else:
-            program.launch(
-                _stream, -(-count // _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count
-            )
+            program.launch(_stream, -(-count // _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
 
 
 def _evenly(total: int, most: int) -> int:

@@ -54,9 +54,7 @@ def _rms_norm(first: int, last: int, x: Rows, scaling: _Scaling, out: Rows) -> N
 
 
 @routine
-def _add_rms_norm(
-    first: int, last: int, x: Rows, residual: Rows, sums: Rows, scaling: _Scaling, out: Rows
-) -> None:
+def _add_rms_norm(first: int, last: int, x: Rows, residual: Rows, sums: Rows, scaling: _Scaling, out: Rows) -> None:
     for r in range(first, last):
         a, b, summed = x[r], residual[r], sums[r]
         squares = zeros(WIDE)

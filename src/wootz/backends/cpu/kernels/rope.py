@@ -66,9 +66,7 @@ def _rope(
             copy_row(source.part(2 * pairs, rest), to.part(2 * pairs, rest))
 
 
-def rope(
-    program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: Spec, interleaved: bool
-) -> None:
+def rope(program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: Spec, interleaved: bool) -> None:
     *tokens, heads, dim = x.shape
     tables = _Tables(rows(cos), rows(sin), variable(cos.shape[0]), per_row(positions, tuple(tokens)))
     buffers = (program.scratch(cos.shape[1] + PADDING) for _ in range(2))

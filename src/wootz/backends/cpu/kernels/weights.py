@@ -81,9 +81,7 @@ class CodedBlock(Record):
             return value * self.body.cast(_INT8).load(codec.offset(factors) + group * ROWS, PAIR).astype(F32)
 
         steps = tuple(times(header["scales"], "factors", group) for group in range(codec.groups))
-        return Scales(
-            steps, header.get("zeros"), times(header["mins"], "min_factors", 0) if "mins" in header else None
-        )
+        return Scales(steps, header.get("zeros"), times(header["mins"], "min_factors", 0) if "mins" in header else None)
 
     def columns(self) -> Iterator[Tile]:
         scales = self.scales()
@@ -116,13 +114,9 @@ class UnpackedBlock(Record):
         return (self.values.cast(int32).load(quad * ROWS, PAIR) for quad in range(QUADS))
 
     def scales(self) -> Scales:
-        tiles = (
-            self.values.load(index * ROWS, PAIR) for index in range(QUADS, unpacked_size(self.codec) // ROWS)
-        )
+        tiles = (self.values.load(index * ROWS, PAIR) for index in range(QUADS, unpacked_size(self.codec) // ROWS))
         steps = tuple(next(tiles) for _ in range(self.codec.groups))
-        return Scales(
-            steps, *(next(tiles) if name in dict(self.codec.header) else None for name in ("zeros", "mins"))
-        )
+        return Scales(steps, *(next(tiles) if name in dict(self.codec.header) else None for name in ("zeros", "mins")))
 
 
 def unpacked_size(codec: Codec) -> int:
@@ -152,9 +146,7 @@ class Panels(Record):
         if codec is None:
             return DenseBlock(start + index * (BLOCK * ROWS))
         header = start + index // codec.span_blocks * codec.span_bytes
-        return CodedBlock(
-            codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes)
-        )
+        return CodedBlock(codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes))
 
     def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
         """One of the block's `pieces`."""

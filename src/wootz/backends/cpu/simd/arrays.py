@@ -143,9 +143,7 @@ class Rows(Record):
 
     def __getitem__(self, index: Any) -> Row:
         flat, *others = index if isinstance(index, tuple) else (index,)
-        offset = sum(
-            (i * step for i, step in zip(others, self.strides, strict=True)), _offset(self.leading, flat)
-        )
+        offset = sum((i * step for i, step in zip(others, self.strides, strict=True)), _offset(self.leading, flat))
         return self.first.at(self.first.address + offset)
 
 

@@ -13,9 +13,7 @@ from wootz.backends.cpu.simd.lanes import join, split
 from wootz.backends.cpu.simd.memory import Pointer
 
 _BITS = 32 * TARGET.register_lanes
-_VNNI = (
-    TARGET.has("avx512vnni") if TARGET.path == "avx512" else TARGET.path == "avx2" and TARGET.has("avxvnni")
-)
+_VNNI = TARGET.has("avx512vnni") if TARGET.path == "avx512" else TARGET.path == "avx2" and TARGET.has("avxvnni")
 _PAIRS = TARGET.path in ("avx2", "avx512") and not _VNNI
 _SDOT = TARGET.path == "neon" and TARGET.has("dotprod")
 

@@ -95,9 +95,7 @@ def local(shape: Shape) -> Pointer:
 @traced
 def call(address: Int, *arguments: Int) -> None:
     """Call a C function of words."""
-    function = emit().inttoptr(
-        address.value, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
-    )
+    function = emit().inttoptr(address.value, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
     emit().call(function, [argument.value for argument in arguments])
 
 

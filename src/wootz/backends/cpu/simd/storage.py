@@ -7,13 +7,7 @@ from wootz.core.dtypes import DType, bfloat16, float16, float32, float64
 
 
 def stored_as(dtype: DType) -> Element:
-    return (
-        F32
-        if dtype == float32
-        else F64
-        if dtype == float64
-        else {1: I8, 2: I16, 4: I32, 8: I64}[dtype.itemsize]
-    )
+    return F32 if dtype == float32 else F64 if dtype == float64 else {1: I8, 2: I16, 4: I32, 8: I64}[dtype.itemsize]
 
 
 def widened(stored: Tile, dtype: DType) -> Tile:

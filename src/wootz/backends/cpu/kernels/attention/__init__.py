@@ -18,9 +18,7 @@ def attention(program: Program, q: Spec, k: Spec, v: Spec, mask: Spec | None, **
     _plan(program, q, k, v, sequences=batch, queries=queries, capacity=k.shape[1], mask=mask, **rest)
 
 
-def paged_attention(
-    program: Program, q: Spec, k_cache: Spec, v_cache: Spec, page_table: Spec, **rest: Any
-) -> None:
+def paged_attention(program: Program, q: Spec, k_cache: Spec, v_cache: Spec, page_table: Spec, **rest: Any) -> None:
     sequences, pages = page_table.shape
     _plan(program, q, k_cache, v_cache, sequences, 1, pages * k_cache.shape[1], page_table=page_table, **rest)
 

@@ -65,9 +65,7 @@ class _Tiling(Record):
 
     def load(self, source: Pointer, pitch: Int, factors: Pointer) -> tuple[Tile, ...]:
         column = factors.load(0, Shape(self.heads, 1), 1)
-        return tuple(
-            source.load(i * LANES, Shape(self.heads, LANES), pitch) * column for i in range(self.breadth)
-        )
+        return tuple(source.load(i * LANES, Shape(self.heads, LANES), pitch) * column for i in range(self.breadth))
 
     def store(self, sums: tuple[Tile, ...], to: Pointer, pitch: Int) -> None:
         for i, tile in enumerate(sums):
@@ -213,9 +211,7 @@ def _sum_values(
 
 
 @routine
-def _merge(
-    first: int, last: int, problem: Problem, lists: Lists, partials: _Partials, shares: Pointer
-) -> None:
+def _merge(first: int, last: int, problem: Problem, lists: Lists, partials: _Partials, shares: Pointer) -> None:
     """An item is a head of a query."""
     channels = partials.channels
     for item in range(first, last):

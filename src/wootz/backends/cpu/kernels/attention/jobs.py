@@ -70,9 +70,7 @@ def _queries_fit(lengths: Lengths) -> bool:
 
 
 @routine
-def list_jobs(
-    first: int, last: int, problem: Problem, lengths: Lengths, head_groups: int, lists: Lists
-) -> None:
+def list_jobs(first: int, last: int, problem: Problem, lengths: Lengths, head_groups: int, lists: Lists) -> None:
     """Also writes the rows that no job will: NaN where a length is out of range, and zeros after the last."""
     tiles = parts = merges = token = 0
     fit = _queries_fit(lengths)

@@ -112,9 +112,7 @@ def _start(problem: Problem, job: _Job, first: int, origin: int, space: _Space) 
         strip.begin[r], strip.end[r] = begin - origin, end - origin
     for r in range(0, STRIP, LANES):
         for c in range(0, space.channels, LANES):
-            strip.q.store(
-                c * STRIP + r, transposed(space.k.load(r * space.pitch + c, _SQUARE, space.pitch)), STRIP
-            )
+            strip.q.store(c * STRIP + r, transposed(space.k.load(r * space.pitch + c, _SQUARE, space.pitch)), STRIP)
     for c in range(space.channels):
         strip.sums.store(c * STRIP, zeros(_ROW))
     strip.peak.store(0, full(_ROW, LOWEST))
@@ -139,9 +137,7 @@ def _widen_keys(problem: Problem, job: _Job, first: int, count: int, space: _Spa
 
 
 @routine
-def _attend(
-    problem: Problem, job: _Job, first_row: int, first_key: int, at: int, count: int, space: _Space
-) -> None:
+def _attend(problem: Problem, job: _Job, first_row: int, first_key: int, at: int, count: int, space: _Space) -> None:
     """Bring one strip up to date with a block of keys, which is `at` keys from the tile's first."""
     strip = space.strip(first_row)
     count = min(count, strip.end[STRIP - 1] - at)
@@ -173,9 +169,7 @@ def _attend(
         sums = strip.sums.load(c * STRIP, _TILE, STRIP) * decay
         if is_unsafe:
             for j in range(count):
-                added = fma(
-                    space.v.load(j * space.pitch + c, _COLUMN, 1), space.weights.load(j * STRIP, _ROW), sums
-                )
+                added = fma(space.v.load(j * space.pitch + c, _COLUMN, 1), space.weights.load(j * STRIP, _ROW), sums)
                 sums = where(space.scores.load(j * STRIP, _ROW) == -math.inf, sums, added)
         else:
             sums = _product(sums, space.v + c, 1, space.pitch, space.weights, count)
@@ -194,9 +188,7 @@ def _product(sums: Tile, a: Pointer, row_step: int, step: int, b: Pointer, count
 
 
 @routine
-def _hide(
-    problem: Problem, job: _Job, first_row: int, first_key: int, at: int, count: int, space: _Space
-) -> None:
+def _hide(problem: Problem, job: _Job, first_row: int, first_key: int, at: int, count: int, space: _Space) -> None:
     """Set the scores of hidden keys to -inf."""
     strip, shown = space.strip(first_row), space.weights
     has_mask = problem.mask.present

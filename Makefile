@@ -1,0 +1,31 @@
+# Each target sets up what it needs in .venv. `make run` needs neither torch nor a compiler.
+PYTHON ?= python3
+PROMPT ?= Explain in three sentences why steel is stronger than iron.
+BIN := .venv/bin
+
+.PHONY: run test lint bench
+
+run: .venv/installed
+	$(BIN)/wootz generate "$(PROMPT)"
+
+test: .venv/installed-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	$(BIN)/wootz bench --plot docs/speed.svg
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+# llama.cpp is compiled for this processor, so that it is a fair peer. That takes some minutes, once.
+.venv/installed-%: .venv/installed
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,97 @@
+"""The plainest kernels that read, copy and multiply: what the benchmark holds the others against.
+
+An item is a chunk of a float32 array, or a fixed number of multiply-adds. Each kernel leaves a result that
+depends on all of its work, so that the compiler can drop none and a test can see that none is missing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from wootz.backends.cpu.isa import LANES, LINE, TARGET
+from wootz.backends.cpu.jit import routine, traced
+from wootz.backends.cpu.jit.tile import Tile
+from wootz.backends.cpu.program import Program, pointer
+from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, fma, single, zeros
+from wootz.backends.cpu.simd.lanes import total
+from wootz.backends.cpu.simd.memory import Pointer
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import float32
+from wootz.core.spec import Spec
+
+CHUNK = 16384  # elements
+_PER_LINE = LINE // float32.itemsize
+_ONE_LINE = Shape(1, _PER_LINE)
+_AHEAD = 256  # elements by which a stream prefetches
+# More chains than latency × ports, and few enough to stay in registers.
+CHAINS = Shape(TARGET.registers * 3 // 4, LANES)
+FMA_STEPS = 16384
+
+
+@traced
+def _lines(streams: Shape, x: Pointer, at: Int, apart: Int) -> Tile:
+    """The sum of a cache line from each stream."""
+    for stream in range(streams.rows):
+        x.prefetch(at + stream * apart + _AHEAD)
+    lines = x.load(at, streams, apart)
+    return sum((lines[stream] for stream in range(1, streams.rows)), lines[0])
+
+
+@routine
+def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer) -> None:
+    for item in range(first, last):
+        seen = zeros(_ONE_LINE)
+        for i in range(item * CHUNK, (item + 1) * CHUNK, _PER_LINE):
+            seen += _lines(streams, x, i, apart)
+        sums[item] = total(seen)
+
+
+@routine
+def _copy(first: int, last: int, x: Pointer, out: Pointer) -> None:
+    for i in range(first * CHUNK, last * CHUNK, STEP):
+        for line in range(0, STEP, _PER_LINE):
+            x.prefetch(i + line + _AHEAD)
+            out.prefetch(i + line + _AHEAD)
+        out.store(i, x.load(i, WIDE))
+
+
+@routine
+def _multiply_add(first: int, last: int, factor: float, sums: Pointer) -> None:
+    for item in range(first, last):
+        own = sums + item * CHAINS.rows * LANES
+        chains, step = own.load(0, CHAINS, LANES), single(factor)
+        for _ in range(FMA_STEPS):
+            chains = fma(step, step, chains)
+        own.store(0, chains, LANES)
+
+
+def reader(x: HostArray, sums: HostArray) -> Callable[[], object]:
+    """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, reading from all streams at once."""
+    streams, apart = x.shape
+    source, target = _pointers(x, sums)
+    arguments = Shape(streams, _PER_LINE), source, apart, target
+    return _bound(_read, len(sums), arguments, x, sums)
+
+
+def copier(x: HostArray, out: HostArray) -> Callable[[], object]:
+    """Copies a whole number of chunks."""
+    return _bound(_copy, x.size // CHUNK, _pointers(x, out), x, out)
+
+
+def multiplier(sums: HostArray, factor: float) -> Callable[[], object]:
+    """Adds `factor²` to `sums[items, *CHAINS]`, FMA_STEPS times over."""
+    return _bound(_multiply_add, len(sums), (factor, *_pointers(sums)), sums)
+
+
+def _specs(*arrays: HostArray) -> list[Spec]:
+    return [Spec.dense(array.shape, float32, slot) for slot, array in enumerate(arrays)]
+
+
+def _pointers(*arrays: HostArray) -> tuple[Pointer, ...]:
+    return tuple(pointer(spec, float32) for spec in _specs(*arrays))
+
+
+def _bound(kernel: Any, items: int, arguments: tuple[Any, ...], *arrays: HostArray) -> Callable[[], object]:
+    program = Program()
+    program.launch(kernel, items, CHUNK * float32.itemsize, *arguments)
+    return functools.partial(program.finish(_specs(*arrays)), arrays)

@@ -1,0 +1,70 @@
+"""The vector paths besides the host's own, which the conformance tests cover."""
+
+import platform
+
+import pytest
+
+from wootz.backends.cpu.isa import TARGET
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+PORTABLE = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+# A host with AVX-512 can run AVX2. Any other runs AVX-512's sizes of vectors and tiles on its own instructions.
+OTHER_WIDTH = AVX2 if TARGET.path == "avx512" else {"WOOTZ_CPU_LANES": 16}
+
+CHECK = """
+import wootz as wz
+from wootz.backends.cpu.isa import LANES
+from wootz.core.op import OPS
+for op in OPS:
+    report = wz.testing.check(op, "cpu", small=True)
+    assert report.passed, str(report)
+print(LANES)
+"""
+
+CONVERT = """
+import ml_dtypes, numpy as np, wootz as wz
+for dtype in (np.float16, ml_dtypes.bfloat16):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    wide = every.astype(np.float32)
+    steps = np.sort(wide[np.isfinite(wide)]).astype(np.float64)
+    beyond = 2 * steps[-1] - steps[-2]
+    steps = np.concatenate([[-beyond], steps, [beyond]])
+    ties = ((steps[1:] + steps[:-1]) / 2).astype(np.float32)
+    others = np.random.default_rng(0).integers(0, 2**32, 2**18, np.uint32).view(np.float32)
+    hard = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), others])
+    for ours, theirs in [(wz.copy(every, out_dtype="float32"), wide), (wz.copy(hard, out_dtype=dtype), hard.astype(dtype))]:
+        same_bits = ours.view(f"u{ours.itemsize}") == theirs.view(f"u{ours.itemsize}")
+        assert (same_bits | (np.isnan(ours) & np.isnan(theirs))).all()
+print("exact")
+"""
+
+# Planning a call compiles its kernels, and a capture runs none of them.
+COMPILE_ONLY = """
+import numpy as np, wootz as wz
+x = np.ones((20, 64), np.float32)
+with wz.capture():
+    for format in ("q4_0", "q8_0"):
+        wz.linear(x, wz.quantize(x, format), activations="int8")
+    wz.linear(x, wz.pack(x.astype(np.float16)))
+    wz.sample(x, top_k=3)
+"""
+
+
+@pytest.mark.parametrize(("variables", "lanes"), [(PORTABLE, 4), (OTHER_WIDTH, 8 if OTHER_WIDTH is AVX2 else 16)])
+def test_every_op_passes_the_checker(run_python, variables, lanes):
+    assert run_python(CHECK, **variables) == str(lanes)
+
+
+@pytest.mark.parametrize("variables", [{}, PORTABLE])
+def test_16_bit_conversions_are_exact(run_python, variables):
+    assert run_python(CONVERT, **variables) == "exact"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles for the host's architecture")
+@pytest.mark.parametrize(("extra", "instruction"), [(",+avx512vnni", "vpdpbusd"), ("", "vpmaddubsw")])
+def test_avx512_compiles_to_its_instructions(run_python, tmp_path, extra, instruction):
+    features = AVX2["NUMBA_CPU_FEATURES"] + ",+avx512f,+avx512bw,+avx512vl,+avx512dq" + extra
+    folders = {"WOOTZ_CACHE_DIR": tmp_path / "cache", "WOOTZ_ASSEMBLY_DIR": tmp_path}
+    run_python(COMPILE_ONLY, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features, **folders)
+    lines = [line for path in tmp_path.glob("*.s") for line in path.read_text().splitlines() if "%zmm" in line]
+    assert {instruction, "vfmadd231ps", "vcvtph2ps", "vcompressps"} <= {line.split()[0] for line in lines}

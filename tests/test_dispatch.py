@@ -1,0 +1,158 @@
+"""The choice of a backend, and the kinds of arrays that come and go."""
+
+import threading
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import wootz as wz
+from wootz.core.op import OPS
+from wootz.dispatch import choice, state
+
+X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
+
+
+@pytest.fixture(autouse=True)
+def own_registry():
+    before = dict(choice.BACKENDS)
+    choice._warned.clear()
+    state.plans.clear()
+    yield
+    choice.BACKENDS.clear()
+    choice.BACKENDS.update(before)
+    state.plans.clear()
+
+
+@pytest.fixture
+def calls():
+    """Registers a backend that has only a norm, without an axis, and lists the calls that reach it."""
+    seen = []
+
+    def norm(x, weight=None, *, eps=1e-6):
+        seen.append(eps)
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (1 if weight is None else weight)
+
+    wz.register_backend("norm-only", {"rms_norm": norm})
+    return seen
+
+
+def test_backends_lists_the_default_chain(calls):
+    listed = [(info.name, info.available, info.reason, set(info.ops)) for info in wz.backends()]
+    assert listed == [
+        ("norm-only", True, None, {"rms_norm"}),
+        *((n, True, None, set(OPS)) for n in ("cpu", "reference")),
+    ]
+
+
+def test_a_partial_backend_runs_its_op_and_leaves_the_rest(calls):
+    assert_allclose(wz.rms_norm(X, eps=0.5), wz.rms_norm(X, eps=0.5, backend="reference"), rtol=1e-6)
+    assert wz.explain("silu", X) == wz.Choice("cpu", {"norm-only": "does not implement silu"})
+    assert wz.explain(wz.rms_norm, X) == wz.Choice("norm-only", {})
+    assert calls == [0.5]
+
+
+def test_a_fallback_warns_once_per_op_and_reason(calls):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x in (X, X, X[:2]):
+            wz.rms_norm(x, axis=0)
+            assert wz.silu(x.astype(np.float64)).dtype == np.float64
+    assert [str(warning.message) for warning in caught] == [
+        "rms_norm: runs on cpu, because norm-only does not take axis",
+        "silu: runs on reference, because cpu does not compute in float64",
+    ]
+    assert {(warning.category, warning.filename) for warning in caught} == {(wz.FallbackWarning, __file__)}
+    assert calls == []
+
+
+def test_one_name_is_strict_and_a_list_is_a_chain(calls):
+    with pytest.raises(wz.UnsupportedError, match="silu: norm-only does not implement silu"):
+        wz.silu(X, backend="norm-only")
+    with wz.use_backend("norm-only"), pytest.raises(wz.UnsupportedError, match="does not take axis"):
+        wz.rms_norm(X, axis=0)
+    with wz.use_backend(["cuda", "norm-only", "reference"]):
+        assert wz.explain("silu", X).backend == "reference"
+        assert wz.explain("silu", X, backend="cpu").backend == "cpu"
+    with pytest.raises(wz.UnsupportedError, match="cuda is not a backend here"), wz.use_backend("cuda"):
+        pass
+
+
+def test_use_backend_holds_for_its_thread_and_block():
+    elsewhere = []
+    with wz.use_backend("reference"):
+        thread = threading.Thread(target=lambda: elsewhere.append(wz.explain("silu", X).backend))
+        thread.start()
+        thread.join()
+        assert wz.explain("silu", X).backend == "reference"
+    assert elsewhere == [wz.explain("silu", X).backend] == ["cpu"]
+
+
+def test_the_environment_sets_the_defaults(run_python):
+    script = "import numpy, wootz as wz; print(wz.explain('silu', numpy.ones(2, 'f')).backend, wz.get_num_threads())"
+    assert run_python(script, WOOTZ_BACKEND="reference", WOOTZ_NUM_THREADS=7) == "reference 7"
+
+
+@pytest.mark.parametrize(("kernel", "text"), [(lambda x: 1 / 0, "ZeroDivisionError"), (lambda x: x[0], "needs shape")])
+def test_a_failure_is_an_error_and_not_a_fallback(kernel, text):
+    wz.register_backend("broken", {"silu": kernel})
+    with pytest.raises(wz.BackendError, match=f"silu: broken failed: .*{text}"):
+        wz.silu(X)
+
+
+def test_a_backend_of_torch_functions():
+    wz.register_backend("torch", {"gelu": torch.nn.functional.gelu, "silu": torch.nn.SiLU()}, arrays="torch")
+    assert_array_equal(wz.silu(X, backend="torch"), torch.nn.functional.silu(torch.from_numpy(X)))
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("cpu", {}), ("mine", {"layer_norm": abs})])
+def test_bad_registrations(name, kernels):
+    with pytest.raises(ValueError, match="register_backend: "):
+        wz.register_backend(name, kernels)
+
+
+def test_a_graph_may_mix_backends(calls):
+    x = X.copy()
+    with wz.capture() as graph:
+        y = wz.silu(wz.rms_norm(wz.add(x, 1.0)))
+    x *= 3
+    graph.replay()
+    assert len(calls) == 1
+    assert_array_equal(y, wz.silu(wz.rms_norm(x + 1)))
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16"])
+def test_the_result_is_of_the_first_arrays_kind(name):
+    tensor, array = torch.from_numpy(X).to(getattr(torch, name), copy=True), X.astype(name)
+    result = wz.rms_norm(tensor, array[0])
+    assert result.dtype == tensor.dtype
+    assert_array_equal(wz.to_numpy(result), wz.rms_norm(array, tensor[0]), strict=True)
+    assert wz.mul(tensor.T, 2.0, out=tensor.T).data_ptr() == tensor.data_ptr()
+    assert_array_equal(wz.to_numpy(tensor), array + array)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(torch.float32, np.float32), (torch.bfloat16, ml_dtypes.bfloat16)])
+def test_anything_with_dlpack_is_read_without_a_copy(kind, dtype):
+    tensor = torch.from_numpy(X).to(kind).T[1:]
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    assert wz.to_numpy(Foreign()).ctypes.data == tensor.data_ptr()
+    assert_array_equal(wz.copy(Foreign()), X.astype(dtype).T[1:], strict=True)
+
+
+def test_only_the_cpu_is_a_device():
+    zeros = wz.zeros((2, 3), "bfloat16")
+    assert_array_equal(zeros, np.zeros((2, 3), ml_dtypes.bfloat16), strict=True)
+    assert wz.to_device(zeros, "cpu") is zeros
+    with pytest.raises(wz.UnsupportedError, match="cuda"):
+        wz.to_device(zeros, "cuda")
+
+
+def test_importing_loads_nothing_heavy(run_python):
+    script = "import sys, wootz; print({'numba', 'llvmlite', 'torch', 'tokenizers', 'wootz.llm'} & set(sys.modules))"
+    assert run_python(script) == "set()"
