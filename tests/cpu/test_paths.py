@@ -32,7 +32,8 @@ for dtype in (np.float16, ml_dtypes.bfloat16):
     ties = ((steps[1:] + steps[:-1]) / 2).astype(np.float32)
     others = np.random.default_rng(0).integers(0, 2**32, 2**18, np.uint32).view(np.float32)
     hard = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), others])
-    for ours, theirs in [(wz.copy(every, out_dtype="float32"), wide), (wz.copy(hard, out_dtype=dtype), hard.astype(dtype))]:
+    for values, to in [(every, np.float32), (hard, dtype)]:
+        ours, theirs = wz.copy(values, out_dtype=to), values.astype(to)
         same_bits = ours.view(f"u{ours.itemsize}") == theirs.view(f"u{ours.itemsize}")
         assert (same_bits | (np.isnan(ours) & np.isnan(theirs))).all()
 print("exact")

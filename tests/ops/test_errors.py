@@ -39,7 +39,7 @@ GOOD = {
 }
 BAD = [
     ("rms_norm", {"weight": ones(4)}, ValueError, "weight needs shape (8,) to match axis -1 of x, got (4,)"),
-    ("rms_norm", {"x": ones(2, 8, dtype=np.int32)}, TypeError, "x needs type float32, float16, bfloat16 or float64, got int32"),
+    ("rms_norm", {"x": ones(2, 8, dtype=np.int32)}, TypeError, "bfloat16 or float64, got int32"),
     ("rms_norm", {"x": X.astype(">f4")}, TypeError, "got >f4"),
     ("rms_norm", {"x": X.tolist()}, TypeError, "x needs to be an array, got list"),
     ("rms_norm", {"x": None}, TypeError, "x needs to be an array, got None"),

@@ -52,7 +52,7 @@ class Quantized:
             wide = spans.astype(float32)[:, group_starts // scheme.span]
             return (wide if factors is None else wide * factors)[..., None]
 
-        values = self.codes.reshape(rows, len(group_starts), scheme.group).astype(float32)
+        values: HostArray = self.codes.reshape(rows, len(group_starts), scheme.group).astype(float32)
         with np.errstate(invalid="ignore"):
             values -= scheme.zero if self.zeros is None else per_group(self.zeros)
             values *= per_group(self.scales, self.factors)

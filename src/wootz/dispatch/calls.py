@@ -1,7 +1,7 @@
 """The path of every op call. What depends only on its signature is done once, and kept as a Plan."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class Plan:
     call: Call
     backend: Backend
     run: Runner
-    guard: Callable[[Operands], None] | None
+    guard: Callable[[Sequence[Any]], None] | None
     allocators: tuple[tuple[int, Callable[[], HostArray]], ...]  # by slot, for the outputs not given
 
 

@@ -87,7 +87,7 @@ def as_chain(backend: object) -> Chain:
 
 def choose(call: Call, chain: Chain) -> Choice:
     """The first backend of the chain that accepts the call."""
-    declined = {}
+    declined: dict[str, str] = {}
     for name in tuple(BACKENDS) if chain is None else (chain,) if isinstance(chain, str) else chain:
         reason = _refusal(name, call)
         if reason is None:

@@ -1,6 +1,6 @@
 """Turns a call's arguments into operands, and checks the ones that it writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def spec_of(operand: HostArray | Packed, slot: int) -> Spec:
     return Spec(operand.shape, operand.strides, operand.dtype, slot)
 
 
-def write_guard(op: Op, given: Operands) -> Callable[[Operands], None] | None:
+def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | None:
     """For calls shaped like this one, a check that the arrays to be written can be, and share nothing."""
     names = op.operands
     arrays = [slot for slot, operand in enumerate(given) if isinstance(operand, np.ndarray)]
@@ -46,7 +46,7 @@ def write_guard(op: Op, given: Operands) -> Callable[[Operands], None] | None:
         if other not in written or other < slot
     ]
 
-    def guard(operands: Operands) -> None:
+    def guard(operands: Sequence[Any]) -> None:
         for slot in written:
             if not operands[slot].flags.writeable:
                 raise ValueError(f"{names[slot]} needs to be writable, got a read-only array")

@@ -2,10 +2,12 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float64
 from wootz.core.op import Backend, Call, Operands, Runner
+from wootz.core.quantized import Quantized
 from wootz.core.weight import Layout
 
 # The module of `kernels` that holds each op's planner, a function with the op's name.
@@ -46,12 +48,12 @@ class CpuBackend(Backend):
             getattr(family, call.op.name)(program, **call.specs, **call.options)
         return program.finish(list(call.specs.values()))
 
-    def record(self, steps: Sequence[tuple[Runner, Operands]]) -> Callable[[], object]:
+    def record(self, steps: Sequence[tuple[Any, Operands]]) -> Callable[[], object]:
         from wootz.backends.cpu.program import Recording
 
         return Recording(steps)
 
-    def pack(self, matrix: HostArray) -> tuple[Layout, HostArray]:
+    def pack(self, matrix: HostArray | Quantized) -> tuple[Layout, HostArray]:
         from wootz.backends.cpu import panels
 
         return panels.pack(matrix)

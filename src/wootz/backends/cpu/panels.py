@@ -124,7 +124,7 @@ class CodedPanels(NamedTuple):
     def unpack(self, data: HostArray) -> Quantized:
         codec, (rows, columns), blocks = self.codec, self.shape, self.stored // BLOCK
         panels = count(rows)
-        spans = np.zeros((panels, codec.spans(blocks) * codec.span_bytes), _BYTE)
+        spans: HostArray = np.zeros((panels, codec.spans(blocks) * codec.span_bytes), _BYTE)
         spans[:, : self.panel_bytes] = data[: self.order_offset].reshape(panels, self.panel_bytes)
         spans = spans.reshape(panels, codec.spans(blocks), codec.span_bytes)
         every = codec.spans(blocks) * codec.span_blocks

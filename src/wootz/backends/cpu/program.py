@@ -7,7 +7,8 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -169,7 +170,8 @@ def _start(entry: Callable[..., None], first: int, second: Any, temp: int, scrat
     entry(POOL.address, team, first, second, _workspace.address)
 
 
-class Runner(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Runner:
     code: arrays.HostArray
     address: int
     temp: int
@@ -178,10 +180,9 @@ class Runner(NamedTuple):
     entry: Callable[..., None]
 
     def __call__(self, operands: Operands) -> None:
-        _, address, temp, scratch, weight, entry = self
-        if weight is not None:
+        if (weight := self.weight) is not None:
             operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
-        _start(entry, address, operands, temp, scratch)
+        _start(self.entry, self.address, operands, self.temp, self.scratch)
 
 
 class Recording:

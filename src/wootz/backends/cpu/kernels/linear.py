@@ -226,8 +226,8 @@ def _some_rows(weight: Plain, first: Int, k: Int) -> Tile:
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
     layout, order, matrix = weight.layout, column_order(weight), reader(weight)
     # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
-    is_int8 = activations == "int8" and isinstance(layout, CodedPanels) and not layout.permuted
-    arithmetic: Any = Int8(layout.codec) if is_int8 else Exact()
+    codec = layout.codec if isinstance(layout, CodedPanels) and not layout.permuted else None
+    arithmetic: Any = Int8(codec) if codec and activations == "int8" else Exact()
     m, count, blocks = out.size // out.shape[-1], panels.count(out.shape[-1]), stored_columns(weight) // BLOCK
     is_tiled = m > (_DOT_ROWS if layout is None else 1)
     tile_rows = arithmetic.heights[-1] if is_tiled else 1

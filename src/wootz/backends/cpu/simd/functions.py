@@ -11,7 +11,7 @@ ROUNDER = 1.5 * 2**23  # added to a small float, leaves the nearest integer in t
 _LN2_HEAD = 0.693359375  # so short that its product with an exponent is exact
 # Fits of (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2, and of the normal tail over t exp(-x²/2). Highest power first.
 _EXP = (0.0013882515, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
-_TAIL = (0.026295671, -0.15563747, 0.30207828, -0.21275054, 0.20669836, 0.03075827, 0.10432199, 0.09843277, 0.09980266)  # fmt: skip
+_TAIL = (0.026295671, -0.15563747, 0.30207828, -0.21275054, 0.20669836, 0.03075827, 0.10432199, 0.09843277, 0.09980266)
 
 
 def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:

@@ -56,7 +56,7 @@ class Words(Pointer):
 
     dtype: DType = int64
 
-    def read(self, index: Int) -> Tile:
+    def read(self, index: Int) -> Int:
         return Tile(emit().load_atomic(self._to(index, I64), "seq_cst", 8))
 
     def release(self, index: Int, value: Int) -> None:

@@ -4,7 +4,7 @@ import math
 
 from wootz.backends.cpu.isa import LANES
 from wootz.backends.cpu.jit import Record, routine
-from wootz.backends.cpu.jit.tile import Tile, stack
+from wootz.backends.cpu.jit.tile import stack
 from wootz.backends.cpu.kernels.attention.problem import Problem
 from wootz.backends.cpu.program import Program
 from wootz.backends.cpu.simd.arrays import Row
@@ -25,10 +25,10 @@ class List(Record):
     items: Pointer  # the number of jobs times that of the heads that each is done for
     jobs: Pointer
 
-    def __getitem__(self, index: Int) -> tuple[Tile, ...]:
+    def __getitem__(self, index: Int) -> tuple[Int, ...]:
         return tuple(self.jobs[index * _FIELDS + field] for field in range(_FIELDS))
 
-    def __setitem__(self, index: Int, job: tuple[Tile, ...]) -> None:
+    def __setitem__(self, index: Int, job: tuple[Int, ...]) -> None:
         self.jobs.store(index * _FIELDS, stack(job), 1)
 
 

@@ -194,9 +194,9 @@ def _hide(problem: Problem, job: _Job, first_row: int, first_key: int, at: int, 
     has_mask = problem.mask.present
     for r in range(STRIP if has_mask else 0):
         query, head = job.locate(first_row + r)
-        flags = problem.mask[job.sequence, head, query]
+        mask = problem.mask[job.sequence, head, query]
         for j in range(count):
-            shown[j * STRIP + r] = flags.flag(first_key + j)
+            shown[j * STRIP + r] = mask.flag(first_key + j)
     begin, end, seen = strip.begin.load(0, _ROW), strip.end.load(0, _ROW), strip.seen.load(0, _ROW)
     for j in range(count):
         flags = shown.load(j * STRIP, _ROW) if has_mask else full(_ROW, 1.0)
