@@ -9,7 +9,7 @@ from wootz.ops import require
 from wootz.testing import conventions, runner
 from wootz.testing.problem import op_named, pose
 from wootz.testing.report import Report, Result
-from wootz.testing.subjects import Arrays
+from wootz.testing.subjects import Arrays, Function, Named
 from wootz.testing.trial import as_outputs, on_host
 from wootz.testing.verdict import judge
 
@@ -36,10 +36,11 @@ def check(
     """
     with prefixed("check"):
         if not isinstance(implementation, str) and not callable(implementation):
-            raise TypeError(
-                f"implementation needs to be a backend's name or a function, got {implementation!r}"
-            )
-        subject = runner.subject_for(op_name, implementation, Arrays(arrays, device))
+            raise TypeError(f"implementation needs to be a backend's name or a function, got {implementation!r}")
+        op, kind = op_named(op_name), Arrays(arrays, device)
+        subject = (
+            Named(op, implementation, kind) if isinstance(implementation, str) else Function(op, implementation, kind)
+        )
         selection = runner.Selection(require.integer("seed", seed, minimum=0), _dtypes(dtypes), small, case)
         names = selection.names(op_name)
         if case is not None and not names:

@@ -70,9 +70,7 @@ def batch_axis(trial: Trial) -> Axis | None:
     """An axis along which rows or sequences are independent: the first of the output, if that is one."""
     if "attention" in trial.op.name:
         return "B"
-    if "out" not in trial.problem.outputs or (
-        trial.op.name == "sample" and not np.ndim(trial.problem["seed"])
-    ):
+    if "out" not in trial.problem.outputs or (trial.op.name == "sample" and not np.ndim(trial.problem["seed"])):
         return None
     first = next(iter(axes_of(trial, "out", trial.problem.outputs["out"].ndim)), None)
     return first if isinstance(first, int) and first != trial.problem.arguments.get("axis") else None
@@ -98,10 +96,4 @@ def _sliced(trial: Trial, axis: Axis, part: slice) -> Trial:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    return (
-        value._layout.shape
-        if isinstance(value, Packed)
-        else value.shape
-        if isinstance(value, np.ndarray)
-        else ()
-    )
+    return value._layout.shape if isinstance(value, Packed) else value.shape if isinstance(value, np.ndarray) else ()

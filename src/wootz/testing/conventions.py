@@ -74,11 +74,7 @@ def _activation(problem: Problem, ours: list[Bound]) -> Alternatives:
 
 
 def _rope(problem: Problem, ours: list[Bound]) -> Alternatives:
-    pairing = (
-        "half-split pairs, interleaved=False"
-        if problem["interleaved"]
-        else "interleaved pairs, interleaved=True"
-    )
+    pairing = "half-split pairs, interleaved=False" if problem["interleaved"] else "interleaved pairs, interleaved=True"
     yield pairing, problem.but(interleaved=not problem["interleaved"])
     yield "rotating the other way", problem.but(sin=-problem["sin"])
 

@@ -101,9 +101,7 @@ class _Row:
         seen, least, most = (np.concatenate([each, each.cumsum()]) for each in (shares, least, most))
         seen = seen.clip(0, 1)
         nearest = seen.clip(least * (1 - self.slack), most * (1 + self.slack)).clip(0, 1 - self.slack)
-        divergence = sum(
-            np.where(a > 0, a * np.log(a / b), 0) for a, b in ((seen, nearest), (1 - seen, 1 - nearest))
-        )
+        divergence = sum(np.where(a > 0, a * np.log(a / b), 0) for a, b in ((seen, nearest), (1 - seen, 1 - nearest)))
         worst = int(np.argmax(divergence))
         if len(tokens) * np.max(divergence) <= math.log(2 * len(seen) / FALSE_ALARM):
             return None

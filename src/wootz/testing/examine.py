@@ -9,6 +9,7 @@ from wootz.testing import axes
 from wootz.testing.bounds.interval import ELEMENTARY
 from wootz.testing.cases.case import Case
 from wootz.testing.memory import poisoned
+from wootz.testing.problem import Problem
 from wootz.testing.subjects import Declined, Subject
 from wootz.testing.trial import Fault, Trial, execute
 from wootz.testing.verdict import Outputs, Verdict, judge
@@ -27,8 +28,8 @@ def examine(subject: Subject, trial: Trial) -> Finding:
         verdict = _judge(subject, trial, outputs, swap_poisons=False)
         if verdict.fault or not verdict.elements:
             return Finding(verdict, outputs)
-        if trial.op.name == "sample" and trial.problem["seed"] is None and trial.problem["temperature"] != 0:
-            return Finding(verdict, outputs)  # it draws afresh
+        if _draws_afresh(trial.problem):
+            return Finding(verdict, outputs)
         again = execute(subject, trial, swap_poisons=True)
         if change := _difference(outputs, again):
             fault = _judge(subject, trial, again, swap_poisons=True).fault or change
@@ -54,6 +55,10 @@ def literal_fault(case: Case, outputs: Outputs) -> str | None:
             index = tuple(np.argwhere(wrong)[0].tolist())
             return f"{name}{list(index)} is {got[index]:.9g}, expected {stated[index]:.9g} to six decimals"
     return None
+
+
+def _draws_afresh(problem: Problem) -> bool:
+    return problem.op.name == "sample" and problem["seed"] is None and bool(np.any(problem["temperature"] != 0))
 
 
 def _judge(subject: Subject, trial: Trial, outputs: Outputs, swap_poisons: bool) -> Verdict:

@@ -16,6 +16,10 @@ def unpacked(weight: HostArray | Packed) -> Matrix:
     return weight._layout.unpack(weight._data) if isinstance(weight, Packed) else weight
 
 
+def values_of(matrix: Matrix) -> HostArray:
+    return matrix.values() if isinstance(matrix, Quantized) else matrix
+
+
 def rows_of(matrix: Matrix, rows: Any) -> Matrix:
     if not isinstance(matrix, Quantized):
         return matrix[rows]

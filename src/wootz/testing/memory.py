@@ -69,9 +69,7 @@ class _SparseBuffer(_Buffer):
             self.memory = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
         except OSError as error:
             raise Unavailable(f"cannot map {size >> 30} GiB of address space: {error}") from None
-        self.watched = [
-            np.s_[row - _MAX_GUARD : row + _MAX_GUARD] for row in range(self.start, size, strides[0])
-        ]
+        self.watched = [np.s_[row - _MAX_GUARD : row + _MAX_GUARD] for row in range(self.start, size, strides[0])]
         for part in self.watched:
             self.memory[part] = poison
 
@@ -87,18 +85,14 @@ class Arena:
         self._before: list[tuple[_Buffer, slice, HostArray]] = []
         self._copies: dict[_Buffer, Any] = {}  # as torch tensors, which may be on a device
 
-    def place(
-        self, name: str, shape: Shape, dtype: DType, layout: Layout, values: HostArray | None
-    ) -> HostArray:
+    def place(self, name: str, shape: Shape, dtype: DType, layout: Layout, values: HostArray | None) -> HostArray:
         """An array in guarded memory: with `values`, or poisoned."""
         strides = tuple(stride * dtype.itemsize for stride in layout.strides(shape))
         if (key := layout.buffer or name) not in self._buffers:
             poison = self._output_poison if values is None else self._input_poison
             self._buffers[key] = (_SparseBuffer if layout is FAR else _Buffer)(shape, strides, poison)
         buffer = self._home[name] = self._buffers[key]
-        backward = sum(
-            max(size - 1, 0) * -step for size, step in zip(shape, strides, strict=True) if step < 0
-        )
+        backward = sum(max(size - 1, 0) * -step for size, step in zip(shape, strides, strict=True) if step < 0)
         offset = buffer.start + backward + layout.skip * dtype.itemsize + layout.skip_bytes
         buffer.views[name] = _View(shape, dtype, offset, strides)
         array = self.array(name)

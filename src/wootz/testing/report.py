@@ -70,20 +70,14 @@ class Report:
         return max((result.ulps for result in self.results if result.ulps is not None), default=None)
 
     def summary(self) -> str:
-        return (
-            ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items() if count) or "no cases"
-        )
+        return ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items() if count) or "no cases"
 
     def remarks(self) -> list[str]:
         """Why cases did not run, and what was noted, each with its number of cases."""
-        skipped = (
-            f"{r.outcome}: {r.reason}" for r in self.results if r.outcome in ("declined", "unavailable")
-        )
+        skipped = (f"{r.outcome}: {r.reason}" for r in self.results if r.outcome in ("declined", "unavailable"))
         notes = (f"note: {result.note}" for result in self.results if result.note)
         tally = Counter([*skipped, *notes])
-        return [
-            f"{text} ({count} {'case' if count == 1 else 'cases'})" for text, count in tally.most_common()
-        ]
+        return [f"{text} ({count} {'case' if count == 1 else 'cases'})" for text, count in tally.most_common()]
 
     def details(self) -> list[str]:
         """The first failures in full, and a count of the others by kind."""

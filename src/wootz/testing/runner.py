@@ -2,9 +2,8 @@
 
 import shlex
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,9 @@ from wootz.testing.cases import table
 from wootz.testing.cases.case import Case
 from wootz.testing.examine import examine, literal_fault
 from wootz.testing.memory import Unavailable
-from wootz.testing.problem import op_named
 from wootz.testing.report import DETAILED, Result
 from wootz.testing.shrink import shrink
-from wootz.testing.subjects import Arrays, Declined, Function, Named, Subject
+from wootz.testing.subjects import Arrays, Declined, Subject
 from wootz.testing.trial import Trial
 
 
@@ -31,22 +29,11 @@ class Selection:
     case: str | None = None  # one case's name, or a kind
 
     def names(self, op_name: str) -> list[str]:
-        return [
-            name
-            for name, case in table(op_name).items()
-            if self.case in (None, name, case.kind)
-            and case.dtypes <= set(self.dtypes)
-            and (case.small or not self.small)
-        ]
+        return [name for name, case in table(op_name).items() if self._includes(name, case)]
 
-
-def subject_for(
-    op_name: str, implementation: str | Callable[..., Any], arrays: Arrays, name: str | None = None
-) -> Subject:
-    op = op_named(op_name)
-    if isinstance(implementation, str):
-        return Named(op, implementation, arrays)
-    return Function(op, implementation, arrays, name)
+    def _includes(self, name: str, case: Case) -> bool:
+        is_named = self.case in (None, name, case.kind)
+        return is_named and case.dtypes <= set(self.dtypes) and (case.small or not self.small)
 
 
 def run(subject: Subject, names: Iterable[str], seed: int) -> Iterator[Result]:
@@ -57,60 +44,68 @@ def run(subject: Subject, names: Iterable[str], seed: int) -> Iterator[Result]:
             yield Result(name, "unavailable", reason=absent)
             continue
         case = table(subject.op.name)[name]
-        trial = make_trial(subject, name, seed)
-        try:
-            result = _run_case(subject, name, case, trial, explain=failures < DETAILED)
-        except Declined as reason:
-            result = Result(name, "declined", reason=str(reason))
-        except Unavailable as reason:
-            result = Result(name, "unavailable", reason=str(reason))
-        failures += result.outcome == "failed"
-        again = command(subject.op.name, subject.name, subject.arrays, name, seed)
-        yield replace(result, call=str(trial), command=again if result.outcome == "failed" else None)
+        result = attempt(subject, name, _trial(subject, name, case, seed), case, explain=failures < DETAILED)
+        if result.outcome == "failed":
+            failures += 1
+            result = replace(result, command=_reproduction(subject, name, seed))
+        yield result
 
 
-def make_trial(subject: Subject, name: str, seed: int) -> Trial:
-    """A case's values depend on its name and the seed, and not on which other cases run."""
-    trial = table(subject.op.name)[name].make(
-        subject.op, np.random.default_rng([seed, zlib.crc32(name.encode())])
-    )
-    if isinstance(own := trial.arguments.get("seed"), int):
-        # A sampler without a seed of its own can still be tested for its support and its distribution.
-        if not subject.takes("seed"):
-            return trial.without("seed")
-        return replace(trial, arguments={**trial.arguments, "seed": own ^ (seed % 2**31 << 20)})
-    return trial
+def attempt(subject: Subject, name: str, trial: Trial, case: Case | None = None, *, explain: bool = True) -> Result:
+    """The result of one call. With `explain`, a failure is shrunk and tried against other conventions."""
+    result = Result(name, "passed", str(trial))
+    try:
+        if reason := subject.declines(trial.arguments):
+            raise Declined(reason)
+        if case and case.raises:
+            refused = _refuses(subject, trial, case.raises)
+            return result if refused else replace(result, outcome="failed", reason=f"raised no {case.raises.__name__}")
+        (fault, elements, nmse, ulps), outputs, note = examine(subject, trial)
+    except Declined as reason:
+        return replace(result, outcome="declined", reason=str(reason))
+    except Unavailable as reason:
+        return replace(result, outcome="unavailable", reason=str(reason))
+    result = replace(result, elements=elements, nmse=nmse, ulps=ulps, note=note)
+    if fault and explain:
+        convention = conventions.identify(trial.problem, outputs) if outputs else None
+        result = replace(result, convention=convention, shrunk=shrink(subject, trial, fault))
+    if not fault and case and outputs:
+        fault = literal_fault(case, outputs)
+    return replace(result, outcome="failed", reason=fault) if fault else result
 
 
-def command(op_name: str, implementation: str, arrays: Arrays, case: str, seed: int) -> str:
-    words = ["--impl" if ":" in implementation else "--backend", implementation, "--op", op_name]
-    words += ["--case", case, "--seed", str(seed)]
+def command(implementation: str, arrays: Arrays, *words: str) -> str:
+    """A command line that checks a backend, or a "module:function"."""
+    words = ("--impl" if ":" in implementation else "--backend", implementation, *words)
     if arrays != Arrays():
-        words += ["--arrays", arrays.library, "--device", arrays.device]
+        words += ("--arrays", arrays.library, "--device", arrays.device)
     return f"wootz check {shlex.join(words)}"
 
 
-def _run_case(subject: Subject, name: str, case: Case, trial: Trial, explain: bool) -> Result:
-    if reason := subject.declines(trial.arguments):
-        raise Declined(reason)
-    if case.raises is not None:
-        return _expect_refusal(subject, name, trial, case.raises)
-    (fault, elements, nmse, ulps), outputs, note = examine(subject, trial)
-    result = Result(name, "passed", elements=elements, nmse=nmse, ulps=ulps, note=note)
-    if fault:
-        convention = conventions.identify(trial.problem, outputs) if outputs and explain else None
-        shrunk = shrink(subject, trial, fault) if explain else None
-        return replace(result, outcome="failed", reason=fault, convention=convention, shrunk=shrunk)
-    if outputs and (fault := literal_fault(case, outputs)):
-        return replace(result, outcome="failed", reason=fault)
-    return result
+def _trial(subject: Subject, name: str, case: Case, seed: int) -> Trial:
+    """A case's values depend on its name and the seed, and not on which other cases run."""
+    trial = case.make(subject.op, np.random.default_rng([seed, zlib.crc32(name.encode())]))
+    if not isinstance(own := trial.arguments.get("seed"), int):
+        return trial
+    if not subject.takes("seed"):  # a sampler without one still has a support and a distribution
+        return trial.without("seed")
+    return replace(trial, arguments={**trial.arguments, "seed": own ^ (seed % 2**31) << 20})
 
 
-def _expect_refusal(subject: Subject, name: str, trial: Trial, error: type[Exception]) -> Result:
+def _reproduction(subject: Subject, case: str, seed: int) -> str:
+    op, arrays = subject.op.name, subject.arrays
+    if subject.is_importable:
+        return command(subject.name, arrays, "--op", op, "--case", case, "--seed", str(seed))
+    implementation = repr(subject.name) if subject.is_backend else "function"
+    kind = "" if arrays == Arrays() else f", arrays={arrays.library!r}, device={arrays.device!r}"
+    return f"wootz.testing.check({op!r}, {implementation}, case={case!r}, seed={seed}{kind})"
+
+
+def _refuses(subject: Subject, trial: Trial, error: type[Exception]) -> bool:
     if not subject.is_backend:
         raise Declined("an invalid call, which wootz refuses before it reaches a kernel")
     try:
         subject(trial.arguments)
     except error:
-        return Result(name, "passed")
-    return Result(name, "failed", reason=f"raised no {error.__name__}")
+        return True
+    return False

@@ -1,5 +1,6 @@
 """Makes a failing call small enough to read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,18 +16,20 @@ from wootz.testing.memory import Unavailable
 from wootz.testing.subjects import Declined, Subject
 from wootz.testing.trial import Trial
 
-_MAX_ATTEMPTS = 200
+_BUDGET = 1 << 25  # input elements over all attempts
+_OVERHEAD = 1 << 17  # what an attempt counts for, beside its elements
 _MAX_PRINTED = 24  # elements of one array
 
 
 def shrink(subject: Subject, trial: Trial, fault: str) -> str:
     """The smallest failing call that was found, with its values if they are few, and its fault."""
-    attempts, progress = 0, True
+    spent, progress = 0, True
     while progress:
         progress = False
         for candidate in _simpler(trial):
-            if (attempts := attempts + 1) > _MAX_ATTEMPTS:
+            if spent > _BUDGET:
                 break
+            spent += _OVERHEAD + sum(math.prod(getattr(a, "shape", ())) for a in candidate.arguments.values())
             found = _fault_of(subject, candidate)
             # A crash on the smaller input is a different fault from a wrong value, and the other way round.
             if found and found.startswith("raised") == fault.startswith("raised"):
@@ -47,12 +50,9 @@ def _simpler(trial: Trial) -> Iterator[Trial]:
     sizes = sorted(axes.sizes(trial).items(), key=lambda item: -item[1])
     halves = [(axis, part) for axis, n in sizes if n > 1 for part in (np.s_[0 : n // 2], np.s_[n // 2 : n])]
     # Where both halves pass, the fault may need a remainder, which a block less or one less keeps.
-    trims = [
-        (axis, np.s_[0 : n - step])
-        for axis, n in sizes
-        for step in (64, 16, 4, 1)
-        if step < n // 2 + (step == 1) * (n > 2)
-    ]
+    # Not for `sample`, where that would only wear down the many rows that a distribution needs.
+    steps = () if trial.op.name == "sample" else (64, 16, 4, 1)
+    trims = [(axis, np.s_[0 : n - step]) for axis, n in sizes for step in steps if 2 * step < n]
     for axis, part in halves + trims:
         try:
             yield _valid(axes.cut(trial, axis, part))

@@ -1,6 +1,7 @@
 """What can be checked: a backend by its name, or anyone's function."""
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wootz.backends.registered import Kernel
+from wootz.backends.registered import Kernel, RegisteredBackend
 from wootz.core.arrays import to_torch
 from wootz.core.errors import BackendError, UnsupportedError
 from wootz.core.op import Op
@@ -52,6 +53,7 @@ class Subject(ABC):
     name: str
     arrays: Arrays
     is_backend: bool  # if so, wootz validates its calls, and it draws from the shared generator
+    is_importable: bool  # whether a new process finds it by its name
 
     def unavailable(self) -> str | None:
         return self.arrays.unavailable()
@@ -77,6 +79,7 @@ class Named(Subject):
 
     def __init__(self, op: Op, name: str, arrays: Arrays) -> None:
         self.op, self.name, self.arrays = op, name, arrays
+        self.is_importable = not isinstance(BACKENDS.get(name), RegisteredBackend)
 
     def unavailable(self) -> str | None:
         if self.name not in BACKENDS:
@@ -105,22 +108,21 @@ class Function(Subject):
 
     def __init__(self, op: Op, function: Callable[..., Any], arrays: Arrays, name: str | None = None) -> None:
         self.op, self.arrays, self._kernel = op, arrays, Kernel(op, function)
-        own_name = getattr(function, "__qualname__", type(function).__qualname__)
-        self.name = name or f"{getattr(function, '__module__', None)}:{own_name}"
+        module, own_name = getattr(function, "__module__", None), getattr(function, "__name__", "function")
+        self.name = name or f"{module}:{own_name}"
+        is_global = module != "__main__" and getattr(sys.modules.get(str(module)), own_name, None) is function
+        self.is_importable = name is not None or is_global
         try:
-            self._reads_weights = "Weight" in str(inspect.signature(function))
+            self._expects_weights = "Weight" in str(inspect.signature(function))
         except ValueError:  # a built-in function without a signature
-            self._reads_weights = False
+            self._expects_weights = False
 
     def takes(self, keyword: str) -> bool:
         # **kwargs may swallow `out`, so only a function that names it is asked to write there.
         return keyword in self._kernel.named if keyword in self.op.outputs else self._kernel.takes(keyword)
 
     def declines(self, arguments: Mapping[str, Any]) -> str | None:
-        if not self._reads_weights and any(isinstance(value, Packed) for value in arguments.values()):
-            return "has no parameter annotated as a Weight"
-        lacking = [name for name in arguments if not self.takes(name)]
-        return f"does not take {', '.join(lacking)}" if lacking else None
+        return next((f"does not take {name}" for name in arguments if not self.takes(name)), None)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         kernel = self._kernel
@@ -134,8 +136,12 @@ class Function(Subject):
             return kernel(given)
         except (NotImplementedError, UnsupportedError) as error:
             raise Declined(str(error) or "raises NotImplementedError") from None
-        except (TypeError, AttributeError):
-            if absent := [name for name in kernel.leading[: kernel.min_leading] if name not in given]:
+        except Exception as error:
+            # Its signature does not say whether it handles a Weight, or None for a required parameter.
+            if not self._expects_weights and any(isinstance(value, Packed) for value in given.values()):
+                raise Declined("cannot read a Weight") from None
+            absent = [name for name in kernel.leading[: kernel.min_leading] if name not in given]
+            if absent and isinstance(error, TypeError | AttributeError):
                 raise Declined(f"needs {absent[0]}") from None
             raise
 

@@ -44,9 +44,7 @@ class Trial:
         return replace(self, arguments={key: value for key, value in self.arguments.items() if key != name})
 
     def __str__(self) -> str:
-        return ", ".join(
-            describe(name, value, self.layouts.get(name)) for name, value in self.arguments.items()
-        )
+        return ", ".join(describe(name, value, self.layouts.get(name)) for name, value in self.arguments.items())
 
 
 def describe(name: str, value: Any, layout: Layout | None = None) -> str:
@@ -66,9 +64,7 @@ def execute(subject: Subject, trial: Trial, *, swap_poisons: bool = False) -> Ou
             data = arena.place(name, value._data.shape, value._data.dtype, DENSE, value._data)
             arguments[name] = type(value)(value._layout, data)
         elif isinstance(value, np.ndarray) and name not in op.outputs:
-            arguments[name] = arena.place(
-                name, value.shape, value.dtype, trial.layouts.get(name, DENSE), value
-            )
+            arguments[name] = arena.place(name, value.shape, value.dtype, trial.layouts.get(name, DENSE), value)
     for name, spec in trial.problem.outputs.items():
         if name in op.updates or name in trial.aliases:
             homes[name] = trial.aliases.get(name, name)
@@ -107,9 +103,7 @@ def _returned(op: Op, returned: Any, names: list[str]) -> dict[str, HostArray]:
     if not names:
         return {}
     try:
-        return {
-            name: value.copy() for name, value in as_outputs(op.outputs, returned).items() if name in names
-        }
+        return {name: value.copy() for name, value in as_outputs(op.outputs, returned).items() if name in names}
     except (TypeError, ValueError) as error:
         raise Fault(str(error)) from None
 

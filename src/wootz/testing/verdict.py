@@ -37,14 +37,10 @@ def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True) 
         return Verdict()
     with np.errstate(all="ignore"):
         if problem.op.name == "sample":
-            return Verdict(
-                draws.find_fault(problem, outputs["out"], shared_generator=shared_generator), elements
-            )
+            return Verdict(draws.find_fault(problem, outputs["out"], shared_generator=shared_generator), elements)
         named = list(zip(problem.outputs, BOUNDS[problem.op.name](problem), strict=True))
         faults = [fault for name, bound in named if (fault := _find_fault(name, outputs[name], bound))]
-        errors = [
-            _errors(outputs[name], bound) for name, bound in named if outputs[name].dtype not in INDICES
-        ]
+        errors = [_errors(outputs[name], bound) for name, bound in named if outputs[name].dtype not in INDICES]
     nmse, ulps = map(max, zip(*errors, strict=True)) if errors else (None, None)
     return Verdict("; ".join(faults) or None, elements, nmse, ulps)
 
@@ -90,5 +86,5 @@ def _errors(got: HostArray, bound: Bound) -> tuple[float, float]:
         return 0.0, 0.0
     ulps = float((error / last_place(exact, got.dtype)).max())
     # Underflow is the output type's doing, and would drown the figure.
-    error[np.abs(exact) < float(ml_dtypes.finfo(got.dtype).smallest_normal)] = 0
+    error[(np.abs(exact) < float(ml_dtypes.finfo(got.dtype).smallest_normal)) & (exact != 0)] = 0
     return float(error @ error / (exact @ exact)) if error.any() else 0.0, ulps

@@ -96,6 +96,6 @@ def _error(
 
 
 def write_kv(problem: Problem) -> list[Bound]:
-    caches = {name: problem[name].copy() for name in problem.outputs}
+    caches = {name: np.array(problem[name], np.float64) for name in problem.outputs}
     problem.but(**caches).exact()
-    return [Bound.exactly(wide(cache)) for cache in caches.values()]
+    return [Bound.exactly(cache) for cache in caches.values()]

@@ -6,10 +6,9 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.quantized import BLOCK, Quantized, stored_columns, whole_blocks
-from wootz.core.weight import Packed
 from wootz.ops.formulas import rounded, wide
 from wootz.testing.bounds.interval import LARGEST_WHOLE, TINY, Bound, is_whole, roundings
-from wootz.testing.matrices import Matrix, rows_of, unpacked
+from wootz.testing.matrices import Matrix, rows_of, unpacked, values_of
 from wootz.testing.problem import Problem
 
 _CHUNK = 1 << 18  # weights at a time, so that their float64 copies stay in the cache
@@ -59,11 +58,9 @@ def _int8_error(x: HostArray) -> HostArray:
     return moved.reshape(len(x), -1)[:, : x.shape[1]]
 
 
-def _product(
-    problem: Problem, x: _Activations, matrix: Matrix, bias: HostArray | None
-) -> tuple[HostArray, HostArray]:
+def _product(problem: Problem, x: _Activations, matrix: Matrix, bias: HostArray | None) -> tuple[HostArray, HostArray]:
     """The exact `[M, n]` result for some rows of the weight, and its error."""
-    weight = wide(matrix.values() if isinstance(matrix, Quantized) else matrix)
+    weight = wide(values_of(matrix))
     exact = problem.but(x=x.values, weight=weight, bias=bias).exact()
     sizes, is_exact = np.abs(weight), x.is_whole and is_whole(weight)
     if isinstance(matrix, Quantized) and matrix.mins is not None:
@@ -87,7 +84,7 @@ def _product(
 
 def embedding(problem: Problem) -> list[Bound]:
     table, ids = problem["table"], problem["ids"]
-    if isinstance(table, Packed) and isinstance(matrix := unpacked(table), Quantized):
-        values = wide(rows_of(matrix, ids.ravel()).values()).reshape(problem.outputs["out"].shape)
+    if isinstance(matrix := unpacked(table), Quantized):
+        values = wide(values_of(rows_of(matrix, ids.ravel()))).reshape(problem.outputs["out"].shape)
         return [Bound.around(values, 0)]  # the sign of a zero depends on how its scale is applied
-    return [Bound.exactly(problem.exact())]
+    return [Bound.exactly(problem.but(table=matrix).exact())]

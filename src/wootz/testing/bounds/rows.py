@@ -65,9 +65,7 @@ def gelu(problem: Problem) -> list[Bound]:
     exact = problem.exact()
     # 1 + tanh and 1 + erf cancel for negative x, so their error is relative to the 1. By -8 both are 0.
     cancelling = (ELEMENTARY + roundings(4)) * np.minimum(np.abs(x), 8) / 2
-    return [
-        Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(4)) + (cancelling + TINY) * up + TINY)
-    ]
+    return [Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(4)) + (cancelling + TINY) * up + TINY)]
 
 
 def _gate_and_up(problem: Problem) -> tuple[HostArray, HostArray | float]:

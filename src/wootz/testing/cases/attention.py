@@ -22,6 +22,11 @@ OPTIONS: tuple[dict[str, Any], ...] = (
     {"softcap": 50.0, "scale": 2.0},
     *({"window": size} for size in (1, 2, 63, 64, 65, 1000)),
 )
+_WITH_LENGTHS: tuple[dict[str, Any], ...] = (
+    {},
+    {"causal": True},
+    {"causal": True, "window": 20, "softcap": 3.0},
+)
 # (Tq, Tk), around blocks of keys and the switch from decoding to prefill.
 _LENGTHS = [
     *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700)),
@@ -94,19 +99,13 @@ def _options() -> Iterator[Case]:
     for queries in (2, 9):
         for options, dtype, small in sweep(OPTIONS):
             causal = {"causal": True} if "window" in options else {}
-            yield Case(
-                "options", small=small, **_call(1, queries, 140, (2, 1, 16), dtype), **causal, **options
-            )
-        for causal, dtype, small in sweep(
-            [{}, {"causal": True}, {"causal": True, "window": 20, "softcap": 3.0}]
-        ):
+            yield Case("options", small=small, **_call(1, queries, 140, (2, 1, 16), dtype), **causal, **options)
+        for options, dtype, small in sweep(_WITH_LENGTHS):
             call, lengths = _call(4, queries, 140, (2, 1, 16), dtype), np.array([140, 0, 65, 1])
             unwritten = np.arange(140) >= lengths[:, None]
             call |= {name: call[name].having(unwritten, np.nan) for name in ("k", "v")}
-            yield Case("kv-lens", small=small, **call, kv_lens=indices(lengths, int32), **causal)
-        for shape, dtype, small in sweep(
-            [(70,), (queries, 70), (2, 1, 1, 70), (2, 4, queries, 70), (4, queries, 1)]
-        ):
+            yield Case("kv-lens", small=small, **call, kv_lens=indices(lengths, int32), **options)
+        for shape, dtype, small in sweep([(70,), (queries, 70), (2, 1, 1, 70), (2, 4, queries, 70), (4, queries, 1)]):
             call = _call(2, queries, 70, (4, 2, 16), dtype)
             yield Case("mask", small=small, **call, mask=_mask(shape))
             both = {"causal": True, "kv_lens": indices([70, 33])}

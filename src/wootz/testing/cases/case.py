@@ -66,23 +66,24 @@ class Case:
         kind: str,
         /,
         *,
-        small: bool = True,
-        expect: Mapping[str, Any] | None = None,
-        support: set[int] | None = None,
-        raises: type[Exception] | None = None,
+        # Typed below, because mypy would match every unpacked dict of arguments against these.
+        small: Any = True,
+        expect: Any = None,
+        support: Any = None,
+        raises: Any = None,
         **arguments: Any,
     ) -> None:
         self.kind, self.arguments = kind, arguments
-        self.small = small  # whether the small mode runs it
-        self.expect = expect or {}  # literal values by output, to six decimals; NaN is "any"
-        self.support = support  # the ids that `sample` has to draw, all of them and no other
-        self.raises = raises
+        self.small: bool = small  # whether the small mode runs it
+        self.expect: Mapping[str, Any] = expect or {}  # literal values by output, to six decimals; NaN is any
+        self.support: set[int] | None = support  # the ids that `sample` has to draw, all and no other
+        self.raises: type[Exception] | None = raises
 
     @property
     def dtypes(self) -> set[DType]:
         values = self.arguments.values()
         named = {value.dtype for value in values if isinstance(value, Input) and not value.has_fixed_type}
-        return (named | {self.arguments.get("out_dtype")}) & set(STORAGE)
+        return {dtype for dtype in STORAGE if dtype in named | {self.arguments.get("out_dtype")}}
 
     def make(self, op: Op, rng: Generator) -> Trial:
         inputs = {name: value for name, value in self.arguments.items() if isinstance(value, Input)}
@@ -123,9 +124,7 @@ def blank(shape: Shape, dtype: DType, layout: Layout = DENSE) -> Input:
 
 def outliers(shape: Shape, dtype: DType) -> Input:
     """One value in a hundred is a thousand times larger, as in a model's residual stream."""
-    return Input(
-        shape, dtype, lambda rng: rng.standard_normal(shape) * np.where(rng.random(shape) < 0.01, 1e3, 1)
-    )
+    return Input(shape, dtype, lambda rng: rng.standard_normal(shape) * np.where(rng.random(shape) < 0.01, 1e3, 1))
 
 
 def extreme_scales(dtype: DType) -> tuple[float, float]:

@@ -69,9 +69,7 @@ def _gate_and_up(gate: Input) -> dict[str, Input]:
 def _halves(first: Input, second: Input) -> tuple[Input, Input]:
     """As the two halves of one fused projection's rows."""
     width = first.shape[1]
-    return first.laid(layouts.columns(0, 2 * width, "fused")), second.laid(
-        layouts.columns(width, 2 * width, "fused")
-    )
+    return first.laid(layouts.columns(0, 2 * width, "fused")), second.laid(layouts.columns(width, 2 * width, "fused"))
 
 
 def _gated() -> Iterator[Case]:
@@ -136,9 +134,7 @@ def _near_ties(dropped: int) -> Input:
 
 def softmax() -> Iterator[Case]:
     yield from row_cases(lambda x: {"x": x}, ("x",), _VOCABULARIES)
-    for (shape, axis), dtype, small in sweep(
-        [((37, 5), 0), ((2, 70, 3), 1), ((3, 2, 4, 2), -2), ((3, 9), 1)]
-    ):
+    for (shape, axis), dtype, small in sweep([((37, 5), 0), ((2, 70, 3), 1), ((3, 2, 4, 2), -2), ((3, 9), 1)]):
         yield Case("axis", small=small, x=normal(shape, dtype, 3), axis=axis)
     for dtype in STORAGE:
         for mean in (-300, 300):
@@ -148,7 +144,9 @@ def softmax() -> Iterator[Case]:
         yield Case("masked", x=x.having(1, -np.inf))
     for width, dtype, small in sweep((4099, *_VOCABULARIES)):
         small = small and width < 5000
-        yield Case("uniform", small=small, x=given(0, dtype, (1, width)))
+        # Each row counts every fourth id, so that one more or less shows in the logarithm too.
+        counted = np.arange(width) % 4 == np.arange(4 if dtype == float32 else 1)[:, None]
+        yield Case("integers", small=small, x=given(np.where(counted, 0, -np.inf), dtype))
         hot = np.s_[0, [0, width // 2, width - 2, width - 1]]
         yield Case("one-hot", small=small, x=given(-200, dtype, (1, width)).having(hot, [1, 2, 3, 2]))
     for rows in (255, 256):

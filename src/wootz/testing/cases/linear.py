@@ -57,12 +57,8 @@ def linear() -> Iterator[Case]:
         for rows in (1, 14):
             yield Case("weight-strides", small=small, x=normal((rows, 45), dtype), weight=weight)
     yield Case("offsets", x=normal((2, 40), float32), weight=normal((3, 40), float32).laid(layouts.FAR))
-    yield Case(
-        "int8-of-floats", x=normal((3, 64), float32), weight=normal((9, 64), float32), activations="int8"
-    )
-    yield Case(
-        "model", small=False, x=normal((1, 4096), bfloat16), weight=packed(normal((4096, 4096), bfloat16))
-    )
+    yield Case("int8-of-floats", x=normal((3, 64), float32), weight=normal((9, 64), float32), activations="int8")
+    yield Case("model", small=False, x=normal((1, 4096), bfloat16), weight=packed(normal((4096, 4096), bfloat16)))
 
     x, weight = given([1000] + [1] * 31), quantized(given([[0] + [1] * 31]), "q4_0")
     yield Case("activation-outlier", x=x, weight=weight, expect={"out": 31})
@@ -93,9 +89,7 @@ def _dense_shapes(hold: Callable[[Input], Input]) -> Iterator[Case]:
     yield Case("model", small=False, x=normal((2, 64), float32), weight=hold(normal((_LONGEST, 64), float32)))
     yield Case("grid", small=False, x=normal((65536, 4), float32), weight=hold(normal((2, 4), float32)))
     for rows in (255, 256):
-        yield Case(
-            "batch", small=False, x=normal((rows, 4096), float32), weight=hold(normal((40, 4096), float32))
-        )
+        yield Case("batch", small=False, x=normal((rows, 4096), float32), weight=hold(normal((40, 4096), float32)))
 
 
 def _dense_memory(hold: Callable[[Input], Input]) -> Iterator[Case]:
@@ -151,9 +145,7 @@ def _quantized(format: str, mode: dict[str, Any], rare_type: DType) -> Iterator[
         return Case(kind, x=x, weight=weight, **mode, **rest)
 
     for m, n, k in _QUANTIZED_TILES:
-        yield case(
-            "formats", normal((m, fitted(format, n, k)[1]), float32), n, small=m in (1, 3, 13) and n > 1
-        )
+        yield case("formats", normal((m, fitted(format, n, k)[1]), float32), n, small=m in (1, 3, 13) and n > 1)
     bias = normal(fitted(format, 19, 256)[:1], rare_type)
     for m, dtype in ((1, float16), (14, float16), (1, bfloat16), (7, bfloat16)):
         yield case("formats", normal((m, 256), dtype), small=dtype == rare_type)
@@ -204,12 +196,8 @@ def embedding() -> Iterator[Case]:
             yield Case("non-finite", table=hold(_spoiled((7, 37), dtype)), ids=indices(range(7)))
         last = integers((16,), int32, 0, 151935).having(0, 151935)
         yield Case("model", small=False, table=hold(normal((151936, 8), bfloat16)), ids=last)
-        yield Case(
-            "model", small=False, table=hold(normal((99, 4096), float32)), ids=integers((64,), int64, 0, 98)
-        )
-        yield Case(
-            "grid", small=False, table=hold(normal((37, 4), float32)), ids=integers((65536,), int64, 0, 36)
-        )
+        yield Case("model", small=False, table=hold(normal((99, 4096), float32)), ids=integers((64,), int64, 0, 98))
+        yield Case("grid", small=False, table=hold(normal((37, 4), float32)), ids=integers((65536,), int64, 0, 36))
     for layout, dtype, small in sweep(layouts.FOR_INPUTS):
         yield Case("strides", small=small, table=normal((37, 45), dtype).laid(layout), ids=ids)
     yield Case("offsets", table=normal((3, 40), float32).laid(layouts.FAR), ids=indices([2, 0, 1], int32))
@@ -217,9 +205,7 @@ def embedding() -> Iterator[Case]:
         for columns in (32, 768):
             yield Case("formats", table=coded(format, fitted(format, 37, columns)), ids=ids)
         for dtype in (float16, bfloat16):
-            yield Case(
-                "formats", small=False, table=coded(format, fitted(format, 37, 256)), ids=ids, out_dtype=dtype
-            )
+            yield Case("formats", small=False, table=coded(format, fitted(format, 37, 256)), ids=ids, out_dtype=dtype)
     for format, width in itertools.product(QUANTIZERS, (7, 45, 300)):
         table = quantized(normal((37, width), float32).having(15, 0), format)
         yield Case("short-block", table=table, ids=ids)

@@ -92,9 +92,7 @@ def _literals(call: Arguments) -> Iterator[Case]:
     yield Case("eps", **call(given(0, float32, (2, 16))), expect={"out": 0})
     yield Case("eps", **call(given(1e-3, float32, (2, 16))), expect={"out": 0.707107})
     first_row = [[0.447214, 1.341641], [np.nan, np.nan]]
-    yield Case(
-        "column-stride", **call(given([[1, 3], [2, 4]]).laid(layouts.TRANSPOSED)), expect={"out": first_row}
-    )
+    yield Case("column-stride", **call(given([[1, 3], [2, 4]]).laid(layouts.TRANSPOSED)), expect={"out": first_row})
     signs = np.resize([1, -1], (7, 1))
     yield Case("tails", **call(given(signs, float16, (7, 769))), expect={"out": signs})
     for shape in sorted(set(itertools.permutations((65536, 1)))):

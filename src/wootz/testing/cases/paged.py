@@ -62,9 +62,7 @@ def _paged(
 def _uniform(keys: int, queries: int, page_size: int, window: int | None = None) -> dict[str, Any]:
     """q = k = 0 and v[j] = j, so that a result is the mean of the visible keys' indices."""
     q, k, v = given(0, float32, (queries, 1, 1)), given(0), given(np.arange(keys).reshape(-1, 1, 1))
-    return _paged(
-        [keys], None if queries == 1 else [queries], (1, 1, 1), float32, page_size, window, q=q, k=k, v=v
-    )
+    return _paged([keys], None if queries == 1 else [queries], (1, 1, 1), float32, page_size, window, q=q, k=k, v=v)
 
 
 def paged_attention() -> Iterator[Case]:
@@ -74,15 +72,13 @@ def paged_attention() -> Iterator[Case]:
     yield Case("refusal", **_paged([4], None, (3, 2, 4), float32), raises=ValueError)
     mixed = [70, 5, 9, 140, 0, 2], [1, 5, 0, 7, 1, 4]  # decoding, prefill, idle, a chunk, and too few keys
     for page_size, dtype, small in sweep((1, 3, 16, 64, 100, 256)):
-        yield Case(
-            "pages", small=small, **_paged([1, 63, 64, 65, 0, 257], None, (2, 1, 16), dtype, page_size)
-        )
+        yield Case("pages", small=small, **_paged([1, 63, 64, 65, 0, 257], None, (2, 1, 16), dtype, page_size))
         yield Case("pages", small=small, **_paged(*mixed, (2, 1, 16), dtype, page_size))
     for dim, dtype, small in sweep(DIMS):
         yield Case("widths", small=small, **_paged([21, 18], [1, 6], (2, 2, dim), dtype))
-    for heads, dtype, small in sweep(GROUPS):
-        yield Case("head-groups", small=small, **_paged([21, 18], None, (*heads, 16), dtype))
-        yield Case("head-groups", small=small, **_paged([21, 18], [2, 6], (*heads, 16), dtype))
+    for group, dtype, small in sweep(GROUPS):
+        yield Case("head-groups", small=small, **_paged([21, 18], None, (*group, 16), dtype))
+        yield Case("head-groups", small=small, **_paged([21, 18], [2, 6], (*group, 16), dtype))
     for options, dtype, small in sweep((*OPTIONS, {"causal": False})):
         yield Case(
             "options",
@@ -104,21 +100,13 @@ def paged_attention() -> Iterator[Case]:
         yield Case("spare-rows", **_paged([21, 18], [1, 6], (2, 1, 16), dtype, q=q))
         yield Case("spare-rows", **_paged([21, 18], None, (2, 1, 16), dtype, q=q))
         yield Case("empty", **_paged([], None, (2, 1, 16), dtype))
-        yield Case(
-            "large-scores", **_paged([140, 90], [4, 6], (2, 1, 16), dtype, q=normal(q.shape, dtype, 60))
-        )
-        yield Case(
-            "non-finite", **_paged([140, 90], [4, 6], (2, 1, 16), dtype, q=q.having(np.s_[[1, 7], 0], np.nan))
-        )
+        yield Case("large-scores", **_paged([140, 90], [4, 6], (2, 1, 16), dtype, q=normal(q.shape, dtype, 60)))
+        yield Case("non-finite", **_paged([140, 90], [4, 6], (2, 1, 16), dtype, q=q.having(np.s_[[1, 7], 0], np.nan)))
         for scale in extreme_scales(dtype):
-            yield Case(
-                "magnitudes", **_paged([70], [6], (2, 1, 16), dtype, v=normal((70, 1, 16), dtype, scale))
-            )
+            yield Case("magnitudes", **_paged([70], [6], (2, 1, 16), dtype, v=normal((70, 1, 16), dtype, scale)))
     for lengths in ([4, 3], [8]):  # between them, every one of the three pages is read
         call = _paged(lengths, None, (2, 1, 16), float32, 4)
-        yield Case(
-            "offsets", **call | {name: call[name].laid(layouts.FAR) for name in ("k_cache", "v_cache")}
-        )
+        yield Case("offsets", **call | {name: call[name].laid(layouts.FAR) for name in ("k_cache", "v_cache")})
     yield Case("split-context", **_paged([4200, 30], None, (2, 1, 16), float32))
     yield Case("split-context", **_paged([2100, 700], [3, 1], (2, 1, 16), bfloat16, window=1500))
     for lengths, counts, heads, dtype in (
@@ -173,16 +161,11 @@ def write_kv() -> Iterator[Case]:
             )
     for dtype in STORAGE:
         call = _write(3, (3, 4, 2, 4), dtype, dtype)
-        fused = {
-            name: call[name].laid(layouts.columns(start, 32, "fused"))
-            for name, start in (("k", 16), ("v", 24))
-        }
+        fused = {name: call[name].laid(layouts.columns(start, 32, "fused")) for name, start in (("k", 16), ("v", 24))}
         yield Case("fused-slice", **call | fused)
         yield Case("empty", **_write(0, (3, 4, 2, 4), dtype, dtype))
         yield Case("model", small=False, **_write(512, (40, 16, 5, 64), dtype, dtype))
         yield Case("model", small=False, **_write(1, (8, 16, 8, 128), dtype, dtype))
-    far = {
-        name: value.laid(layouts.FAR) for name, value in _write(3, (3, 1, 2, 16), float32, float32).items()
-    }
+    far = {name: value.laid(layouts.FAR) for name, value in _write(3, (3, 1, 2, 16), float32, float32).items()}
     yield Case("offsets", **far | {"slots": indices([2, 0, 1], int32)})
     yield Case("grid", small=False, **_write(65536, (4097, 16, 1, 2), float32, float32))

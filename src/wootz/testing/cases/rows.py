@@ -49,20 +49,14 @@ def _memory(call: Arguments, in_place: Sequence[str]) -> Iterator[Case]:
     for layout, dtype, small in sweep(layouts.FOR_INPUTS):
         yield Case("strides", small=small, **call(normal((2, 3, 37), dtype).laid(layout)))
     for layout, dtype, small in sweep(layouts.FOR_OUTPUTS):
-        yield Case(
-            "out", small=small, **call(normal((2, 3, 37), dtype)), out=blank((2, 3, 37), dtype, layout)
-        )
+        yield Case("out", small=small, **call(normal((2, 3, 37), dtype)), out=blank((2, 3, 37), dtype, layout))
     for dtype in STORAGE:
         equal_rows = Input((4, 37), dtype, normal((37,), dtype).values, layouts.BROADCAST)
         yield Case("strides", **call(equal_rows))
         for name in in_place:
             yield Case("in-place", **call(normal((5, 83), dtype)), out=name)
-            yield Case(
-                "in-place", small=False, **call(normal((5, 83), dtype).laid(layouts.STEPPED)), out=name
-            )
-        yield Case(
-            "fused-slice", **call(normal((3, 8), dtype).laid(layouts.columns(16, 32))), out=in_place[0]
-        )
+            yield Case("in-place", small=False, **call(normal((5, 83), dtype).laid(layouts.STEPPED)), out=name)
+        yield Case("fused-slice", **call(normal((3, 8), dtype).laid(layouts.columns(16, 32))), out=in_place[0])
     for dtype, other in MIXES:
         yield Case("out-type", **call(normal((3, 45), dtype)), out=blank((3, 45), other))
     for dtype in (float32, float16):

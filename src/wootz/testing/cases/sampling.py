@@ -48,9 +48,7 @@ def _logits(options: Callable[[], dict[str, Any]]) -> Iterator[Case]:
         tied = given(0, dtype, (300,)).having([5, 256], 1)
         yield Case("ties", logits=tied, **options(), expect={"out": 5})
         yield Case("ties", logits=integers((9, 150), dtype, -3, 0), **options())
-        yield Case(
-            "ties", logits=given([[-0.0, 0.0, -1], [0.0, -0.0, -1]], dtype), **options(), expect={"out": 0}
-        )
+        yield Case("ties", logits=given([[-0.0, 0.0, -1], [0.0, -0.0, -1]], dtype), **options(), expect={"out": 0})
         yield Case("non-finite", logits=_non_finite(dtype), **options())
         yield Case("empty", logits=normal((0, 9), dtype), **options())
         for scale in extreme_scales(dtype):
@@ -62,16 +60,12 @@ def _logits(options: Callable[[], dict[str, Any]]) -> Iterator[Case]:
         yield Case("strides", small=small, logits=normal((3, 2, 37), dtype).laid(layout), **options())
     for layout in layouts.FOR_OUTPUTS:
         for dtype in (int32, int64):
-            yield Case(
-                "out", logits=normal((3, 2, 37), float32), **options(), out=blank((3, 2), dtype, layout)
-            )
+            yield Case("out", logits=normal((3, 2, 37), float32), **options(), out=blank((3, 2), dtype, layout))
 
 
 def _non_finite(dtype: DType) -> Input:
     logits = normal((6, 70), dtype).having(np.s_[0, [0, 33, 69]], np.nan).having(1, np.nan).having(2, -np.inf)
-    return (
-        logits.having(np.s_[3, [20, 50]], np.inf).having(np.s_[4, :69], np.nan).having(np.s_[5, 1:], -np.inf)
-    )
+    return logits.having(np.s_[3, [20, 50]], np.inf).having(np.s_[4, :69], np.nan).having(np.s_[5, 1:], -np.inf)
 
 
 def _repeated(row: Input, rows: int) -> Input:
@@ -85,6 +79,12 @@ def sample() -> Iterator[Case]:
     yield Case("ties", logits=equal, min_p=1.0, seed=3, support={0, 1, 2, 3})
     yield Case("ties", logits=equal, top_p=0.0, seed=4, support={0})
     yield from _logits(lambda: {"temperature": 0.0})
+    for dtype in STORAGE:
+        # Penalized, the best of each row gives way; the padding must not count as the last id.
+        logits = given([[4, 3, 0, 1], [-1, -1.5, -4, -3], [1, 3, 0, 4], [4, 1.5, 0, 1]], dtype)
+        history = indices([[0, -1], [0, -1], [2, -1], [0, 0]], int32)
+        greedy = {"temperature": 0.0, "repetition_penalty": 2.0}
+        yield Case("penalty", logits=logits, history=history, **greedy, expect={"out": [1, 1, 3, 0]})
     yield from _distributions()
     yield from _draws()
 
@@ -105,19 +105,12 @@ def _distributions() -> Iterator[Case]:
                 **filters,
                 seed=5,
             )
-        yield Case(
-            "steps", small=small, logits=ladder, seed=given(7, int64, (rows,)), step=indices(range(rows))
-        )
+        yield Case("steps", small=small, logits=ladder, seed=given(7, int64, (rows,)), step=indices(range(rows)))
         yield Case("seeds", small=small, logits=ladder, seed=indices(range(rows)))
     for dtype in STORAGE:
         # The likeliest ids are the last, where a dropped tail loses them.
         logits = normal((1003,), dtype).having(np.s_[-3:], 6)
         yield Case("distribution", small=False, logits=_repeated(logits, 512), seed=6)
-        # Penalized, the best of each row gives way; the padding must not count as the last id.
-        rows = given([[4, 3, 0, 1], [-1, -1.5, -4, -3], [1, 3, 0, 4], [4, 1.5, 0, 1]], dtype)
-        history = indices([[0, -1], [0, -1], [2, -1], [0, 0]], int32)
-        greedy = {"temperature": 0.0, "repetition_penalty": 2.0}
-        yield Case("penalty", logits=rows, history=history, **greedy, expect={"out": [1, 1, 3, 0]})
     yield Case("seeds", logits=_repeated(given(_LADDER), 32), seed=given(7, int64, (32,)), step=3)
 
 
@@ -126,12 +119,10 @@ def _draws() -> Iterator[Case]:
     for width, dtype, small in sweep(WIDTHS):
         yield Case("draws", small=small, logits=normal((4, width), dtype, 2), seed=width)
         yield Case("draws", small=small, logits=normal((4, width), dtype, 2), **chat, seed=width, step=9)
-    for filters, dtype, small in sweep(
-        ({"top_k": 0}, {"top_k": 1}, {"top_k": 299}, {"top_k": 5000}, {"top_p": 0.99})
-    ):
-        yield Case(
-            "draws", small=small, logits=normal((8, 300), dtype), **filters, seed=2**63 + 5, step=2**40
-        )
+    for top_k, dtype, small in sweep((0, 1, 299, 5000)):
+        logits = normal((8, 300), dtype)
+        yield Case("draws", small=small, logits=logits, top_k=top_k, seed=2**63 + 5, step=2**40)
+        yield Case("draws", small=small, logits=logits, top_k=top_k, top_p=0.99, seed=top_k)
     for dtype in STORAGE:
         yield Case("ties", logits=integers((32, 300), dtype, 0, 2), top_k=150, top_p=0.83, seed=-1)
         yield Case("non-finite", logits=_non_finite(dtype), seed=8)

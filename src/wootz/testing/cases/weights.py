@@ -92,6 +92,4 @@ def _checkpoint(rng: Generator, format: str, shape: Shape, fill: Fill) -> Weight
         return Weight.from_awq(words(columns, rows // 8), scales, zeros)
     g_idx = np.arange(columns) // group
     g_idx = rng.permutation(g_idx) if format == "gptq-act-order" else g_idx
-    return Weight.from_gptq(
-        words(columns // 8, rows), scales, None if format == "gptq-symmetric" else zeros, g_idx
-    )
+    return Weight.from_gptq(words(columns // 8, rows), scales, None if format == "gptq-symmetric" else zeros, g_idx)

@@ -1,0 +1,34 @@
+"""Makes wrong kernels: each is a right implementation with one step replaced."""
+
+import functools
+from typing import NamedTuple
+
+from testing.right_kernels import Plain, f32
+
+
+class Wrong(NamedTuple):
+    op: str
+    kernel: object
+    says: str  # a part of the report
+    only_large: bool  # right on every small case
+
+
+WRONG = {}
+
+
+def wrong(ops, step=None, says="", base=Plain, only_large=False):
+    """Makes `fault(right_step, *its arguments)` stand in for a step of `base`, by default the whole op."""
+
+    def register(fault):
+        for op in ops.split():
+            kernels = base()
+            right = getattr(kernels, step or op)
+            setattr(kernels, step or op, functools.wraps(right)(functools.partial(fault, right)))
+            WRONG[f"{op}-{fault.__name__}"] = Wrong(op, getattr(kernels, op), says, only_large)
+        return fault
+
+    return register
+
+
+def through(x, dtype):
+    return f32(x.astype(dtype))

@@ -1,0 +1,367 @@
+"""Three right float32 implementations of every op, which share no code with the reference.
+
+They differ in the order of their sums and in their formulas. Each step is a method, so that a subclass can
+get just that step wrong.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+import wootz as wz
+
+F = np.float32
+
+
+def f32(array):
+    return np.asarray(array, F)
+
+
+class Plain:
+    """Textbook formulas, with NumPy's pairwise sums and BLAS."""
+
+    def sum(self, x):
+        return x.sum(-1, keepdims=True)
+
+    def dot(self, a, b):
+        """a[M, K] @ b[N, K].T"""
+        return a @ b.T
+
+    def exp(self, x):
+        return np.exp(x)
+
+    def round(self, y, dtype):
+        return f32(y).astype(dtype)
+
+    def emit(self, y, dtype, out):
+        if out is None:
+            return self.round(y, dtype)
+        out[...] = self.round(y, out.dtype)
+        return out
+
+    # Norms
+
+    def normalize(self, x, eps):
+        return x / np.sqrt(self.sum(x * x) / F(x.shape[-1]) + F(eps))
+
+    def weigh(self, y, weight, offset, round_normed):
+        y = y if round_normed is None else f32(self.round(y, round_normed))
+        return y * (weight + F(offset))
+
+    def rms_norm(self, x, weight=None, *, eps, axis, weight_offset, round_normed=None, out_dtype=None, out=None):
+        y = self.normalize(np.moveaxis(f32(x), axis, -1), eps)
+        y = y if weight is None else self.weigh(y, f32(weight), weight_offset, round_normed)
+        return self.emit(np.moveaxis(y, -1, axis), out_dtype or x.dtype, out)
+
+    def stream(self, x, residual):
+        """What is normalized, and what is stored as the sum."""
+        summed = self.round(f32(x) + f32(residual), residual.dtype)
+        return summed, summed
+
+    def add_rms_norm(
+        self,
+        x,
+        residual,
+        weight=None,
+        *,
+        eps,
+        axis,
+        weight_offset,
+        round_normed=None,
+        out_dtype=None,
+        sum_out=None,
+        out=None,
+    ):
+        source, summed = self.stream(x, residual)
+        options = {"eps": eps, "axis": axis, "weight_offset": weight_offset, "round_normed": round_normed}
+        normed = self.rms_norm(source, weight, **options, out_dtype=out_dtype or x.dtype, out=out)
+        return normed, self.emit(summed, residual.dtype, sum_out)
+
+    # Element-wise
+
+    def swish(self, x):
+        return x / (1 + self.exp(-x))
+
+    def phi(self, x, approximate):
+        """The normal distribution function."""
+        if approximate == "tanh":
+            return (1 + np.tanh(F(math.sqrt(2 / math.pi)) * (x + F(0.044715) * x * x * x))) / 2
+        return (1 + torch.erf(torch.tensor(x * F(0.5**0.5))).numpy()) / 2
+
+    def cap(self, x, cap):
+        return F(cap) * np.tanh(x / F(cap))
+
+    def gate(self, activated, up):
+        return activated * f32(up)
+
+    def silu(self, x, *, out=None):
+        return self.emit(self.swish(f32(x)), x.dtype, out)
+
+    def gelu(self, x, *, approximate, out=None):
+        return self.emit(f32(x) * self.phi(f32(x), approximate), x.dtype, out)
+
+    def silu_mul(self, gate, up, *, out=None):
+        return self.emit(self.gate(self.swish(f32(gate)), up), gate.dtype, out)
+
+    def gelu_mul(self, gate, up, *, approximate, out=None):
+        return self.emit(self.gate(f32(gate) * self.phi(f32(gate), approximate), up), gate.dtype, out)
+
+    def softcap(self, x, cap, *, out=None):
+        return self.emit(self.cap(f32(x), cap), x.dtype, out)
+
+    def add(self, a, b, *, out=None):
+        return self.emit(f32(a) + f32(b), a.dtype, out)
+
+    def mul(self, a, b, *, out=None):
+        return self.emit(f32(a) * f32(b), a.dtype, out)
+
+    def copy(self, x, *, out_dtype=None, out=None):
+        if x.dtype.kind != "i":
+            return self.emit(x, out_dtype or x.dtype, out)
+        out = np.empty_like(x) if out is None else out
+        out[...] = x
+        return out
+
+    def peak(self, x):
+        return x.max(-1, keepdims=True)
+
+    def probabilities(self, x):
+        e = self.exp(x - self.peak(x))
+        return e / self.sum(e)
+
+    def log_probabilities(self, x):
+        shifted = x - self.peak(x)
+        return shifted - np.log(self.sum(self.exp(shifted)))
+
+    def softmax(self, x, *, axis, out=None):
+        return self.emit(self.probabilities(f32(x).swapaxes(axis, -1)).swapaxes(axis, -1), x.dtype, out)
+
+    def log_softmax(self, x, *, axis, out=None):
+        return self.emit(self.log_probabilities(f32(x).swapaxes(axis, -1)).swapaxes(axis, -1), x.dtype, out)
+
+    # Weights
+
+    def matrix(self, weight):
+        return wz.dequantize(weight) if isinstance(weight, wz.Weight) else f32(weight)
+
+    def operands(self, x, weight, activations):
+        """x[M, K] and the matrix, as they are multiplied."""
+        return f32(x), self.matrix(weight)
+
+    def add_bias(self, y, bias):
+        return y + f32(bias)
+
+    def linear(self, x, weight: wz.Weight, bias=None, *, activations, out_dtype=None, out=None):
+        y = self.dot(*self.operands(x.reshape(-1, x.shape[-1]), weight, activations))
+        y = y if bias is None else self.add_bias(y, bias)
+        return self.emit(y.reshape(x.shape[:-1] + weight.shape[:1]), out_dtype or x.dtype, out)
+
+    def embedding(self, table: wz.Weight, ids, *, out_dtype=None, out=None):
+        own_type = table.dtype if isinstance(table, np.ndarray) else F if is_quantized(table) else table.format
+        return self.emit(self.matrix(table)[ids], out_dtype or own_type, out)
+
+    # Attention
+
+    def angles(self, table, positions):
+        return f32(table[positions])[..., None, :]
+
+    def rope(self, x, cos, sin, positions, *, interleaved, out=None):
+        pair = np.arange(cos.shape[1])
+        first, second = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
+        y, c, s = np.array(x, F), self.angles(cos, positions), self.angles(sin, positions)
+        a, b = y[..., first], y[..., second]
+        y[..., first], y[..., second] = a * c - b * s, a * s + b * c
+        return self.emit(y, x.dtype, out)
+
+    def visible(self, queries, keys, causal, window):
+        seen = np.tri(queries, keys, keys - queries, bool) if causal else np.ones((queries, keys), bool)
+        return seen if window is None else seen & ~np.tri(queries, keys, keys - queries - window, bool)
+
+    def kv_head(self, head, heads, kv_heads):
+        return head * kv_heads // heads
+
+    def mix(self, scores, v, dtype):
+        """softmax(scores) @ v, for queries that see a key."""
+        return self.dot(self.probabilities(scores), v.T)
+
+    def attend(self, q, k, v, mask, causal, scale, window, softcap):
+        """One sequence."""
+        queries, heads, dim = q.shape
+        y, (k, v) = np.zeros(q.shape, F), (f32(k), f32(v))
+        seen = np.broadcast_to(self.visible(queries, len(k), causal, window) & mask, (heads, queries, len(k)))
+        for head in range(heads):
+            kv, rows = self.kv_head(head, heads, k.shape[1]), seen[head].any(-1)
+            if rows.any():
+                scores = self.dot(f32(q[rows, head]), k[:, kv]) * F(dim**-0.5 if scale is None else scale)
+                scores = scores if softcap is None else self.cap(scores, softcap)
+                y[rows, head] = self.mix(np.where(seen[head, rows], scores, F(-np.inf)), v[:, kv], q.dtype)
+        return y
+
+    def attention(self, q, k, v, *, causal, scale=None, kv_lens=None, window=None, softcap=None, mask=None, out=None):
+        batch, queries, heads, _ = q.shape
+        mask = np.broadcast_to(True if mask is None else mask, (batch, heads, queries, k.shape[1]))
+        y = np.zeros(q.shape, F)
+        for b, n in enumerate([k.shape[1]] * batch if kv_lens is None else kv_lens):
+            y[b] = self.attend(q[b], k[b, :n], v[b, :n], mask[b, ..., :n], causal, scale, window, softcap)
+        return self.emit(y, q.dtype, out)
+
+    def gather(self, cache, pages, start, stop):
+        """Keys `start` to `stop` of the sequence on these pages."""
+        page, offset = np.divmod(np.arange(start, stop), cache.shape[1])
+        return cache[pages[page], offset]
+
+    def paged_attention(
+        self,
+        q,
+        k_cache,
+        v_cache,
+        page_table,
+        kv_lens,
+        q_lens=None,
+        *,
+        causal,
+        scale=None,
+        window=None,
+        softcap=None,
+        out=None,
+    ):
+        y, end = np.zeros(q.shape, F), 0
+        for pages, n, count in zip(page_table, kv_lens, [1] * len(kv_lens) if q_lens is None else q_lens, strict=True):
+            start = n if count == 0 else 0 if window is None else max(0, n - count - window + 1)
+            k, v = (self.gather(cache, pages, start, n) for cache in (k_cache, v_cache))
+            rows, end = np.s_[end : end + count], end + count
+            y[rows] = self.attend(q[rows], k, v, True, causal, scale, window, softcap)
+        return self.emit(y, q.dtype, out)
+
+    def write_kv(self, k, v, k_cache, v_cache, slots):
+        for new, cache in ((k, k_cache), (v, v_cache)):
+            cache[np.divmod(slots[slots >= 0], cache.shape[1])] = self.round(new[slots >= 0], cache.dtype)
+
+    # Sampling
+
+    def ranked(self, logits):
+        return np.where(np.isnan(f32(logits)), F(-np.inf), f32(logits))
+
+    def argmax(self, logits):
+        return np.asarray(self.ranked(logits).argmax(-1))
+
+    def penalize(self, z, ids, penalty):
+        ids = ids[ids >= 0]
+        z[ids] = np.where(z[ids] > 0, z[ids] / F(penalty), z[ids] * F(penalty))
+
+    def keep(self, z, temperature, top_k, top_p, min_p):
+        """For logits in falling order, the weights of the ones that are kept."""
+        w = np.where(z == z[0], F(1), self.exp((z - z[0]) / F(temperature)))[: top_k or None]
+        if top_p < 1:
+            w = w[: 1 + np.count_nonzero(np.cumsum(w) < F(top_p) * self.sum(w))]
+        return w[w >= F(min_p)]
+
+    def pick(self, w, rng):
+        return np.searchsorted(np.cumsum(w)[:-1], rng.random(dtype=F) * w.sum(), side="right")
+
+    def sample(self, logits, *, temperature, top_k=0, top_p, min_p, repetition_penalty, history=None, seed=None, step):
+        rows, own_seeds = logits.shape[:-1], np.ndim(seed) > 0
+        seed = 0 if seed is None else seed if own_seeds else seed % 2**63
+        settings = np.broadcast_arrays(np.empty(rows), temperature, top_k, top_p, min_p, repetition_penalty, seed, step)
+        out, ranked = np.empty(rows, np.int64), self.ranked(logits)
+        for number, row in enumerate(np.ndindex(rows)):
+            _, heat, k, p, least, penalty, key, count = (setting[row].item() for setting in settings)
+            z = ranked[row]
+            if history is not None:
+                self.penalize(z, np.broadcast_to(history, rows + history.shape[-1:])[row], penalty)
+            order = np.argsort(-z, kind="stable")
+            w = self.keep(z[order], heat, k, p, least) if heat > 0 and z.max() > -np.inf else np.ones(1, F)
+            out[row] = order[self.pick(w[w > 0], np.random.default_rng([abs(key), count, number * (not own_seeds)]))]
+        return out
+
+
+class Sequential(Plain):
+    """One accumulator from first term to last, the order with the most error, and reciprocals for divisions."""
+
+    def sum(self, x):
+        return np.cumsum(x, -1)[..., -1:]
+
+    def dot(self, a, b):
+        if len(a) * len(b) < a.shape[1]:
+            return np.array([self.sum(row * b)[:, 0] for row in a], F).reshape(len(a), len(b))
+        total = np.zeros((len(a), len(b)), F)
+        for column, row in zip(a.T, np.ascontiguousarray(b.T), strict=True):
+            total += column[:, None] * row
+        return total
+
+    def normalize(self, x, eps):
+        return x * (1 / np.sqrt(self.sum(x * x) * F(1 / x.shape[-1]) + F(eps)))
+
+    def swish(self, x):
+        return x * (1 / (1 + self.exp(-x)))
+
+    def cap(self, x, cap):
+        return np.tanh(x * F(1 / cap)) * F(cap)
+
+    def probabilities(self, x):
+        e = self.exp(x - self.peak(x))
+        return e * (1 / self.sum(e))
+
+    def log_probabilities(self, x):
+        return x - (self.peak(x) + np.log(self.sum(self.exp(x - self.peak(x)))))
+
+
+class Tiled(Plain):
+    """As on a GPU: lanes, blocks from the last to the first, exp2, an online softmax, and every allowance."""
+
+    def sum(self, x):
+        padded = np.concatenate([x, np.zeros((*x.shape[:-1], -x.shape[-1] % 16), F)], -1)
+        lanes = np.cumsum(padded.reshape(*x.shape[:-1], padded.shape[-1] // 16, 16), -2)[..., -1, :]
+        return lanes.sum(-1, keepdims=True)
+
+    def dot(self, a, b):
+        total = np.zeros((len(a), len(b)), F)
+        for start in reversed(range(0, a.shape[1], 64)):
+            total += a[:, start : start + 64] @ b[:, start : start + 64].T
+        return total
+
+    def exp(self, x):
+        return np.exp2(x * F(1 / math.log(2)))
+
+    def phi(self, x, approximate):
+        if approximate == "none":
+            return torch.erfc(torch.tensor(x * F(-(0.5**0.5)))).numpy() / 2
+        return 1 / (1 + self.exp(x * (F(-1.5957691216) - F(0.0713548163) * x * x)))
+
+    def to_codes(self, steps):
+        return np.rint(steps)
+
+    def to_int8(self, x, block=32):
+        """What is left of x[M, K] after rounding it to 8 bits."""
+        padded = np.pad(x, ((0, 0), (0, -x.shape[1] % block)))
+        blocks = padded.reshape(len(x), padded.shape[1] // block, block)
+        scale = np.abs(blocks).max(-1, keepdims=True) / F(127)
+        codes = self.to_codes(blocks * np.where(scale == 0, 0, 1 / scale))
+        return (codes * scale).reshape(padded.shape)[:, : x.shape[1]]
+
+    def operands(self, x, weight, activations):
+        if not is_quantized(weight):
+            return f32(x), self.matrix(weight)
+        return self.to_int8(f32(x)) if activations == "int8" else f32(x), f32(self.matrix(weight).astype(x.dtype))
+
+    def rescale(self, old_peak, peak):
+        return self.exp(old_peak - peak)
+
+    def mix(self, scores, v, dtype):
+        peak = np.full((len(scores), 1), np.finfo(F).min)
+        total, y = np.zeros_like(peak), np.zeros((len(scores), v.shape[1]), F)
+        for start in range(0, len(v), 32):
+            block = scores[:, start : start + 32]
+            old_peak, peak = peak, np.maximum(peak, block.max(-1, keepdims=True))
+            p, shrink = self.exp(block - peak), self.rescale(old_peak, peak)
+            total = total * shrink + p.sum(-1, keepdims=True)
+            y = y * shrink + f32(p.astype(dtype)) @ v[start : start + 32]
+        return y / total
+
+    def pick(self, w, rng):
+        return np.argmax(w / rng.exponential(size=len(w)))
+
+
+def is_quantized(weight):
+    return isinstance(weight, wz.Weight) and "float" not in weight.format
