@@ -33,9 +33,7 @@ def test_generate_prints_the_librarys_text(arguments, prompt, quantize, options,
     assert main(["generate", "Hello", "--model", folder, "--max-tokens", "9", *arguments]) == 0
     out, err = capsys.readouterr()
     assert out == f"{expected}\n"
-    speeds = (
-        rf"prefill: {len(model.encode(prompt))} tokens, [\d.]+ tokens/s; decode: 8 tokens, [\d.]+ tokens/s"
-    )
+    speeds = rf"prefill: {len(model.encode(prompt))} tokens, [\d.]+ tokens/s; decode: 8 tokens, [\d.]+ tokens/s"
     assert re.fullmatch(speeds, err.splitlines()[-1])
 
 

@@ -8,7 +8,10 @@ from pathlib import Path
 import wootz as wz
 
 source, quantize, prompt = sys.argv[1:]
-stream = wz.llm.load(source, quantize=quantize or None).stream(prompt, max_tokens=32, temperature=0)
+model = wz.llm.load(source, quantize=quantize or None)
+for _ in range(3):  # room that is never used takes no memory, even where the allocator could reuse some
+    model.generate(["One, two"] * 8, max_tokens=8000, temperature=0, stop=[",", " "])
+stream = model.stream(prompt, max_tokens=32, temperature=0)
 "".join(stream)
 if sys.platform == "linux":  # where getrusage would also count the parent process
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

@@ -1,4 +1,7 @@
-"""A real model from the hub: against transformers in float32, and against llama.cpp on the same files."""
+"""A real model from the hub: against transformers in float32, and against llama.cpp on the same files.
+
+With `pytest -rP`, these tests print the figures in docs/models.md.
+"""
 
 import functools
 import subprocess
@@ -54,15 +57,17 @@ def from_file(file):
     return wz.llm.load(file)
 
 
-def test_kl_in_one_pass(smol, truth, record_property):
+def test_kl_in_one_pass(smol, truth):
     ids, expected = truth("history")
-    record_property("kl", kl := mean_kl(expected, smol.logits(ids)))
+    kl = mean_kl(expected, smol.logits(ids))
+    print(f"KL {kl:.3g}")
     assert kl < 1e-5
 
 
-def test_kl_token_by_token(smol, truth, record_property):
+def test_kl_token_by_token(smol, truth):
     (ids, expected), sequence = truth("history"), smol.sequence()
-    record_property("kl", kl := mean_kl(expected, [sequence.feed([token]) for token in ids]))
+    kl = mean_kl(expected, [sequence.feed([token]) for token in ids])
+    print(f"KL {kl:.3g}")
     assert kl < 1e-5
 
 
@@ -111,7 +116,7 @@ def test_a_file_has_the_ids_of_the_hubs_tokenizer(from_file, smol):
     assert from_file.eos_ids == smol.eos_ids
 
 
-def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth, record_property):
+def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth):
     peer = llama_cpp.Llama(str(file), n_ctx=TOKENS, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
     ours, theirs = [], []
     for ids, expected in map(truth, TEXTS):
@@ -119,14 +124,14 @@ def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth, record_pr
         peer.eval(ids)
         ours.append(mean_kl(expected, from_file.logits(ids)))
         theirs.append(mean_kl(expected, peer.scores[:TOKENS]))
-    record_property("kl, and llama.cpp's", np.mean([ours, theirs], axis=1).tolist())
+    print(f"KL {np.mean(ours):.3g}, and in llama.cpp {np.mean(theirs):.3g}")
     assert len(ours) >= 4
     assert np.mean(theirs) < 0.5, "llama.cpp does not read the file as this model"
     assert np.mean(ours) <= 1.1 * np.mean(theirs) or np.mean(ours) < 1e-4
 
 
 @pytest.mark.parametrize(("type", "quantize"), [(None, ""), (None, "q4_0"), ("BF16", ""), ("Q4_K_M", "")])
-def test_peak_memory(type, quantize, record_property):
+def test_peak_memory(type, quantize):
     source = gguf_file(SMOL, type) if type else SMOL
     # A file of the same format tells the size of the weights, whatever wootz makes of them.
     weights = gguf_file(SMOL, type or quantize.upper() or "BF16").stat().st_size
@@ -135,6 +140,7 @@ def test_peak_memory(type, quantize, record_property):
     run = subprocess.run([sys.executable, script, source, quantize, prompt], stdout=subprocess.PIPE, check=True)
     tokens, peak = map(int, run.stdout.split())
     cache = tokens * 30 * 2 * 3 * 64 * 2  # layers, K and V, heads, head size, bytes
-    record_property("peak and limit", (peak, limit := 1.2 * weights + cache + 350e6))
+    limit = 1.2 * weights + cache + 350e6
+    print(f"weights {weights / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, limit {limit / 1e6:.0f} MB")
     assert tokens > 512
     assert weights < peak <= limit

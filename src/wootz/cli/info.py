@@ -12,11 +12,14 @@ def info() -> None:
     """Show versions, the processor, and each backend with its ops."""
     from importlib.metadata import version
 
+    from wootz.backends.cpu.isa import TARGET
+
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba"))
     lines = {
         "wootz": wz.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, {libraries}",
         "processor": _processor(),
+        "vectors": f"{TARGET.path}, {TARGET.lanes} lanes, compiled for {TARGET.cpu}",
         "threads": str(wz.get_num_threads()),
         "kernel cache": str(cache.folder()),
     }

@@ -76,9 +76,7 @@ class Checkpoint(NamedTuple):
     tokenizer: Tokenizer | str  # or why there is none: token ids need no tokenizer
 
 
-def assign_roles(
-    config: Config, stored: Mapping[str, Tensor], names: Mapping[str, str], *, tied: bool
-) -> Tensors:
+def assign_roles(config: Config, stored: Mapping[str, Tensor], names: Mapping[str, str], *, tied: bool) -> Tensors:
     """Check that `stored` has just the tensors that `config` calls for. In `names`, {} is the layer."""
     unused = dict(stored)
     if tied and (table := stored.get(names["embedding"]) or stored.get(names["head"])):

@@ -64,9 +64,7 @@ class Decoder:
             _project(normed, layer.qkv, out=qkv)
             wz.rope(qk, self.cos, self.sin, batch.positions, interleaved=c.rope_interleaved, out=qk)
             wz.write_kv(k, v, k_cache, v_cache, batch.slots)
-            wz.paged_attention(
-                q, k_cache, v_cache, batch.page_table, batch.kv_lens, batch.q_lens, out=attended_heads
-            )
+            wz.paged_attention(q, k_cache, v_cache, batch.page_table, batch.kv_lens, batch.q_lens, out=attended_heads)
             if layer is w.layers[-1] and wanted is not None:
                 # No token looks at another from here on, so only the wanted go on: T becomes W.
                 attended, residual = wz.embedding(attended, wanted), wz.embedding(residual, wanted)

@@ -149,9 +149,7 @@ class Model:
         generation = Generation(self._decoder, [ids], max_tokens, settings)
         return Stream(generation, transcript, self.eos_ids, len(ids))
 
-    def _generation(
-        self, prompts: list[list[int]], max_tokens: int, **options: Unpack[Sampling]
-    ) -> Generation:
+    def _generation(self, prompts: list[list[int]], max_tokens: int, **options: Unpack[Sampling]) -> Generation:
         """For benchmarks: each `step()` is one pass over all prompts, whatever tokens they draw."""
         return Generation(self._decoder, prompts, max_tokens, per_prompt(options, len(prompts)))
 
@@ -166,9 +164,7 @@ class Model:
         encoded = [as_ids(self._tokenizer.encode(prompt), self.vocab_size) for prompt in prompts]
         for ids in encoded:
             if not 0 < len(ids) < self.max_context:
-                room = (
-                    f"1 to {self.max_context - 1} tokens, to leave room in the context of {self.max_context}"
-                )
+                room = f"1 to {self.max_context - 1} tokens, to leave room in the context of {self.max_context}"
                 raise ValueError(f"prompt needs {room}, got {len(ids)}")
         transcripts = [Transcript(self._tokenizer, ids, stops) for ids in encoded]
         return encoded, transcripts, per_prompt(options, len(prompts))

@@ -110,9 +110,7 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     return metadata, tensors
 
 
-def _tensor(
-    path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
-) -> Tensor:
+def _tensor(path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int) -> Tensor:
     if type_id not in _TENSOR_TYPES:
         supported = one_of([kind for kind, _, _ in _TENSOR_TYPES.values()])
         kind = _OTHER_TENSOR_TYPES.get(type_id, f"number {type_id}")

@@ -126,9 +126,7 @@ def _pieces(metadata: Settings, tokens: list[str], types: list[int]) -> tuple[to
     """SentencePiece joins the neighbours whose union scores best: BPE, with merges in the order of scores."""
     metadata.allow("tokenizer.ggml.remove_extra_whitespaces", False)
     scores = _list(metadata, "scores", float, [0.0] * len(tokens))
-    score_of = {
-        t: score for t, score, code in zip(tokens, scores, types, strict=True) if code == TokenType.NORMAL
-    }
+    score_of = {t: score for t, score, code in zip(tokens, scores, types, strict=True) if code == TokenType.NORMAL}
     merges = [
         (piece[:cut], piece[cut:])
         for piece in sorted(score_of, key=lambda piece: -score_of[piece])
