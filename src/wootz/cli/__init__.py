@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from wootz.cli.bench import bench
 from wootz.cli.generate import generate
 from wootz.cli.info import info
 from wootz.cli.terminal import printable
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(info)
+app.command()(bench)
 
 
 def main(args: list[str] | None = None) -> int:

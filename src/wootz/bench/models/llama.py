@@ -1,0 +1,82 @@
+"""llama.cpp through its C interface: the `Llama` class would add Python's time to each token."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from llama_cpp._logger import set_verbose
+
+from wootz.backends.cpu import threads
+from wootz.bench.models.runners import Prompts
+from wootz.core.arrays import HostArray
+
+_BATCH = 512
+
+
+def build() -> str:
+    """The instruction sets that this build uses. One without the processor's own is no fair peer."""
+    text = llama_cpp.llama_print_system_info().decode().removeprefix("CPU :")
+    return " ".join(part.partition("=")[0].strip() for part in text.split("|") if "= 1" in part)
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        set_verbose(False)
+        llama_cpp.llama_backend_init()
+        parameters = llama_cpp.llama_model_default_params()
+        parameters.n_gpu_layers = 0
+        self.model = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
+        if not self.model:
+            raise ValueError(f"llama.cpp could not load {path}")
+        weakref.finalize(self, llama_cpp.llama_model_free, self.model)
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+
+
+class Context:
+    """A runner with room for so many sequences of `length` tokens."""
+
+    def __init__(self, file: File, flash: bool, sequences: int, length: int) -> None:
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_seq_max, parameters.n_ctx = sequences, sequences * -(-length // 256) * 256
+        parameters.n_batch = parameters.n_ubatch = _BATCH
+        parameters.n_threads = parameters.n_threads_batch = threads.count()
+        parameters.flash_attn_type = (
+            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        self._file, self._context = file, llama_cpp.llama_init_from_model(file.model, parameters)
+        if not self._context:
+            raise ValueError(f"llama.cpp could not make a context for {sequences} × {length} tokens")
+        self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
+        weakref.finalize(self, llama_cpp.llama_batch_free, self._batch)
+        weakref.finalize(self, lambda context, _: llama_cpp.llama_free(context), self._context, file)
+
+    def logits(self, ids: list[int]) -> HostArray:
+        self._feed([ids[:-1]], 0)
+        return self._feed([ids[-1:]], len(ids) - 1)[0].copy()
+
+    def generate(self, prompts: Prompts, tokens: int) -> Iterator[list[int]]:
+        position = 0
+        for _ in range(tokens):
+            drawn = [int(logits.argmax()) for logits in self._feed(prompts, position)]
+            position, prompts = position + len(prompts[0]), [[token] for token in drawn]
+            yield drawn
+
+    def _feed(self, prompts: Prompts, start: int) -> list[HostArray]:
+        """The logits of each sequence's last token, and of no other. They last until the next call."""
+        if start == 0:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        batch, length, step = self._batch, len(prompts[0]), _BATCH // len(prompts)
+        for first in range(0, length, step):
+            offsets = range(first, min(first + step, length))
+            batch.n_tokens = len(prompts) * len(offsets)
+            for i, (row, at) in enumerate((row, at) for row in range(len(prompts)) for at in offsets):
+                batch.token[i], batch.pos[i], batch.logits[i] = prompts[row][at], start + at, at == length - 1
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+            if status := llama_cpp.llama_decode(self._context, batch):
+                raise ValueError(f"llama.cpp failed to decode, with status {status}")
+        lasts = range(len(offsets) - 1, batch.n_tokens, len(offsets))
+        pointers = (llama_cpp.llama_get_logits_ith(self._context, i) for i in lasts)
+        return [np.ctypeslib.as_array(pointer, (self._file.vocabulary,)) for pointer in pointers]

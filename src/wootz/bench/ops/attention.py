@@ -1,0 +1,98 @@
+"""Causal attention of a prompt, and of one token over a long context.
+
+Everyone reads the same arrays, in which each head is contiguous, as it is in a model's cache.
+"""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import wootz as wz
+from wootz.bench import limits
+from wootz.bench.ops import onnx_graph
+from wootz.bench.ops.case import Call, Case, Setup, bound, duplicate, is_close, normal, some, wide, written_in
+from wootz.bench.peers import ONNX
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import STORAGE, DType, float32
+from wootz.testing import assert_matches
+
+_QUERY_BLOCK = 256
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
+
+    def over(self, context: int) -> str:
+        return f"{self.query}/{self.kv}/{self.size} over {context}"
+
+
+HEADS = (Heads(15, 5, 64), Heads(32, 8, 128))
+LENGTHS = ((1, 2048), (1, 16384), (512, 512), (2048, 2048))  # new tokens, and the context that they end
+
+
+def cases() -> Iterator[Case]:
+    for heads, (rows, context), dtype in itertools.product(HEADS, LENGTHS, STORAGE):
+        build = partial(_attention, rows=rows, context=context, dtype=dtype)
+        preview = (partial(build, Heads(2, 1, heads.size)), heads.query / 2) if rows > 512 else None
+        shape = heads.over(context)
+        yield Case("attention", "attention", shape, rows, dtype.name, partial(build, heads), preview)
+
+
+def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
+    q = normal((1, heads.query, rows, heads.size), dtype, 0)
+    k, v = (normal((1, heads.kv, context, heads.size), dtype, seed) for seed in (1, 2))
+    is_prompt, group = rows > 1, heads.query // heads.kv
+    copies = 1 if is_prompt else limits.copies_beyond_cache(k.nbytes + v.nbytes)
+    caches = [(k, v), *((duplicate(k), duplicate(v)) for _ in range(copies - 1))]
+    # For one token, a group's heads can pose as one head's tokens. Peers then read each key only once.
+    theirs = q if is_prompt else q.reshape(1, heads.kv, group, heads.size)
+
+    def check(y: HostArray) -> None:
+        for row, head in itertools.product(some(rows, 4), some(heads.kv, 2)):
+            queries = np.s_[:, row : row + 1, head * group : (head + 1) * group]
+            seen = (_by_token(x)[:, : context - rows + row + 1, head : head + 1] for x in (k, v))
+            assert_matches("attention", y[queries], _by_token(q)[queries], *seen)
+
+    def in_torch(torch: Any, q: Any, k: Any, v: Any) -> Any:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q, k, v, is_causal=is_prompt, enable_gqa=is_prompt)
+
+    def in_onnx() -> Call:
+        nodes = [onnx_graph.node("Attention", "q,k,v", is_causal=int(is_prompt))]
+        return onnx_graph.call(nodes, *({"q": theirs, "k": k, "v": v} for k, v in caches))
+
+    operands = [(theirs, *cache) for cache in caches]
+    return Setup(
+        bound(partial(wz.attention, causal=True), [list(map(_by_token, (q, *cache))) for cache in caches]),
+        check,
+        written_in(in_torch, partial(_in_numpy, causal=is_prompt), *operands) | {ONNX: in_onnx},
+        lambda ours, other: is_close(_by_token(ours), other),
+    )
+
+
+def _by_token(x: HostArray) -> HostArray:
+    return x.swapaxes(1, 2)
+
+
+def _in_numpy(q: HostArray, k: HostArray, v: HostArray, causal: bool) -> HostArray:
+    """In blocks of queries, which skips most of what the mask hides."""
+    _, heads, rows, size = q.shape
+    out, group = np.empty_like(q), heads // k.shape[1]
+    mask = np.triu(np.full((_QUERY_BLOCK, _QUERY_BLOCK), -np.inf, float32), 1) if causal else None
+    for head in range(k.shape[1]):
+        keys, values = wide(k[0, head]), wide(v[0, head])
+        for start in range(0, rows, _QUERY_BLOCK):
+            block = np.s_[0, head * group : (head + 1) * group, start : start + _QUERY_BLOCK]
+            seen = start + _QUERY_BLOCK if causal else len(keys)
+            scores = wide(q[block]) * size**-0.5 @ keys[:seen].T
+            if mask is not None:
+                scores[..., start:] += mask
+            scores -= scores.max(-1, keepdims=True)
+            np.exp(scores, out=scores)
+            out[block] = scores @ values[:seen] / scores.sum(-1, keepdims=True)
+    return out

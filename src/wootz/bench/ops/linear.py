@@ -1,0 +1,106 @@
+"""`linear` with a Weight in every format, read from memory and not from the cache."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import wootz as wz
+from wootz.bench import limits
+from wootz.bench.ops import onnx_graph
+from wootz.bench.ops.case import ROWS, Call, Case, Setup, bound, duplicate, normal, some, wide, written_in
+from wootz.bench.ops.onnx_graph import MICROSOFT, node
+from wootz.bench.peers import ONNX, Lacks
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import STORAGE, DType, float32
+from wootz.core.quantized import Quantized
+from wootz.dispatch.choice import CPU
+from wootz.ops.formats import ggml
+from wootz.testing import assert_matches
+from wootz.testing.cases.weights import coded, fitted
+from wootz.testing.matrices import Matrix, rows_of, unpacked
+
+_SHAPES = ((2560, 960), (4096, 4096), (14336, 4096))  # N, K
+_FORMATS = (*ggml.TYPES, "int4", "gptq", "awq")
+_PREVIEW_ROWS = 128  # of the weight
+
+
+def cases() -> Iterator[Case]:
+    for (n, k), dtype, rows in itertools.product(_SHAPES, STORAGE, ROWS):
+        build = partial(_dense, rows, dtype=dtype)
+        preview = (partial(build, (_PREVIEW_ROWS, k), rotate=False), n / _PREVIEW_ROWS)
+        shape = f"{n}×{k}"
+        yield Case("linear", "linear", shape, rows, dtype.name, partial(build, (n, k)), preview if rows > 16 else None)
+    for (n, k), format, rows in itertools.product(_SHAPES, _FORMATS, ROWS):
+        if fitted(format, n, k) == (n, k):
+            build = partial(_quantized, rows, (n, k), format)
+            yield Case("linear", "linear", f"{n}×{k}", rows, format.lower(), build)
+
+
+def _dense(rows: int, shape: tuple[int, int], dtype: DType, rotate: bool = True) -> Setup:
+    x, weight = normal((rows, shape[1]), dtype, 0), normal(shape, dtype, 1, scale=shape[1] ** -0.5)
+    copies = limits.copies_beyond_cache(weight.nbytes) if rotate else 1
+    operands = [(x, weight), *((x, duplicate(weight)) for _ in range(copies - 1))]
+
+    def in_torch(torch: Any, x: Any, weight: Any) -> Any:
+        return torch.nn.functional.linear(x, weight)
+
+    def in_numpy(x: HostArray, weight: HostArray) -> HostArray:
+        return (wide(x) @ wide(weight).T).astype(dtype, copy=False)
+
+    def in_onnx() -> Call:
+        return onnx_graph.call([node("MatMul", "x,w")], {"x": x}, constants={"w": weight.T}, sessions=copies)
+
+    peers = written_in(in_torch, in_numpy, *operands) | {ONNX: in_onnx}
+    return _setup(x, weight, [wz.pack(weight) for _ in range(copies)], "exact", peers)
+
+
+def _quantized(rows: int, shape: tuple[int, int], format: str) -> Setup:
+    x, (matrix, weights) = normal((rows, shape[1]), float32, 0), _random_blocks(shape, format)
+    return _setup(x, matrix, weights, "int8", {ONNX: partial(_matmul_n_bits, x, matrix, len(weights))})
+
+
+@functools.lru_cache(maxsize=1)  # consecutive cases differ only in their rows
+def _random_blocks(shape: tuple[int, int], format: str) -> tuple[Any, list[wz.Weight]]:
+    weight = coded(format, shape).make(np.random.default_rng(1))
+    matrix = unpacked(weight)
+    others = (wz.Weight(*CPU.pack(matrix)) for _ in range(limits.copies_beyond_cache(weight.nbytes) - 1))
+    return matrix, [weight, *others]
+
+
+def _setup(
+    x: HostArray,
+    matrix: Matrix,
+    weights: Sequence[wz.Weight],
+    activations: str,
+    peers: dict[str, Callable[[], Call]],
+) -> Setup:
+    rows, (n, k) = len(x), matrix.shape
+
+    def check(y: HostArray) -> None:
+        picked, columns = some(rows), some(n, 64)
+        part = wz.Weight(*CPU.pack(rows_of(matrix, columns)))
+        assert_matches("linear", y[np.ix_(picked, columns)], x[picked], part, activations=activations)
+
+    ours = bound(partial(wz.linear, activations=activations), [(x, weight) for weight in weights])
+    if rows == 1:
+        return Setup(ours, check, peers, limits=limits.read(weights[0].nbytes))
+    return Setup(ours, check, peers, limits=limits.fma(2 * rows * n * k) if rows == ROWS[-1] else {})
+
+
+def _matmul_n_bits(x: HostArray, matrix: Quantized, sessions: int) -> Call:
+    """The same codes and scales, with int8 activations too (`accuracy_level` 4)."""
+    (n, k), scheme = matrix.shape, matrix.scheme
+    if matrix.arrays().keys() != {"codes", "scales"} or scheme.bits not in (4, 8):
+        raise Lacks("compared only on symmetric formats of 4 or 8 bits")
+    padding = (0, 0), (0, -matrix.codes.shape[1] % scheme.span)
+    codes = np.pad(matrix.codes, padding, constant_values=scheme.zero).reshape(n, -1, scheme.span)
+    if scheme.bits == 4:
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    sizes = {"K": k, "N": n, "bits": scheme.bits, "block_size": scheme.span}
+    nodes = [node("MatMulNBits", "x,codes,scales", "y", domain=MICROSOFT, accuracy_level=4, **sizes)]
+    constants = {"codes": codes, "scales": wide(matrix.scales)}
+    return onnx_graph.call(nodes, {"x": x}, constants=constants, sessions=sessions)

@@ -1,0 +1,115 @@
+"""Choosing tokens: the likeliest, a draw at a temperature, and a draw with top-k and top-p."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import wootz as wz
+from wootz.bench.ops import onnx_graph
+from wootz.bench.ops.case import ROWS, Call, Case, Setup, normal, some, wide, written_in
+from wootz.bench.ops.onnx_graph import node
+from wootz.bench.peers import ONNX, Lacks
+from wootz.core.arrays import HostArray
+from wootz.core.dtypes import STORAGE, DType
+from wootz.testing import assert_matches
+
+_TEMPERATURE, _TOP_K, _TOP_P = 0.8, 40, 0.95
+
+
+def cases() -> Iterator[Case]:
+    builders = {"argmax": _argmax, "sample": _sample, "sample with top-k and top-p": _sample_top}
+    for name, vocabulary, rows, dtype in itertools.product(builders, (49_152, 151_936), ROWS, STORAGE):
+        build = partial(_with_logits, builders[name], (rows, vocabulary), dtype)
+        yield Case("sampling", name, str(vocabulary), rows, dtype.name, build)
+
+
+def _with_logits(build: Callable[[HostArray], Setup], shape: tuple[int, int], dtype: DType) -> Setup:
+    return build(normal(shape, dtype, 0, scale=3))
+
+
+def _among_best(logits: HostArray, count: int) -> Callable[[HostArray, HostArray], bool]:
+    """Peers break ties and draw in their own ways, so only the rank of what they choose can be checked."""
+    picked = some(len(logits))
+    rows = wide(logits[picked])
+
+    def agrees(_: HostArray, ids: HostArray) -> bool:
+        chosen = np.take_along_axis(rows, ids.reshape(-1, 1)[picked], 1)
+        return bool(((rows > chosen).sum(1) < count).all())
+
+    return agrees
+
+
+def _argmax(logits: HostArray) -> Setup:
+    picked = some(len(logits))
+
+    def in_onnx() -> Call:
+        return onnx_graph.call([node("ArgMax", "x", axis=1, keepdims=0)], {"x": logits})
+
+    return Setup(
+        partial(wz.argmax, logits),
+        lambda ids: assert_matches("argmax", ids[picked], logits[picked]),
+        written_in(lambda _, x: x.argmax(-1), lambda x: wide(x).argmax(-1), (logits,)) | {ONNX: in_onnx},
+        _among_best(logits, 1),
+    )
+
+
+def _sample(logits: HostArray) -> Setup:
+    rng = np.random.default_rng(0)
+
+    # One search of the running sum: `torch.multinomial` would draw a number for every token.
+    def in_torch(torch: Any, x: Any) -> Any:
+        sums = torch.softmax(x.float() / _TEMPERATURE, -1).cumsum_(-1)
+        return torch.searchsorted(sums, torch.rand(len(x), 1) * sums[:, -1:])
+
+    def in_numpy(x: HostArray) -> HostArray:
+        # Row by row, so that every step after the first works in the cache.
+        sums = (_running_weights(wide(row)) for row in x)
+        return np.array([row.searchsorted(rng.random(dtype=np.float32) * row[-1]) for row in sums])
+
+    return _drawing(logits, in_torch, in_numpy, logits.shape[1] * 9 // 10)
+
+
+def _sample_top(logits: HostArray) -> Setup:
+    rng = np.random.default_rng(0)
+
+    def in_torch(torch: Any, x: Any) -> Any:
+        values, ids = x.topk(_TOP_K)
+        shares = torch.softmax(values.float() / _TEMPERATURE, -1)
+        shares = shares.masked_fill(shares.cumsum(-1) - shares >= _TOP_P, 0)
+        return ids.gather(-1, torch.multinomial(shares, 1))
+
+    def draw(row: HostArray) -> int:
+        ids = np.flatnonzero(row >= np.partition(row, -_TOP_K)[-_TOP_K])
+        ids = ids[np.argsort(-row[ids])[:_TOP_K]]
+        sums = _running_weights(row[ids])
+        return ids[sums.searchsorted(rng.random() * sums[sums.searchsorted(_TOP_P * sums[-1])])]
+
+    def in_numpy(x: HostArray) -> HostArray:
+        return np.array([draw(wide(row)) for row in x])
+
+    return _drawing(logits, in_torch, in_numpy, _TOP_K, top_k=_TOP_K, top_p=_TOP_P)
+
+
+def _running_weights(row: HostArray) -> HostArray:
+    weights = row - row.max()
+    weights *= 1 / _TEMPERATURE
+    return np.exp(weights, out=weights).cumsum(out=weights)
+
+
+def _drawing(logits: HostArray, in_torch: Any, in_numpy: Any, worst_rank: int, **filters: Any) -> Setup:
+    # With a seed of its own, a row draws the same token when it is checked without the others.
+    picked, seeds = some(len(logits)), np.arange(len(logits))
+    options = {"temperature": _TEMPERATURE, **filters}
+
+    def in_onnx() -> Call:
+        raise Lacks("no such op")
+
+    return Setup(
+        partial(wz.sample, logits, seed=seeds, **options),
+        lambda ids: assert_matches("sample", ids[picked], logits[picked], seed=seeds[picked], **options),
+        written_in(in_torch, in_numpy, (logits,)) | {ONNX: in_onnx},
+        _among_best(logits, worst_rank),
+    )

@@ -1,0 +1,104 @@
+"""The speeds that the project aims for, and whether a run reached them."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from wootz.bench.models import startup
+from wootz.bench.models.speed import CHECKPOINT, WORKS
+from wootz.bench.peers import TORCH
+from wootz.bench.results import OURS, Measurement, Run
+
+_SMALL, _LARGE = "SmolLM2-135M", "SmolLM2-360M"
+_FAMILIES = ("norms", "gated activations", "RoPE", "sampling")
+_FILES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
+RATIO, SHARE, SECONDS = "{:.2f}×", "{:.0%}", "{:.1f} s"
+
+
+@dataclass(frozen=True)
+class Target:
+    text: str
+    goal: float
+    where: dict[str, tuple[object, ...]]  # the values that a measurement's fields need to have
+    figure: Callable[[Measurement], float | None] = lambda measurement: measurement.lead
+    style: str = RATIO
+    at_most: bool = False
+    of_mean: bool = False  # holds for the geometric mean, not for each case
+
+    def covers(self, measurement: Measurement) -> bool:
+        return all(getattr(measurement, name) in values for name, values in self.where.items())
+
+    def reaches(self, figure: float) -> bool:
+        return figure <= self.goal if self.at_most else figure >= self.goal
+
+
+class Verdict(NamedTuple):
+    target: Target
+    outcome: str  # "met", "missed", "not measured", or "met so far" in a run that lacks cases or peers
+    figure: float | None  # the worst case's, or the mean
+    cases: int
+    misses: list[tuple[str, float | None]]  # each case below the goal, worst first; None for a wrong result
+
+
+def verdicts(run: Run) -> list[Verdict]:
+    return [_judge(target, run) for target in _targets()]
+
+
+def _judge(target: Target, run: Run) -> Verdict:
+    covered = [measurement for measurement in run.measurements if target.covers(measurement)]
+    misses: list[tuple[str, float | None]] = [(case.title, None) for case in covered if case.fault]
+    figures = [(case.title, figure) for case in covered if (figure := target.figure(case)) is not None]
+    figures.sort(key=lambda item: item[1], reverse=target.at_most)
+    cases = len(misses) + len(figures)
+    if not figures:
+        return Verdict(target, "missed" if misses else "not measured", None, cases, misses)
+    if target.of_mean:
+        overall = statistics.geometric_mean(figure for _, figure in figures)
+    else:
+        overall = figures[0][1]
+        misses += [item for item in figures if not target.reaches(item[1])]
+    # A peer that failed might have been the fastest.
+    failed = any(reason.startswith("failed") for case in covered for reason in case.missing.values())
+    met = "met" if run.is_whole and not failed else "met so far"
+    return Verdict(target, met if target.reaches(overall) and not misses else "missed", overall, cases, misses)
+
+
+def _targets() -> Iterator[Target]:
+    def model(text: str, goal: float, work: str, types: tuple[str, ...], *sizes: str) -> Target:
+        where = {"group": ("model",), "name": (WORKS[work].title,), "type": types}
+        return Target(text, goal, {**where, "shape": sizes or (_SMALL, _LARGE)})
+
+    yield model("Decode of BF16, Q8_0 and Q4_K_M, against llama.cpp", 1.1, "decode", _FILES[:3])
+    yield model("Decode of Q4_0, against llama.cpp", 1.2, "decode", ("Q4_0",))
+    yield model("Prefill of 512 tokens, against llama.cpp", 1.3, "prefill", _FILES)
+    yield model("Decode after 2048 tokens, 135M Q8_0, against llama.cpp", 1.5, "long", ("Q8_0",), _SMALL)
+    yield model("Eight sequences at once, 360M Q4_0, against llama.cpp", 1.2, "batch", ("Q4_0",), _LARGE)
+    yield model("Prefill of 512 tokens, 135M, against transformers", 1, "prefill", (CHECKPOINT,), _SMALL)
+    yield model("Decode, 135M, against transformers", 3, "decode", (CHECKPOINT,), _SMALL)
+
+    every_op = {"group": (*_FAMILIES, "attention", "linear")}
+    yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
+    for family in _FAMILIES:
+        text = f"Geometric mean of {family} at 512 rows, against the fastest peer"
+        yield Target(text, 1.5, {"group": (family,), "rows": (512,)}, of_mean=True)
+    for text, goal, group, rows in (
+        ("`linear` in every format at 512 rows, share of float32 FMA peak", 0.75, "linear", 512),
+        ("`linear` in every format at one row, share of read bandwidth", 0.85, "linear", 1),
+        ("`add_rms_norm` on 512×4096 with `out` and `sum_out`, share of a copy's speed", 0.8, "traffic", 512),
+    ):
+        yield Target(text, goal, {"group": (group,), "rows": (rows,)}, lambda case: case.share, SHARE)
+
+    def norm(text: str, goal: float, op: str, rows: int) -> Target:
+        where = {"name": (op,), "shape": ("4096",), "rows": (rows,)}
+        return Target(text, goal, {**where}, lambda case: case.speedup(TORCH))
+
+    yield norm("`add_rms_norm` on 512×4096, against torch", 2, "add_rms_norm", 512)
+    yield norm("One eager `rms_norm` of 1×4096, against torch", 3, "rms_norm", 1)
+    for name, goal in ((startup.WARM, 3), (startup.COLD, 40)):
+        text = f"`wootz generate`, 135M: {name}"
+        yield Target(text, goal, {"name": (name,), "shape": (_SMALL,)}, _seconds, SECONDS, at_most=True)
+
+
+def _seconds(measurement: Measurement) -> float | None:
+    return measurement.times[OURS].median if OURS in measurement.times else None
