@@ -8,6 +8,7 @@ import sys
 import typer
 
 from wootz.cli.bench import bench
+from wootz.cli.check import check
 from wootz.cli.generate import generate
 from wootz.cli.info import info
 from wootz.cli.terminal import printable
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(info)
+app.command()(check)
 app.command()(bench)
 
 
