@@ -98,7 +98,3 @@ def _from_torch(name: str, tensor: Array) -> HostArray:
         return tensor.numpy()
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} needs to be a plain strided tensor: {error}") from None
-
-
-def resident(size: int) -> HostArray:
-    return zeros((size,), np.dtype(np.uint8))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wootz.backends.cpu import arena
 from wootz.backends.cpu.isa import LANES
 from wootz.backends.cpu.jit import Record
-from wootz.core import arrays
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, float16, float32, int32
 from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
@@ -154,7 +154,7 @@ def pack(matrix: HostArray | Quantized) -> tuple[DensePanels | CodedPanels, Host
 def _pack_dense(matrix: HostArray) -> tuple[DensePanels, HostArray]:
     (rows, columns), raw = matrix.shape, np.dtype(f"u{matrix.itemsize}")
     layout = DensePanels((rows, columns), matrix.dtype)
-    data = arrays.resident(count(rows) * layout.stored * ROWS * raw.itemsize)
+    data = arena.allocate(count(rows) * layout.stored * ROWS * raw.itemsize)
     panels = data.view(raw).reshape(count(rows), layout.stored, ROWS)
     whole = rows // ROWS
     panels[:whole, :columns] = _to_panels(matrix.view(raw)[: whole * ROWS])
@@ -171,7 +171,7 @@ def _pack_coded(matrix: Quantized) -> tuple[CodedPanels, HostArray]:
     per_group = tuple(name for name in ("factors", "min_factors") if name in fields)
     codec = Codec(scheme.bits, scheme.zero, span // BLOCK, BLOCK // scheme.group, header, per_group)
     layout = CodedPanels(matrix.shape, scheme.format, codec, stored, matrix.order is not None)
-    data = arrays.resident(layout.order_offset + 4 * stored * layout.permuted)
+    data = arena.allocate(layout.order_offset + 4 * stored * layout.permuted)
     if matrix.order is not None:
         data[layout.order_offset :].view(int32)[:] = matrix.order
     panels = data[: layout.order_offset].reshape(count(matrix.shape[0]), layout.panel_bytes)

@@ -7,7 +7,6 @@ tiles of x over it. Both add the same terms in the same order, so a row's bits d
 from typing import Any
 
 from wootz.backends.cpu import panels
-from wootz.backends.cpu.isa import LINE
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
 from wootz.backends.cpu.kernels.products import Exact, Int8
@@ -26,8 +25,7 @@ _BAND = 192  # rows of x that pass over a staged piece; their share of x stays i
 _GROUP = 8  # panels that use that share before the next is read
 _PITCH = _GROUP * ROWS
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-_STREAMS = 2  # a core reads memory faster from several places at once
-_AHEAD = 1024  # bytes by which a stream prefetches
+_STREAMS = 4  # the hardware prefetches further for several streams; prefetch instructions only slow them
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 
 
@@ -107,9 +105,6 @@ def _no_sums() -> tuple[Tile, ...]:
 
 @traced
 def _read(weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Any, ...]:
-    for panel in chosen:
-        for piece in range(weight.pieces):
-            weight.prefetch(panel, block, piece + _AHEAD // LINE)
     return tuple(weight.block(panel, block) for panel in chosen)
 
 
