@@ -1,10 +1,11 @@
 """Verdicts, tables, JSON and the plot, from made-up times; and the command."""
 
 import json
+import sys
 
 import pytest
 
-from wootz.bench import peers, suite, tables, targets
+from wootz.bench import machine, peers, suite, tables, targets
 from wootz.bench.models import startup
 from wootz.bench.results import ABSENT, OURS, Measurement, Run, Timing
 from wootz.cli import main
@@ -111,6 +112,14 @@ def test_a_saved_wrong_result_gives_status_1(tmp_path, capsys):
     (path := tmp_path / "run.json").write_text(run_of(Measurement("norms", "op", fault="off")).as_json())
     assert main(["bench", "--load", str(path)]) == 1
     assert "op: WRONG, and not timed: off" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/stat")
+def test_a_measurement_beside_other_processes_is_marked(monkeypatch):
+    monkeypatch.setattr(machine, "_seconds_of_others", iter([0, 0, 1e6]).__next__)
+    quiet, busy = map(tables.line, machine.watched([norm(1), norm(1)]))
+    assert "busy machine" in busy
+    assert "busy machine" not in quiet
 
 
 def test_filters_choose_the_tasks():

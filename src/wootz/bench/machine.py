@@ -3,14 +3,18 @@
 import datetime
 import os
 import platform
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 from wootz.bench import limits, peers
-from wootz.bench.results import ABSENT
+from wootz.bench.results import ABSENT, Measurement
 
 _PEER_SETTINGS = ("OPENBLAS_", "OMP_", "GOMP_", "MKL_", "ONEDNN_", "ATEN_")
+_CPU_TIMES = Path("/proc/stat")
+_CROWDED = 0.25  # of a core
 
 
 def describe(processor: str) -> dict[str, str]:
@@ -26,6 +30,28 @@ def describe(processor: str) -> dict[str, str]:
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "wootz": wz.__version__,
     } | ({"environment": " ".join(sorted(settings))} if settings else {})
+
+
+def watched(measurements: Iterable[Measurement]) -> Iterator[Measurement]:
+    """Marks those made on a busy machine, where peers that wait for every thread lose far more than wootz."""
+    if not _CPU_TIMES.exists():
+        yield from measurements
+        return
+    spare = len(os.sched_getaffinity(0)) - wz.get_num_threads()
+    start, before = time.monotonic(), _seconds_of_others()
+    for measurement in measurements:
+        now, after = time.monotonic(), _seconds_of_others()
+        measurement.crowded = after - before > (max(0, spare) + _CROWDED) * max(0.2, now - start)
+        yield measurement
+        start, before = now, after
+
+
+def _seconds_of_others() -> float:
+    """The time that our cores have spent on other processes."""
+    cores = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    lines = map(str.split, _CPU_TIMES.read_text().splitlines())
+    ticks = sum(sum(map(int, words[1:4])) for words in lines if words[0] in cores)  # user, nice and system
+    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 def versions(chosen: Collection[str]) -> dict[str, str]:

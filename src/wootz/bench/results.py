@@ -43,6 +43,7 @@ class Measurement:
     limits: dict[str, Timing] = field(default_factory=dict)  # the machine's time for as many bytes or FLOPs
     missing: dict[str, str] = field(default_factory=dict)  # why a contender has no time
     fault: str = ""  # what was wrong with our result, in which case nothing was timed
+    crowded: bool = False  # other processes took cores that the contenders needed
 
     @property
     def title(self) -> str:
@@ -93,7 +94,7 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> Self:
         def measurement(fields: dict[str, Any]) -> Measurement:
-            timings = {
+            timings: dict[str, Any] = {
                 kind: {name: Timing(**timing) for name, timing in fields[kind].items()} for kind in ("times", "limits")
             }
             return Measurement(**fields | timings)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from wootz.bench import limits, ops, peers
 from wootz.bench.models import breakdown, speed, startup
 from wootz.bench.models.speed import CHECKPOINT, WORKS, Subject
+from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
 from wootz.bench.results import Measurement
 from wootz.bench.timing import ROUNDS, Timer
@@ -80,10 +81,11 @@ def tasks(selection: Selection) -> list[Task]:
 
 
 def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
-    def run(case: Any) -> list[Measurement]:
+    def run(case: Case) -> Iterator[Measurement]:
         peers.keep_freed_memory()
         with peers.configured(_installed(selection, peers.TORCH, peers.COMPILED, peers.NUMPY)):
-            return [measure(case, selection.peers, timer)]
+            measurement = measure(case, selection.peers, timer)
+        yield measurement
 
     for case in ops.CASES:
         if (

@@ -23,14 +23,14 @@ def line(measurement: Measurement) -> str:
     if m.fault:
         return f"{m.title}: WRONG, and not timed: {m.fault}"
     if m.group == "breakdown":
-        return f"{m.title}:\n" + _plain([["", *row] for row in _parts(m)[1:]])
+        return f"{_title(m)}:\n" + _plain([["", *row] for row in _parts(m)[1:]])
     if m.group == "limits":
-        return f"{m.title}: {_figure(m, m.limits[m.name])}"
+        return f"{_title(m)}: {_figure(m, m.limits[m.name])}"
     ratios = [f"{RATIO.format(m.lead)} {m.fastest_peer()}"] if m.lead else []
     ratios += [_share(m)] if m.share else []
     figures = [f"{name} {_figure(m, timing)}" for name, timing in m.times.items()]
     figures += [f"{name}: {reason}" for name, reason in m.missing.items()]
-    return f"{m.title + ':':54} " + " | ".join(filter(None, [", ".join(ratios), "; ".join(figures)]))
+    return f"{_title(m) + ':':54} " + " | ".join(filter(None, [", ".join(ratios), "; ".join(figures)]))
 
 
 def summary(run: Run) -> str:
@@ -47,9 +47,9 @@ def markdown(run: Run) -> str:
     groups: dict[str, list[Measurement]] = {}
     for m in run.measurements:
         if m.group == "limits":
-            sections["Machine"].append([m.name, _figure(m, m.limits[m.name])])
+            sections["Machine"].append([_title(m), _figure(m, m.limits[m.name])])
         elif m.group == "breakdown":
-            groups[f"Breakdown: {m.title}"] = [m]
+            groups[f"Breakdown: {_title(m)}"] = [m]
         else:
             groups.setdefault(m.group[0].upper() + m.group[1:], []).append(m)
     for title, group in groups.items():
@@ -90,7 +90,7 @@ def _comparison(group: Sequence[Measurement]) -> Table:
     for m in group:
         figures = [_figure(m, m.times[name]) if name in m.times else "" for name in names]
         figures[0] = "wrong" if m.fault else figures[0]
-        rows.append([m.title, *figures, RATIO.format(m.lead) if m.lead else "", _share(m) if m.share else ""])
+        rows.append([_title(m), *figures, RATIO.format(m.lead) if m.lead else "", _share(m) if m.share else ""])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [[cell or "–" for cell in row] for row in zip(*columns, strict=True)]
 
@@ -100,6 +100,10 @@ def _parts(m: Measurement) -> Table:
     return [["Op", "Time", "Share of the whole"]] + [
         [name, _figure(m, timing), f"{timing.median / m.times[WHOLE].median:.1%}"] for name, timing in ranked
     ]
+
+
+def _title(m: Measurement) -> str:
+    return m.title + " (busy machine)" * m.crowded
 
 
 def _share(m: Measurement) -> str:

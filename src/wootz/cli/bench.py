@@ -50,8 +50,9 @@ def bench(
         if path is not None and not path.parent.is_dir():
             raise BadParameter(f"needs a folder that exists, got {path.parent}", param_hint=option)
     try:
-        filters: list[Any] = [values or () for values in (op, rows, shape, model, work, type, peer, without)]
-        selection = suite.Selection(*[*filters, rounds])
+        filters = {"op": op, "rows": rows, "shape": shape, "model": model, "work": work, "type": type}
+        given: dict[str, Any] = filters | {"peer": peer, "without": without}
+        selection = suite.Selection(**{name: value for name, value in given.items() if value}, rounds=rounds)
         tasks = suite.tasks(selection)
         if plot is not None:
             plotting.require(plot)
@@ -81,7 +82,7 @@ def bench(
 
 
 def _measure(run: "Run", tasks: "list[Task]", show: Callable[[str], None], save: Path | None) -> None:
-    from wootz.bench import tables
+    from wootz.bench import machine, tables
 
     # No animated bar: its thread would take a core from what is being timed.
     start, erase = time.monotonic(), "\r\x1b[K" if sys.stderr.isatty() else ""
@@ -89,7 +90,7 @@ def _measure(run: "Run", tasks: "list[Task]", show: Callable[[str], None], save:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
         progress = printable(f"[{number}/{len(tasks)} {minutes}:{seconds:02}] {task.title}")
         print(erase + progress, end="" if erase else "\n", file=sys.stderr, flush=True)
-        for measurement in task.run():
+        for measurement in machine.watched(task.run()):
             print(erase, end="", file=sys.stderr, flush=True)
             run.measurements.append(measurement)
             show(tables.line(measurement))

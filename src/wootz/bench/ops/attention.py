@@ -16,7 +16,7 @@ from wootz.bench.ops import onnx_graph
 from wootz.bench.ops.case import Call, Case, Setup, bound, duplicate, is_close, normal, some, wide, written_in
 from wootz.bench.peers import ONNX
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import STORAGE, DType, float32
+from wootz.core.dtypes import STORAGE, DType, float32, int32
 from wootz.testing import assert_matches
 
 _QUERY_BLOCK = 256
@@ -66,17 +66,32 @@ def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
         nodes = [onnx_graph.node("Attention", "q,k,v", is_causal=int(is_prompt))]
         return onnx_graph.call(nodes, *({"q": theirs, "k": k, "v": v} for k, v in caches))
 
+    # Neither of its two ops is always the faster.
+    both = {ONNX: in_onnx, f"{ONNX} GQA": partial(_in_onnx_gqa, q, caches)}
     operands = [(theirs, *cache) for cache in caches]
     return Setup(
         bound(partial(wz.attention, causal=True), [list(map(_by_token, (q, *cache))) for cache in caches]),
         check,
-        written_in(in_torch, partial(_in_numpy, causal=is_prompt), *operands) | {ONNX: in_onnx},
-        lambda ours, other: is_close(_by_token(ours), other),
+        written_in(in_torch, partial(_in_numpy, causal=is_prompt), *operands) | both,
+        lambda ours, other: is_close(_by_token(ours) if other.ndim == 4 else ours, other),
     )
 
 
 def _by_token(x: HostArray) -> HostArray:
     return x.swapaxes(1, 2)
+
+
+def _in_onnx_gqa(q: HostArray, caches: list[tuple[HostArray, HostArray]]) -> Call:
+    """GroupQueryAttention, which exported models use. It takes the new tokens' keys, and stores them itself."""
+    (_, heads, rows, _), (k, v) = q.shape, caches[0]
+    _, kv_heads, context, _ = k.shape
+    new = {"q": q, "k": k[:, :, -rows:], "v": v[:, :, -rows:]}
+    feed = {name: np.ascontiguousarray(_by_token(x)).reshape(1, rows, -1) for name, x in new.items()}
+    feed |= {"last": np.array([context - 1], int32), "length": np.array([context], int32)}
+    operands = "q,k,v,keys,values,last,length", "y,new_keys,new_values"
+    sizes = {"num_heads": heads, "kv_num_heads": kv_heads}
+    nodes = [onnx_graph.node("GroupQueryAttention", *operands, domain=onnx_graph.MICROSOFT, **sizes)]
+    return onnx_graph.updating_call(nodes, *(feed | {"keys": k, "values": v} for k, v in caches))
 
 
 def _in_numpy(q: HostArray, k: HostArray, v: HostArray, causal: bool) -> HostArray:

@@ -33,7 +33,8 @@ class Setup:
 
     ours: Call
     check: Callable[[Any], None]  # raises AssertionError unless our result is within the op's bound
-    peers: dict[str, Callable[[], Call]]  # built on demand, since that may compile
+    # By a peer's name, and after a space any variant. They are built on demand, since that may compile.
+    peers: dict[str, Callable[[], Call]]
     agrees: Callable[[HostArray, HostArray], bool] = is_close  # takes our result and a peer's
     limits: dict[str, Contender] = field(default_factory=dict)
 

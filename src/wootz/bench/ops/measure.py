@@ -25,8 +25,8 @@ def measure(case: Case, chosen: Collection[str], timer: Timer) -> Measurement:
         measurement.fault = str(error)
         return measurement
 
-    wanted = [peer for peer in setup.peers if peer in chosen]
-    measurement.missing = {peer: ABSENT for peer in wanted if not peers.is_installed(peer)}
+    wanted = [peer for peer in setup.peers if peer.split()[0] in chosen]
+    measurement.missing = {peer: ABSENT for peer in wanted if not peers.is_installed(peer.split()[0])}
     estimates = _estimates(case, [peer for peer in wanted if peer not in measurement.missing], timer)
     rivals: dict[str, Contender] = {}
     estimated, best = {}, math.inf

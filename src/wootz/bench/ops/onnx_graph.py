@@ -29,24 +29,49 @@ def call(nodes: Sequence[Any], *feeds: Arrays, constants: Arrays | None = None, 
 
     Weights go in `constants`, which lets the runtime pack them. Each of the `sessions` has its own copy.
     """
-    import onnxruntime
-    from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
-
-    outputs = list(filter(None, nodes[-1].output))
-    model = _model(nodes, feeds[0], constants or {}, outputs)
-    try:
-        opened = [onnxruntime.InferenceSession(model, _options()) for _ in range(sessions)]
-    except NoKernel:
-        raise Lacks("no kernel for this type") from None
+    outputs, opened = _open(nodes, feeds[0], constants or {}, sessions)
     if any(array.dtype == bfloat16 for array in feeds[0].values()):
         values = [(outputs, {name: _as_value(array) for name, array in feed.items()}) for feed in feeds]
         return rotating([bound(session.run_with_ort_values, values) for session in opened])
     return rotating([bound(session.run, [(outputs, feed) for feed in feeds]) for session in opened])
 
 
+def updating_call(nodes: Sequence[Any], *feeds: Arrays) -> Call:
+    """Gives the first output. Each other one, named "new_x", is written over the input "x"."""
+    (result, *updated), [session] = _open(nodes, feeds[0], {}, 1)
+
+    def run(binding: Any, _: Any) -> Any:
+        session.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy()
+
+    bindings = []
+    for feed in feeds:
+        binding, values = session.io_binding(), {name: _as_value(array) for name, array in feed.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(result)
+        for name in updated:
+            binding.bind_ortvalue_output(name, values[name.removeprefix("new_")])
+        bindings.append((binding, values))  # which keeps the values alive
+    return bound(run, bindings)
+
+
 def bfloat16_array(value: Any) -> HostArray:
     """The contents of an OrtValue of the type that it cannot convert itself."""
     return np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), bfloat16)
+
+
+def _open(nodes: Sequence[Any], feed: Arrays, constants: Arrays, count: int) -> tuple[list[str], list[Any]]:
+    """The outputs' names, and so many sessions."""
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+
+    outputs = list(filter(None, nodes[-1].output))
+    model = _model(nodes, feed, constants, outputs)
+    try:
+        return outputs, [onnxruntime.InferenceSession(model, _options()) for _ in range(count)]
+    except NoKernel:
+        raise Lacks("no kernel for this type") from None
 
 
 def _model(nodes: Sequence[Any], feed: Arrays, constants: Arrays, outputs: list[str]) -> bytes:

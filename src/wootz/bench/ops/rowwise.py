@@ -61,7 +61,7 @@ def _rms_norm(shape: tuple[int, int], dtype: DType) -> Setup:
     )
 
 
-def _add_rms_norm(shape: tuple[int, int], dtype: DType, **outputs: HostArray) -> Setup:
+def _add_rms_norm(shape: tuple[int, int], dtype: DType, **outputs: Any) -> Setup:
     x, residual, weight = normal(shape, dtype, 0), normal(shape, dtype, 1), normal(shape[1:], dtype, 2)
     picked = some(shape[0])
 
