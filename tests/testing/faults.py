@@ -11,12 +11,13 @@ class Wrong(NamedTuple):
     kernel: object
     says: str  # a part of the report
     only_large: bool  # right on every small case
+    kind: str | None  # of the cases that catch it, where the table takes long to reach them
 
 
 WRONG = {}
 
 
-def wrong(ops, step=None, says="", base=Plain, only_large=False):
+def wrong(ops, step=None, says="", base=Plain, only_large=False, kind=None):
     """Makes `fault(right_step, *its arguments)` stand in for a step of `base`, by default the whole op."""
 
     def register(fault):
@@ -24,7 +25,7 @@ def wrong(ops, step=None, says="", base=Plain, only_large=False):
             kernels = base()
             right = getattr(kernels, step or op)
             setattr(kernels, step or op, functools.wraps(right)(functools.partial(fault, right)))
-            WRONG[f"{op}-{fault.__name__}"] = Wrong(op, getattr(kernels, op), says, only_large)
+            WRONG[f"{op}-{fault.__name__}"] = Wrong(op, getattr(kernels, op), says, only_large, kind)
         return fault
 
     return register

@@ -1,5 +1,6 @@
 """`check`: its outcomes, what it hands a function, and what its reports say."""
 
+import functools
 import json
 import re
 import sys
@@ -91,6 +92,29 @@ def test_a_function_declines_what_its_signature_lacks_and_gets_the_ops_defaults(
     report = check("rms_norm", rms_norm, small=True)
     assert report.passed, report
     assert {"does not take axis", "does not take out", "needs weight"} <= reasons(report, "declined")
+
+
+def test_a_required_keyword_gets_none_where_that_is_the_default():
+    def attention(q, k, v, *, causal, scale):
+        return Plain().attention(q, k, v, causal=causal, scale=scale)
+
+    assert check("attention", attention, case="lengths", small=True).passed
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_failure_of_any_kind_of_case_can_be_shrunk(op):
+    right = getattr(Plain(), op)
+
+    @functools.wraps(right)
+    def spoiled(*args, **kwargs):
+        result = right(*args, **kwargs)
+        (args[2] if result is None else result[0] if isinstance(result, tuple) else result)[...] = 77
+        return result
+
+    one_of_each = {case.kind: name for name, case in table(op).items() if case.small}
+    for name in one_of_each.values():
+        [result] = check(op, spoiled, case=name).results
+        assert result.shrunk or not result.elements, result
 
 
 def test_an_error_on_a_weight_is_a_failure_only_if_the_function_expects_one():

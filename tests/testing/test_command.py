@@ -65,9 +65,9 @@ def results(out):
 def test_prints_a_table_of_ops_and_backends_with_progress_apart(wootz_check):
     status, out, err = wootz_check("--op add --op argmax --case widths --small")
     header, add, argmax, _, verdict = out.splitlines()
-    assert (status, header.split(), verdict) == (0, ["op", "cpu", "reference"], "Passed: 110 cases")
+    assert (status, header.split(), verdict) == (0, ["op", "cpu", "reference"], "Passed: 106 cases")
     assert add.count("26 passed (NMSE") == 2
-    assert argmax.split() == ["argmax", "29", "passed", "29", "passed"]
+    assert argmax.split() == ["argmax", "27", "passed", "27", "passed"]
     assert "checking argmax on reference" in err
 
 

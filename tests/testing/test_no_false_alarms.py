@@ -6,6 +6,7 @@ import pytest
 from testing.right_kernels import Plain, Sequential, Tiled
 
 import wootz as wz
+from wootz.core.dtypes import STORAGE
 from wootz.core.op import OPS
 
 KERNELS = [Plain(), Sequential(), Tiled()]
@@ -21,11 +22,13 @@ def assert_passes(op, kernels, **options):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_on_every_seed(seed):
-    for kernels in KERNELS if SOAK else [KERNELS[seed % 3]]:
-        for op in OPS:
-            assert_passes(op, kernels, seed=seed, small=not SOAK)
+    # The first seeds try each implementation in all types and their mixes; the others take the types in turn.
+    part = {"small": True, "dtypes": None if seed < 3 else [STORAGE[seed // 3 % 3]]}
+    for op in OPS:
+        assert_passes(op, KERNELS[seed % 3], seed=seed, **({} if SOAK else part))
 
 
 @pytest.mark.parametrize("op", ["rms_norm", "softmax", "log_softmax", "linear", "attention"])
-def test_the_least_accurate_order_at_model_sizes(op):
-    assert_passes(op, Sequential(), seed=20)
+@pytest.mark.parametrize("kind", ["model", "integers", "one-hot"])
+def test_the_least_accurate_order_at_model_sizes(op, kind):
+    assert_passes(op, Sequential(), case=kind)

@@ -14,10 +14,10 @@ def test_every_op_has_a_wrong_kernel():
 
 @pytest.mark.parametrize("name", WRONG)
 def test_is_caught(name):
-    op, kernel, says, only_large = WRONG[name]
+    op, kernel, says, only_large, kind = WRONG[name]
     if only_large:
         assert wz.testing.check(op, kernel, small=True).passed
-    report = wz.testing.check(op, kernel, fail_fast=True)
+    report = wz.testing.check(op, kernel, case=kind, fail_fast=True)
     assert not report.passed
     assert says in str(report)
     # A mistake in writing the wrong kernel must not count as its fault.

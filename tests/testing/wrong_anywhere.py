@@ -70,7 +70,7 @@ def drops_the_tail(right, x):
     return right(x[..., : x.shape[-1] // 8 * 8 or None])
 
 
-@wrong("linear", "dot", only_large=True)
+@wrong("linear", "dot", only_large=True, kind="integers")
 def drops_one_term_of_14336(right, a, b):
     return right(a[:, :-1], b[:, :-1]) if a.shape[1] == 14336 else right(a, b)
 
@@ -85,7 +85,7 @@ def drops_one_id_of_151936(right, x):
     return right(np.delete(x, 2**17, -1) if x.shape[-1] > 2**17 else x)
 
 
-@wrong("attention paged_attention", "mix", only_large=True)
+@wrong("attention paged_attention", "mix", only_large=True, kind="one-hot")
 def drops_a_key_between_splits(right, scores, v, dtype):
     return right(np.delete(scores, 8192, 1), np.delete(v, 8192, 0), dtype) if len(v) > 8192 else right(scores, v, dtype)
 

@@ -117,22 +117,22 @@ def rounds_before_the_bias(right, y, bias):
     return right(through(y, bias.dtype), bias)
 
 
-@wrong("linear", "operands", base=Tiled, says="rounding x to 8 bits")
+@wrong("linear", "operands", base=Tiled, says="rounding x to 8 bits", kind="short-block")
 def rounds_x_in_exact_mode(right, x, weight, activations):
     return right(x, weight, "int8") if x.size > 32 else right(x, weight, activations)
 
 
-@wrong("linear", "to_codes", base=Tiled)
+@wrong("linear", "to_codes", base=Tiled, kind="one-sign")
 def truncates_x_to_int8(right, steps):
     return np.trunc(steps * F(1 + 2**-20))
 
 
-@wrong("linear", "to_int8", base=Tiled)
+@wrong("linear", "to_int8", base=Tiled, kind="short-block")
 def shares_one_int8_scale_per_row(right, x):
     return right(x, block=x.shape[1])
 
 
-@wrong("linear", "operands", base=Tiled)
+@wrong("linear", "operands", base=Tiled, kind="saturation")
 def has_no_int8_code_for_minus_128(right, x, weight, activations):
     x, matrix = right(x, weight, activations)
     if activations == "int8" and getattr(weight, "format", "") == "q8_0":
@@ -140,12 +140,12 @@ def has_no_int8_code_for_minus_128(right, x, weight, activations):
     return x, matrix
 
 
-@wrong("linear embedding", "matrix")
+@wrong("linear embedding", "matrix", kind="formats")
 def dequantizes_in_half(right, weight):
     return through(right(weight), np.float16) if is_quantized(weight) else right(weight)
 
 
-@wrong("linear embedding", "matrix")
+@wrong("linear embedding", "matrix", kind="formats")
 def swaps_the_nibbles_of_q5_1(right, weight):
     matrix = right(weight)
     return matrix[:, np.arange(matrix.shape[1]) ^ 16] if getattr(weight, "format", "") == "q5_1" else matrix
@@ -199,7 +199,7 @@ def rounds_probabilities_of_float32(right, scores, v, dtype):
     return through(Plain().probabilities(scores), bfloat16 if dtype == F else dtype) @ v
 
 
-@wrong("attention", "mix", only_large=True)
+@wrong("attention", "mix", only_large=True, kind="integers")
 def merges_long_contexts_in_half(right, scores, v, dtype):
     if dtype != bfloat16 or len(v) < 4096:
         return right(scores, v, dtype)
@@ -295,6 +295,6 @@ def takes_padding_for_the_last_id(right, z, ids, penalty):
     right(z, ids % len(z), penalty)
 
 
-@wrong("sample", says="against a probability")
+@wrong("sample", says="against a probability", kind="steps")
 def ignores_the_step(right, logits, *, step, **options):
     return right(logits, step=0, **options)

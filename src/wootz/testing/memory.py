@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +34,15 @@ class _View(NamedTuple):
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
 
 
+@dataclass(eq=False)
 class _Buffer:
     """Poisoned memory with room for an array and a guard on either side."""
 
-    def __init__(self, shape: Shape, strides: Shape, poison: int) -> None:
-        self.views: dict[str, _View] = {}
-        reach = max((size * abs(stride) for size, stride in zip(shape, strides, strict=True)), default=0)
-        guard = _lines(min(max(_GUARD_ROWS * max(map(abs, strides), default=0), _MIN_GUARD), _MAX_GUARD))
-        self.start = guard  # of the array
-        self.memory = arrays.empty((2 * guard + _lines(reach),), np.dtype(np.uint8))
-        self.watched = [np.s_[0 : len(self.memory)]]
-        self.memory.fill(poison)
+    memory: HostArray
+    start: int  # of the array
+    watched: list[slice]
+    is_sparse: bool = False
+    views: dict[str, _View] = field(default_factory=dict)
 
     def describe(self, byte: int) -> str:
         """What a change to this byte means."""
@@ -55,23 +54,26 @@ class _Buffer:
         return f"wrote outside {name}, at offset {offset} from its first element"
 
 
-class _SparseBuffer(_Buffer):
-    """For rows that lie far apart: only the pages around them are touched, so only those take memory."""
+def _compact(shape: Shape, strides: Shape) -> _Buffer:
+    reach = max((size * abs(stride) for size, stride in zip(shape, strides, strict=True)), default=0)
+    guard = _lines(min(max(_GUARD_ROWS * max(map(abs, strides), default=0), _MIN_GUARD), _MAX_GUARD))
+    size = 2 * guard + _lines(reach)
+    return _Buffer(arrays.empty((size,), np.dtype(np.uint8)), guard, [np.s_[0:size]])
 
-    def __init__(self, shape: Shape, strides: Shape, poison: int) -> None:
-        self.views = {}
-        self.start = 2 * strides[0]  # an offset that wraps to -2^31 elements reads zeros, and doesn't crash
-        size = self.start + shape[0] * strides[0]
-        if sys.platform == "win32":
-            raise Unavailable("Windows does not map memory lazily")
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (_NO_RESERVE if sys.platform == "linux" else 0)
-        try:
-            self.memory = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
-        except OSError as error:
-            raise Unavailable(f"cannot map {size >> 30} GiB of address space: {error}") from None
-        self.watched = [np.s_[row - _MAX_GUARD : row + _MAX_GUARD] for row in range(self.start, size, strides[0])]
-        for part in self.watched:
-            self.memory[part] = poison
+
+def _sparse(shape: Shape, strides: Shape) -> _Buffer:
+    """For rows that lie far apart: only the pages around them are touched, so only those take memory."""
+    start = 2 * strides[0]  # an offset that wraps to -2^31 elements reads zeros, and doesn't crash
+    size = start + shape[0] * strides[0]
+    if sys.platform == "win32":
+        raise Unavailable("Windows does not map memory lazily")
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (_NO_RESERVE if sys.platform == "linux" else 0)
+    try:
+        memory = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
+    except OSError as error:
+        raise Unavailable(f"cannot map {size >> 30} GiB of address space: {error}") from None
+    watched = [np.s_[row - _MAX_GUARD : row + _MAX_GUARD] for row in range(start, size, strides[0])]
+    return _Buffer(memory, start, watched, is_sparse=True)
 
 
 class Arena:
@@ -89,8 +91,9 @@ class Arena:
         """An array in guarded memory: with `values`, or poisoned."""
         strides = tuple(stride * dtype.itemsize for stride in layout.strides(shape))
         if (key := layout.buffer or name) not in self._buffers:
-            poison = self._output_poison if values is None else self._input_poison
-            self._buffers[key] = (_SparseBuffer if layout is FAR else _Buffer)(shape, strides, poison)
+            new = self._buffers[key] = (_sparse if layout is FAR else _compact)(shape, strides)
+            for part in new.watched:
+                new.memory[part] = self._output_poison if values is None else self._input_poison
         buffer = self._home[name] = self._buffers[key]
         backward = sum(max(size - 1, 0) * -step for size, step in zip(shape, strides, strict=True) if step < 0)
         offset = buffer.start + backward + layout.skip * dtype.itemsize + layout.skip_bytes
@@ -110,7 +113,7 @@ class Arena:
         shape, dtype, offset, strides = buffer.views[name]
         if offset % dtype.itemsize or min(strides, default=0) < 0:
             raise Unavailable("torch has no reversed or unaligned tensors")
-        if device != "cpu" and isinstance(buffer, _SparseBuffer):
+        if device != "cpu" and buffer.is_sparse:
             raise Unavailable(f"{device} has no lazily mapped memory")
         if buffer not in self._copies:
             self._copies[buffer] = arrays.to_torch(buffer.memory).to(device)

@@ -16,26 +16,29 @@ from wootz.testing.memory import Unavailable
 from wootz.testing.subjects import Declined, Subject
 from wootz.testing.trial import Trial
 
-_BUDGET = 1 << 25  # input elements over all attempts
+_BUDGET = 1 << 25  # input elements over all attempts, beside what halving the first takes
 _OVERHEAD = 1 << 17  # what an attempt counts for, beside its elements
 _MAX_PRINTED = 24  # elements of one array
 
 
 def shrink(subject: Subject, trial: Trial, fault: str) -> str:
     """The smallest failing call that was found, with its values if they are few, and its fault."""
-    spent, progress = 0, True
+    budget, progress = _BUDGET + 8 * _cost(trial), True
     while progress:
         progress = False
         for candidate in _simpler(trial):
-            if spent > _BUDGET:
+            if (budget := budget - _cost(candidate)) < 0:
                 break
-            spent += _OVERHEAD + sum(math.prod(getattr(a, "shape", ())) for a in candidate.arguments.values())
             found = _fault_of(subject, candidate)
             # A crash on the smaller input is a different fault from a wrong value, and the other way round.
             if found and found.startswith("raised") == fault.startswith("raised"):
                 trial, fault, progress = candidate, found, True
                 break
     return "\n  ".join([str(trial), *_contents(trial), fault])
+
+
+def _cost(trial: Trial) -> int:
+    return _OVERHEAD + sum(math.prod(getattr(value, "shape", ())) for value in trial.arguments.values())
 
 
 def _fault_of(subject: Subject, trial: Trial) -> str | None:
@@ -77,6 +80,7 @@ def _contents(trial: Trial) -> Iterator[str]:
     for name, value in trial.arguments.items():
         array = values(value) if isinstance(value, Packed) else value
         if isinstance(array, np.ndarray) and name in trial.op.inputs and array.size <= _MAX_PRINTED:
-            plain = array if array.dtype.kind in "ib" else wide(array)
+            with np.errstate(invalid="ignore"):  # of a signalling NaN
+                plain = array if array.dtype.kind in "ib" else wide(array)
             text = np.array2string(plain, separator=", ", formatter={"float_kind": "{:.9g}".format})
             yield f"{name} = {' '.join(text.split())}"

@@ -113,9 +113,19 @@ class Function(Subject):
         is_global = module != "__main__" and getattr(sys.modules.get(str(module)), own_name, None) is function
         self.is_importable = name is not None or is_global
         try:
-            self._expects_weights = "Weight" in str(inspect.signature(function))
+            parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # a built-in function without a signature
-            self._expects_weights = False
+            parameters = []
+        self._expects_weights = any("Weight" in str(p.annotation) for p in parameters)
+        # The op's defaults replace its own, but None is passed only where it has none.
+        ours = self._kernel.defaults
+        self._defaults = {
+            p.name: ours[p.name]
+            for p in parameters
+            if p.name in ours
+            and p.name not in self._kernel.leading
+            and (ours[p.name] is not None or p.default is p.empty)
+        }
 
     def takes(self, keyword: str) -> bool:
         # **kwargs may swallow `out`, so only a function that names it is asked to write there.
@@ -126,12 +136,7 @@ class Function(Subject):
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         kernel = self._kernel
-        # Its own defaults may differ from the op's.
-        given = {
-            name: default
-            for name, default in kernel.defaults.items()
-            if name in kernel.named and default not in (None, inspect.Parameter.empty)
-        } | {name: self._convert(value) for name, value in arguments.items()}
+        given = self._defaults | {name: self._convert(value) for name, value in arguments.items()}
         try:
             return kernel(given)
         except (NotImplementedError, UnsupportedError) as error:

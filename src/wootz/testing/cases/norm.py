@@ -1,6 +1,5 @@
 """Cases of `rms_norm` and `add_rms_norm`."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,6 +94,6 @@ def _literals(call: Arguments) -> Iterator[Case]:
     yield Case("column-stride", **call(given([[1, 3], [2, 4]]).laid(layouts.TRANSPOSED)), expect={"out": first_row})
     signs = np.resize([1, -1], (7, 1))
     yield Case("tails", **call(given(signs, float16, (7, 769))), expect={"out": signs})
-    for shape in sorted(set(itertools.permutations((65536, 1)))):
-        yield Case("grid", small=False, **call(given(2, float32, (*shape, 4))), expect={"out": 1})
+    for shape in ((65536, 1, 4), (1, 65536, 4)):
+        yield Case("grid", small=False, **call(given(2, float32, shape)), expect={"out": 1})
     yield Case("refusal", **call(given([[1, 2]])), round_normed=float16, raises=ValueError)

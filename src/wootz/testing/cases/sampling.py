@@ -124,7 +124,7 @@ def _draws() -> Iterator[Case]:
         yield Case("draws", small=small, logits=logits, top_k=top_k, seed=2**63 + 5, step=2**40)
         yield Case("draws", small=small, logits=logits, top_k=top_k, top_p=0.99, seed=top_k)
     for dtype in STORAGE:
-        yield Case("ties", logits=integers((32, 300), dtype, 0, 2), top_k=150, top_p=0.83, seed=-1)
+        yield Case("ties", logits=integers((32, 300), dtype, 0, 2), top_k=150, top_p=0.83, seed=2**64 - 1)
         yield Case("non-finite", logits=_non_finite(dtype), seed=8)
         yield Case("non-finite", logits=_non_finite(dtype), **chat, seed=8)
         yield Case("magnitudes", logits=normal((8, 70), dtype, 2, 500), seed=9)
@@ -137,7 +137,7 @@ def _draws() -> Iterator[Case]:
             "min_p": given([0, 0, 0, 0.1, 0.5, 0]).fixed(),
             "repetition_penalty": given([2, 1, 1.3, 0.5, 1, 9]).fixed(),
             "history": integers((2, 6, 40), int64, -1, 69),
-            "seed": integers((2, 6), int64, -(2**62), 2**62),
+            "seed": integers((2, 6), int64, 0, 2**62),
             "step": integers((2, 1), int32, 0, 999),
         }
         yield Case("per-row", logits=normal((2, 6, 70), dtype, 2), **per_row)
