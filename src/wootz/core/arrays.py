@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ HostArray = np.ndarray[Any, DType]
 
 ALIGNMENT = 64  # a cache line: no vector straddles two
 DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer right after the object header
+_WORTH_MAPPING = 128 << 10
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -43,7 +45,10 @@ def empty(shape: tuple[int, ...], dtype: DType) -> HostArray:
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> HostArray:
     """Aligned zeros, which take no memory until they are written."""
-    buffer = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    size = math.prod(shape) * dtype.itemsize
+    if size >= _WORTH_MAPPING:  # `calloc` would clear, and so occupy, memory that it uses again
+        return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    buffer = np.zeros(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -address(buffer) % ALIGNMENT)
 
 
