@@ -127,7 +127,7 @@ def truncates_x_to_int8(right, steps):
     return np.trunc(steps * F(1 + 2**-20))
 
 
-@wrong("linear", "to_int8", base=Tiled, kind="short-block")
+@wrong("linear", "to_int8", base=Tiled, kind="outliers")
 def shares_one_int8_scale_per_row(right, x):
     return right(x, block=x.shape[1])
 

@@ -49,7 +49,7 @@ def from_call(op: Op, arguments: Operands, options: tuple[Any, ...], out_dtype: 
         operands = as_operands(op, arguments)
         call = validate(op, operands, options, out_dtype)
         named = dict(zip(op.operands, operands, strict=True))
-        if op.check_values is not None:
-            op.check_values(op.inputs, **named, **call.options)
+        if check_values := call.value_check():
+            check_values(op.inputs, [named[name] for name in op.operands])
     written = {name: spec for name in op.outputs + op.updates if (spec := call.specs[name])}
     return Problem(op, {name: named[name] for name in op.inputs} | call.options, written)
