@@ -4,7 +4,7 @@ Everyone reads the same arrays, in which each head is contiguous, as it is in a 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
         return onnx_graph.call(nodes, *({"q": theirs, "k": k, "v": v} for k, v in caches))
 
     # Neither of its two ops is always the faster.
-    both = {ONNX: in_onnx, f"{ONNX} GQA": partial(_in_onnx_gqa, q, caches)}
+    both: dict[str, Callable[[], Call]] = {ONNX: in_onnx, f"{ONNX} GQA": partial(_in_onnx_gqa, q, caches)}
     operands = [(theirs, *cache) for cache in caches]
     return Setup(
         bound(partial(wz.attention, causal=True), [list(map(_by_token, (q, *cache))) for cache in caches]),
