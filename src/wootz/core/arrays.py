@@ -1,6 +1,7 @@
 """Exchange with the caller's array library: inside wootz, host data is a NumPy view."""
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -16,9 +17,9 @@ from wootz.core.errors import UnsupportedError
 Array = Any  # an array of any library
 HostArray = np.ndarray[Any, DType]
 
-ALIGNMENT = 64  # a cache line: no vector straddles two
+ALIGNMENT = 64  # a cache line: no vector straddles two, and JAX shares only such memory
 DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer right after the object header
-_WORTH_MAPPING = 128 << 10
+_WORTH_ALIGNING, _WORTH_MAPPING = 64 << 10, 128 << 10
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -27,9 +28,11 @@ def address(array: HostArray) -> int:
     return _word_at(id(array) + DATA_FIELD).value
 
 
-def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:
-    """A function that makes new aligned arrays of this shape, not initialized."""
+def allocator(shape: tuple[int, ...], dtype: DType, aligned: bool = True) -> Callable[[], HostArray]:
+    """A function that makes new arrays of this shape, not initialized. Large ones are always aligned."""
     size = math.prod(shape) * dtype.itemsize + ALIGNMENT
+    if size < _WORTH_ALIGNING and not aligned:
+        return functools.partial(np.empty, shape, dtype)
     new, view, byte = np.empty, np.ndarray, np.dtype(np.uint8)
 
     def allocate() -> HostArray:

@@ -1,5 +1,8 @@
 """The two sides of dispatch: an Op says what to compute, a Backend how."""
 
+import functools
+import inspect
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +47,8 @@ class Op:
     weights: tuple[str, ...] = ()  # inputs that may be a Weight
     in_place: tuple[str, ...] = ()  # inputs that an output may be
     updates: tuple[str, ...] = ()  # inputs that the op writes
-    # Takes the names of the inputs whose contents are final, then all as `reference` does. Raises on bad values.
+    # Takes the names of the inputs whose contents are final, then the operands and options that it names, in that
+    # order. Raises on bad values.
     check_values: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
@@ -54,7 +58,7 @@ class Op:
     def name(self) -> str:
         return self.function.__name__
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[str, ...]:
         return self.inputs + self.outputs
 
@@ -66,6 +70,15 @@ class Call:
     op: Op
     specs: dict[str, Spec | None]  # by operand, outputs included
     options: dict[str, Any]
+
+    def value_check(self) -> Callable[[Collection[str], Sequence[Any]], None] | None:
+        """The op's `check_values` as a function of the final inputs' names and of all operands."""
+        if (check := self.op.check_values) is None:
+            return None
+        _, *names = inspect.signature(check).parameters
+        pick = operator.itemgetter(*(self.op.operands.index(name) for name in names if name in self.specs))
+        options = [self.options[name] for name in names if name not in self.specs]
+        return lambda final, operands: check(final, *pick(operands), *options)
 
     @property
     def writes_nothing(self) -> bool:

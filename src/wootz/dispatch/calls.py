@@ -18,6 +18,7 @@ from wootz.dispatch.operands import LITERALS, as_operand, spec_of, write_guard
 from wootz.dispatch.state import plans, state
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
+_NOT_ARRAYS = (Packed, *LITERALS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Plan:
     backend: Backend
     run: Runner
     guard: Callable[[Sequence[Any]], None] | None
+    check_values: Callable[[Collection[str], Sequence[Any]], None] | None
     allocators: tuple[tuple[int, Callable[[], HostArray]], ...]  # by slot, for the outputs not given
 
 
@@ -53,38 +55,40 @@ def bind(
 ) -> tuple[Plan, Operands, bool]:
     """Validate a call and allocate its outputs. Only the contents of the inputs in `final` are checked.
 
-    Returns the plan, the operands, and whether any argument was other than a NumPy array.
+    Returns the plan, the operands, and whether any array came from another library than NumPy.
     """
     try:
         chain = state.chain if backend is None else backend if type(backend) is str else as_chain(backend)
         # With their types, as 1, 1.0 and True are equal but not equally valid.
-        key = [op, chain, out_dtype, options, *map(type, options)]
-        operands = list(arguments)
-        foreign = False
-        for slot, operand in enumerate(arguments):
-            if operand is None:
+        key = [op, chain, out_dtype, options, *map(type, options)] if options else [op, chain, out_dtype]
+        operands, foreign, slot = [*arguments], False, 0
+        for operand in arguments:
+            if type(operand) is ndarray:
+                key += operand.shape, operand.strides, operand.dtype
+            elif operand is None:
                 key.append(None)
-                continue
-            if type(operand) is not ndarray:
-                foreign = True
+            else:
+                foreign = foreign or not isinstance(operand, _NOT_ARRAYS)
                 operands[slot] = operand = as_operand(op, op.operands[slot], operand)
-                if isinstance(operand, Packed):
-                    key.append(operand._layout)
-                    continue
-            key += operand.shape, operand.strides, operand.dtype
+                key += (
+                    (operand._layout,)
+                    if isinstance(operand, Packed)
+                    else (operand.shape, operand.strides, operand.dtype)
+                )
+            slot += 1  # noqa: SIM113 (`enumerate` costs a twentieth of a small call)
         try:
-            plan = plans.get(signature := tuple(key))
-        except TypeError:  # an unhashable option, which validation will name
+            plan = plans[*key, foreign]
+        except (KeyError, TypeError):  # the latter from an unhashable option, which validation will name
             plan = None
         if plan is None:
-            plan = _plan(op, tuple(operands), options, chain, out_dtype)
+            plan = _plan(op, tuple(operands), options, chain, out_dtype, foreign)
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plans[signature] = plan
+            plans[*key, foreign] = plan
         if plan.guard is not None:
             plan.guard(operands)
-        if op.check_values is not None:
-            op.check_values(final, **dict(zip(op.operands, operands, strict=True)), **plan.call.options)
+        if plan.check_values is not None:
+            plan.check_values(final, operands)
     except USER_ERRORS as error:
         raise with_prefix(op.name, error) from None
     for slot, allocate in plan.allocators:
@@ -94,7 +98,7 @@ def bind(
 
 def results(op: Op, arguments: Operands, operands: Operands) -> Any:
     """The outputs for the caller: its own where it gave them, else in the library of its first array."""
-    first = next((a for a in arguments if a is not None and not isinstance(a, (Packed, *LITERALS))), None)
+    first = next((a for a in arguments if a is not None and not isinstance(a, _NOT_ARRAYS)), None)
     outputs = tuple(
         like(first, operands[slot]) if arguments[slot] is None else arguments[slot]
         for slot in range(len(op.inputs), len(operands))
@@ -165,7 +169,7 @@ def _output(name: str, given: Spec | None, result: Result, out_dtype: Any, slot:
     return given
 
 
-def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_dtype: Any) -> Plan:
+def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_dtype: Any, foreign: bool) -> Plan:
     call = validate(op, operands, options, out_dtype)
     guard = write_guard(op, operands)
     choice = choose(call, chain)
@@ -177,4 +181,5 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
     except Exception as error:
         raise failure(op.name, backend, error) from error
     missing = [spec for spec in call.specs.values() if spec and operands[spec.slot] is None]
-    return Plan(call, backend, runner, guard, tuple((s.slot, allocator(s.shape, s.dtype)) for s in missing))
+    allocators = tuple((spec.slot, allocator(spec.shape, spec.dtype, aligned=foreign)) for spec in missing)
+    return Plan(call, backend, runner, guard, call.value_check(), allocators)

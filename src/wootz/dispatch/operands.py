@@ -17,10 +17,10 @@ _KINDS = {int64: ("iu", "integers"), float64: ("iuf", "numbers"), boolean: ("b",
 
 
 def as_operand(op: Op, name: str, value: Any) -> HostArray | Packed:
-    if isinstance(value, Packed) and name in op.weights:
-        return value
-    if isinstance(value, LITERALS) and name in op.literals:
+    if name in op.literals and isinstance(value, LITERALS):
         return _from_literal(name, value, op.literals[name])
+    if name in op.weights and isinstance(value, Packed):
+        return value
     return as_numpy(name, value)
 
 
@@ -66,13 +66,13 @@ def _same_layout(a: HostArray, b: HostArray) -> bool:
 
 
 def _from_literal(name: str, value: Any, dtype: DType) -> HostArray:
-    kinds, description = _KINDS[dtype]
     try:
         array = np.array(value)
     except ValueError:
         raise ValueError(f"{name} needs rows of one length, got a ragged list") from None
     if array.dtype == dtype:
         return array
+    kinds, description = _KINDS[dtype]
     if array.size and array.dtype.kind not in kinds and not (dtype == float64 and array.dtype.name == "bfloat16"):
         if array.dtype.kind == "O" and all(type(item) is int for item in array.flat):
             raise ValueError(f"{name} needs integers of at most 64 bits, got {value!r:.60}")

@@ -146,7 +146,7 @@ def _check_write(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec) ->
     return Checked((), {})
 
 
-def _check_lengths(final: Collection[str], k: HostArray, kv_lens: HostArray | None, **_: Any) -> None:
+def _check_lengths(final: Collection[str], k: HostArray, kv_lens: HostArray | None) -> None:
     if kv_lens is not None and "kv_lens" in final:
         require.within("kv_lens", kv_lens, 0, k.shape[1], "the Tk of k")
 
@@ -159,7 +159,6 @@ def _check_pages(
     kv_lens: HostArray,
     q_lens: HostArray | None,
     window: int | None,
-    **_: Any,
 ) -> None:
     pages, page_size = k_cache.shape[:2]
     if "kv_lens" in final:
@@ -177,7 +176,7 @@ def _check_pages(
                 require.within("page_table", seen, 0, pages - 1, "the pages of k_cache")
 
 
-def _check_slots(final: Collection[str], k_cache: HostArray, slots: HostArray, **_: Any) -> None:
+def _check_slots(final: Collection[str], k_cache: HostArray, slots: HostArray) -> None:
     if "slots" in final:
         require.within("slots", slots, -1, k_cache.shape[0] * k_cache.shape[1] - 1, "the slots of k_cache")
 

@@ -56,7 +56,7 @@ def _check_embedding(table: Spec, ids: Spec) -> Checked:
     return Checked((Result(ids.shape + table.shape[1:], table.dtype),), {})
 
 
-def _check_ids(final: Collection[str], table: HostArray | Weight, ids: HostArray, **_: Any) -> None:
+def _check_ids(final: Collection[str], table: HostArray | Weight, ids: HostArray) -> None:
     if "ids" in final:
         require.within("ids", ids, 0, table.shape[0] - 1, "the rows of table")
 

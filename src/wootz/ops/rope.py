@@ -45,7 +45,7 @@ def _check(x: Spec, cos: Spec, sin: Spec, positions: Spec, interleaved: Any) -> 
     return Checked((Result(x.shape, x.dtype),), {"interleaved": require.flag("interleaved", interleaved)})
 
 
-def _check_positions(final: Collection[str], cos: HostArray, positions: HostArray, **_: Any) -> None:
+def _check_positions(final: Collection[str], cos: HostArray, positions: HostArray) -> None:
     if "positions" in final:
         require.within("positions", positions, 0, len(cos) - 1, "the rows of cos")
 

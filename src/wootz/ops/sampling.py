@@ -103,10 +103,20 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 
 
-def _check_settings(final: Collection[str], logits: HostArray, history: HostArray | None, **given: Any) -> None:
-    for name, (requirement, holds) in _RANGES.items():
-        if given[name] is not None and name in final:
-            for value in given[name].ravel().tolist():
+def _check_settings(
+    final: Collection[str],
+    logits: HostArray,
+    history: HostArray | None,
+    temperature: HostArray | None,
+    top_k: HostArray | None,
+    top_p: HostArray | None,
+    min_p: HostArray | None,
+    repetition_penalty: HostArray | None,
+) -> None:
+    settings = temperature, top_k, top_p, min_p, repetition_penalty
+    for values, (name, (requirement, holds)) in zip(settings, _RANGES.items(), strict=True):
+        if values is not None and name in final:
+            for value in values.ravel().tolist():
                 if not holds(value):
                     raise ValueError(f"{name} needs to be {requirement}, got {value}")
     if history is not None and "history" in final:

@@ -30,7 +30,8 @@ _BUSY, _PENDING, _ACQUIRE, _RELEASE, _YIELD = 0, 8, 1, 2, 3
 _SHARE, _LAUNCH, _FRAME, _TEMPS, _SCRATCH, _COUNT, _THREADS, _ASLEEP, _LOCK, _INDEX = range(10)
 _SPINS, _YIELDS = 1000, 3000  # about 20 µs, then about a millisecond
 _NEIGHBOURS = 8  # the shares that a worker tries to steal from; the caller tries all
-FRAME_BYTES = 256  # a workspace starts with room for the addresses of an eager call's operands
+# A caller's workspace is this header, with room for an eager call's frame, then temps and each thread's scratch.
+POOL_ADDRESS, TEAM, _OPERANDS, HEADER_BYTES = 0, 1, 2, 256
 _TUPLE_ITEMS, _DATA = tuple.__basicsize__ // 8, arrays.DATA_FIELD // 8
 
 
@@ -99,7 +100,9 @@ def _wait(pool: Words, waited: int) -> None:
 
 
 @routine
-def _run(pool: Words, threads: int, program: Words, frame: int, temps: int) -> None:
+def _run(workspace: Words, program: Words, frame: int) -> None:
+    """`frame` lists the addresses of the operands."""
+    pool, threads, temps = words(workspace[POOL_ADDRESS]), workspace[TEAM], workspace.address + HEADER_BYTES
     scratch = temps + program[TEMP_BYTES]
     launch = program + LAUNCHES
     while launch[SIZE]:
@@ -139,46 +142,54 @@ def _finish(pool: Words, team: int) -> None:
 
 
 @routine
-def _run_call(pool: int, threads: int, program: int, operands: int, workspace: int) -> None:
-    """`operands` is a tuple of NumPy arrays. Reading their addresses here is far faster than in Python."""
-    frame, used, slot = words(workspace), words(program)[USED], 0
-    while used >> slot:
-        if used >> slot & 1:
-            frame[slot] = words(words(operands)[_TUPLE_ITEMS + slot])[_DATA]
-        slot += 1
-    _run(words(pool), threads, words(program), workspace, workspace + FRAME_BYTES)
+def _data(arrays: int, index: int) -> Words:
+    """The memory of an item of a tuple of NumPy arrays. Looking it up here is far faster than in Python."""
+    return words(words(words(arrays)[_TUPLE_ITEMS + index])[_DATA])
 
 
 @routine
-def _run_steps(pool: int, threads: int, steps: int, count: int, workspace: int) -> None:
-    """`steps` holds the addresses of a program and of its frame, `count` times."""
-    for step in range(count):
-        program, frame = words(steps)[2 * step], words(steps)[2 * step + 1]
-        _run(words(pool), threads, words(program), frame, workspace + FRAME_BYTES)
+def _run_call(arrays: int) -> None:
+    """Takes a workspace, a program and its operands."""
+    workspace, program, slot = _data(arrays, 0), _data(arrays, 1), 0
+    while program[USED] >> slot:
+        if program[USED] >> slot & 1:
+            workspace[_OPERANDS + slot] = _data(arrays, 2 + slot).address
+        slot += 1
+    _run(workspace, program, (workspace + _OPERANDS).address)
 
 
-def _compiled(function: Callable[..., None], *parameters: Any) -> Any:
-    address = native.address_of("pool", function.__name__, function, len(parameters))
-    return ctypes.CFUNCTYPE(None, *parameters)(address)  # which releases the GIL during a call
+@routine
+def _run_steps(arrays: int) -> None:
+    """Takes a workspace, and the addresses of programs and of their frames in turn, ended by 0."""
+    steps = _data(arrays, 1)
+    while steps[0]:
+        _run(_data(arrays, 0), words(steps[0]), steps[1])
+        steps += 2
+
+
+def _compiled(function: Callable[..., None]) -> Any:
+    address = native.address_of("pool", function.__name__, function, 1)
+    return ctypes.CFUNCTYPE(None, ctypes.py_object)(address)  # which releases the GIL during a call
 
 
 _WORD = ctypes.c_void_p
-run_call = functools.cache(lambda: _compiled(_run_call, _WORD, _WORD, _WORD, ctypes.py_object, _WORD))
-run_steps = functools.cache(lambda: _compiled(_run_steps, *[_WORD] * 5))
+run_call = functools.cache(lambda: _compiled(_run_call))
+run_steps = functools.cache(lambda: _compiled(_run_steps))
 
 
 class Pool:
     """Workers start when first wanted and stay; one that is no longer wanted sleeps."""
 
     def __init__(self) -> None:
+        self._slots = arrays.zeros((1 + MAX_THREADS, _SLOT), int64)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._slots))  # the workers outlive the interpreter
+        self.address, self.threads = arrays.address(self._slots), 1
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._slots = arrays.zeros((1 + MAX_THREADS, _SLOT), int64)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._slots))  # the workers outlive the interpreter
-        self.address, self.threads = arrays.address(self._slots), 1
-        self._growing = threading.Lock()
+        self._slots[: 1 + self.threads] = 0
+        self.threads, self._growing = 1, threading.Lock()
         # Python's own locks are portable, and these two calls need no interpreter.
         api, libc = ctypes.pythonapi, ctypes.CDLL(None)
         functions = api.PyThread_acquire_lock, api.PyThread_release_lock, libc.sched_yield
@@ -187,13 +198,12 @@ class Pool:
     def grow(self, threads: int) -> None:
         new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
         start = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(("PyThread_start_new_thread", ctypes.pythonapi))
-        work = _compiled(_work, _WORD)
         with self._growing:
             for index in range(self.threads, threads):
                 slot = self._slots[1 + index]
                 slot[_LOCK], slot[_INDEX] = new_lock(), index
                 ctypes.pythonapi.PyThread_acquire_lock(_WORD(int(slot[_LOCK])), 1)
-                start(work, arrays.address(slot))  # if the system refuses, the others take this one's share
+                start(_compiled(_work), arrays.address(slot))  # if the system refuses, the others take this one's share
                 self.threads = index + 1
 
 

@@ -121,7 +121,7 @@ class Program:
         temp, scratch = (round_up(size, _PAGE) for size in self._bytes.values())
         code = np.array([used, temp, scratch, *self._launches, 0], int64)
         weight = next((spec.slot for spec in specs if spec and spec.layout), None)
-        return Runner(code, arrays.address(code), temp, scratch, weight, pool.run_call())
+        return Runner(code, temp, scratch, weight, pool.run_call())
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -147,33 +147,36 @@ def _entry(kernel: Any, tree: Tree) -> int:
     return native.address_of(kernel.__name__.strip("_"), f"{kernel} {tree}", body, 6)
 
 
-class _Workspace(threading.local):
-    """The calling thread's temps, and scratch space for its whole team. It only grows."""
+class _Workspace:
+    """A calling thread's temps, and scratch space for its whole team."""
 
-    size = address = 0
-
-    def grow(self, size: int) -> None:
-        self.memory = np.empty(size + _PAGE, np.uint8)
-        self.address = round_up(arrays.address(self.memory) + pool.FRAME_BYTES, _PAGE) - pool.FRAME_BYTES
-        self.size = size - pool.FRAME_BYTES
-
-
-_workspace = _Workspace()
+    def __init__(self, team: int, size: int) -> None:
+        self.team, self.size = team, size
+        memory = np.empty(size + _PAGE + pool.HEADER_BYTES, np.uint8)
+        start = -(arrays.address(memory) + pool.HEADER_BYTES) % _PAGE
+        self.words = memory[start : start + pool.HEADER_BYTES].view(int64)
+        self.words[[pool.POOL_ADDRESS, pool.TEAM]] = POOL.address, team
 
 
-def _start(entry: Callable[..., None], first: int, second: Any, temp: int, scratch: int) -> None:
-    team = threads.count()
-    if team > POOL.threads:
+class _Caller(threading.local):
+    workspace = _Workspace(0, 0)
+
+
+_caller = _Caller()
+
+
+def _workspace(temp: int, scratch: int) -> arrays.HostArray:
+    """This thread's, with at least so much room, and with the pool's workers started."""
+    space, team = _caller.workspace, threads.count()
+    if team != space.team or team > POOL.threads or temp + team * scratch > space.size:
         POOL.grow(team)
-    if temp + team * scratch >= _workspace.size:
-        _workspace.grow(temp + team * scratch + _PAGE)
-    entry(POOL.address, team, first, second, _workspace.address)
+        space = _caller.workspace = _Workspace(team, max(space.size, temp + team * scratch))
+    return space.words
 
 
 @dataclass(frozen=True, slots=True)
 class Runner:
     code: arrays.HostArray
-    address: int
     temp: int
     scratch: int
     weight: int | None  # the operand that is a Weight
@@ -182,7 +185,7 @@ class Runner:
     def __call__(self, operands: Operands) -> None:
         if (weight := self.weight) is not None:
             operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
-        _start(self.entry, self.address, operands, self.temp, self.scratch)
+        self.entry((_workspace(self.temp, self.scratch), self.code, *operands))
 
 
 class Recording:
@@ -192,10 +195,10 @@ class Recording:
         held = [[item._data if isinstance(item, Packed) else item for item in operands] for _, operands in steps]
         frames = np.array([0 if a is None else arrays.address(a) for frame in held for a in frame], int64)
         starts = arrays.address(frames) + frames.itemsize * np.cumsum([0, *map(len, held[:-1])])
-        self._steps = np.column_stack([[runner.address for runner, _ in steps], starts])
+        self._steps = np.append(np.column_stack([[arrays.address(run.code) for run, _ in steps], starts]), 0)
         self._alive = steps, held, frames
         self._temp, self._scratch = max(run.temp for run, _ in steps), max(run.scratch for run, _ in steps)
         self._entry = pool.run_steps()
 
     def __call__(self) -> None:
-        _start(self._entry, arrays.address(self._steps), len(self._steps), self._temp, self._scratch)
+        self._entry((_workspace(self._temp, self._scratch), self._steps))
