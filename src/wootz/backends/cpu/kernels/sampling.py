@@ -8,7 +8,7 @@ import math
 from wootz.backends.cpu.isa import LANES
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, per_row, round_up, rows
+from wootz.backends.cpu.program import Program, per_row, rows
 from wootz.backends.cpu.simd.arrays import Row, Rows, as_row
 from wootz.backends.cpu.simd.basics import (
     STEP,
@@ -26,9 +26,11 @@ from wootz.backends.cpu.simd.functions import exp_of_negative
 from wootz.backends.cpu.simd.lanes import any_of, compressed, count_of, first_of, largest, total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core import philox
+from wootz.core.dtypes import int64
 from wootz.core.spec import Spec
 
 _RUN = 16 * STEP  # values summed in float32 before their sum joins the others in float64
+_GROUP = 64  # logits per maximum when making a shortlist
 _uniform = routine(philox.uniform)
 
 
@@ -137,6 +139,35 @@ def _keep(row: _Candidates, size: int, wanted: float, spare: _Candidates) -> Non
 
 
 @routine
+def _count_each(row: _Candidates, size: int) -> None:
+    for i in range(0, size, STEP):
+        row.w.store(i, leading(full(WIDE, 1.0), size - i, 0.0))
+
+
+@routine
+def _shortlist(z: Pointer, size: int, k: int, ids: Pointer, spare: _Candidates) -> int:
+    """Move little more than the k best logits to the front, in order, and return their number.
+
+    None of the k best is below the k-th best of the maxima of any groups.
+    """
+    groups = 0
+    for start in range(0, size, _GROUP * STEP):
+        peaks = full(WIDE, -math.inf)
+        for i in range(start, min(start + _GROUP * STEP, size), STEP):
+            peaks = maximum(z.load(i, WIDE), peaks)
+        spare.z.store(groups, peaks)
+        groups += STEP
+    _count_each(spare, groups)
+    floor, kept = _lowest(spare, groups, float(k), spare)[0], 0
+    for i in range(0, size, STEP):
+        if any_of(z.load(i, WIDE) >= floor):
+            for j in range(i, min(i + STEP, size)):
+                z[kept], ids[kept], kept = z[j], j, kept + (z[j] >= floor)
+    z.store(kept, full(WIDE, -math.inf))
+    return kept
+
+
+@routine
 def _weigh(row: _Candidates, size: int, peak: float, temperature: float) -> float:
     """Turn the weights above 0 into probabilities relative to the best's, and return their sum."""
     # Halved, the difference of two logits cannot overflow.
@@ -186,28 +217,32 @@ def _sample(
     out: Rows,
     row: _Candidates,
     spare: _Candidates,
+    ids: Pointer,
 ) -> None:
-    size = logits.width
     for r in range(first, last):
-        source = logits[r]
+        source, size = logits[r], logits.width
         for i in range(0, size, STEP):
             row.z.store(i, _ranked(source, i))
-            row.w.store(i, leading(full(WIDE, 1.0), size - i, 0.0))
         penalty = settings.repetition_penalty[r].number(0, 1.0)
         if penalty > 0:
             _penalize(source, history[r], penalty, row.z)
-        token = _best(as_row(row.z, size))
-        temperature, peak = settings.temperature[r].number(0, 1.0), row.z[token]
+        temperature = settings.temperature[r].number(0, 1.0)
+        top_k, top_p = settings.top_k[r].integer(0), settings.top_p[r].number(0, 1.0)
+        is_shortlisted = temperature > 0 and 0 < top_k <= size // _GROUP
+        if is_shortlisted:
+            size = _shortlist(row.z, size, top_k, ids, spare)
+        chosen = _best(as_row(row.z, size))
+        peak = row.z[chosen]
         if temperature > 0 and peak > -math.inf:
-            top_k, top_p = settings.top_k[r].integer(0), settings.top_p[r].number(0, 1.0)
+            _count_each(row, size)
             if 0 < top_k < size:
                 _keep(row, size, float(top_k), spare)
             mass = _weigh(row, size, peak, temperature)
             if top_p < 1:
                 _keep(row, size, top_p * mass, spare)
             u = _uniform(settings.seed[r].integer(0), settings.step[r].integer(0), r if mixes_row else 0)
-            token = _draw(row.w, size, min(settings.min_p[r].number(0), 1.0), u, spare.w)
-        out[r].set_integer(0, token)
+            chosen = _draw(row.w, size, min(settings.min_p[r].number(0), 1.0), u, spare.w)
+        out[r].set_integer(0, ids[chosen] if is_shortlisted else chosen)
 
 
 def argmax(program: Program, logits: Spec, out: Spec) -> None:
@@ -218,6 +253,7 @@ def sample(program: Program, logits: Spec, history: Spec | None, out: Spec, **gi
     size, seed = logits.shape[-1], given["seed"]
     settings = _Settings(**{name: per_row(spec, out.shape) for name, spec in given.items()})
     seen = rows(history and history.broadcast_to(out.shape + history.shape[-1:]))
-    z, w, spare_z, spare_w = (program.scratch(round_up(size, STEP) + LANES) for _ in range(4))
+    z, w, spare_z, spare_w = (program.scratch(size + 2 * STEP) for _ in range(4))
+    ids = program.scratch(size, int64)
     arrays = rows(logits), settings, seen, bool(seed and seed.ndim == 0), rows(out.expand_last())
-    program.launch(_sample, out.size, 16 * size, *arrays, _Candidates(z, w), _Candidates(spare_z, spare_w))
+    program.launch(_sample, out.size, 16 * size, *arrays, _Candidates(z, w), _Candidates(spare_z, spare_w), ids)
