@@ -42,7 +42,8 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 class Tile(Leaf):
     """Rows of equal width, which broadcast as in NumPy. A scalar is a tile of one by one.
 
-    Each row is one LLVM vector, which may span several registers. Integers are signed, but `>>` shifts in
+    Each row is one LLVM vector, which may span several registers but must be a power of two wide: LLVM
+    takes any other apart into scalars. Integers are signed, but `>>` shifts in
     zeros, and `//` and `%` are for indices, which are never negative.
     """
 

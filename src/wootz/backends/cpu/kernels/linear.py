@@ -203,7 +203,7 @@ def _dots(first: int, last: int, x: _Encoded, weight: Plain, output: _Output) ->
                 values, tile = x.tile(r, 0), zeros(_DOT_TILE)
                 for k in range(0, x.blocks * BLOCK, ROWS):
                     tile = fma(_some_rows(weight, panel * ROWS + n, k), values.load(k, PAIR), tile)
-                sums.store(r * ROWS + n, total(tile), 1)
+                sums.store(r * ROWS + n, total(tile))
         for r in range(x.rows):
             output.write(r, panel, sums.load(r * ROWS, PAIR))
 

@@ -101,7 +101,7 @@ class CodedBlock(Record):
         extras = [tile for tile in (scales.zeros, scales.mins) if tile is not None]
         for index, codes in enumerate(self.quads()):
             to.cast(int32).store(index * ROWS, codes)
-        to.store(QUADS * ROWS, stack([*scales.steps, *extras]), ROWS)
+        to.store(QUADS * ROWS, stack([*scales.steps, *extras]))
 
 
 class UnpackedBlock(Record):

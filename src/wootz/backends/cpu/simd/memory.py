@@ -25,14 +25,17 @@ class Pointer(Record):
     def cast(self, dtype: DType) -> Self:
         return self.replace(dtype=dtype)
 
-    def load(self, index: Int, shape: Shape, stride: Int = 0) -> Tile:
-        """A tile whose rows lie `stride` elements apart."""
+    def load(self, index: Int, shape: Shape, stride: Int = None) -> Tile:
+        """A tile whose rows lie `stride` elements apart, by default end to end."""
+        stride = shape.width if stride is None else stride
         kind = row_type(stored_as(self.dtype), shape.width)
         rows = (emit().load(self._to(index + r * stride, kind), align=1) for r in range(shape.rows))
         return widened(Tile(*rows), self.dtype)
 
-    def store(self, index: Int, tile: Any, stride: Int = 0) -> None:
-        for r, row in enumerate(narrowed(as_tile(tile), self.dtype).parts):
+    def store(self, index: Int, tile: Any, stride: Int = None) -> None:
+        tile = as_tile(tile)
+        stride = tile.width if stride is None else stride
+        for r, row in enumerate(narrowed(tile, self.dtype).parts):
             emit().store(row, self._to(index + r * stride, row.type), align=1)
 
     def __getitem__(self, index: Int) -> Any:

@@ -26,7 +26,7 @@ from wootz.backends.cpu.simd.basics import (
     single,
     zeros,
 )
-from wootz.backends.cpu.simd.functions import exp_of_negative
+from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import largest, row_totals, total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING
@@ -64,7 +64,7 @@ class _Tiling(Record):
             Pointer(address, self.dtype).prefetch(c + i)
 
     def load(self, source: Pointer, pitch: Int, factors: Pointer) -> tuple[Tile, ...]:
-        column = factors.load(0, Shape(self.heads, 1), 1)
+        column = factors.load(0, Shape(self.heads, 1))
         return tuple(source.load(i * LANES, Shape(self.heads, LANES), pitch) * column for i in range(self.breadth))
 
     def store(self, sums: tuple[Tile, ...], to: Pointer, pitch: Int) -> None:
@@ -178,8 +178,8 @@ def _score(tiling: _Tiling, q: Pointer, channels: int, table: Pointer, count: in
 def _weigh(problem: Problem, head: int, count: int, state: Pointer, space: _Space) -> None:
     weights, peaks = space.weights + head * KEYS, full(VECTOR, state[_PEAK])
     for j in range(0, count, LANES):
-        products = row_totals(space.products.load((head * KEYS + j) * LANES, _SQUARE, LANES))
-        scores = leading(problem.scores(products), count - j, -math.inf)
+        scores = row_totals(space.products.load((head * KEYS + j) * LANES, _SQUARE)) * problem.scale
+        scores = leading(softcap(scores, problem.softcap) if problem.softcap else scores, count - j, -math.inf)
         weights.store(j, scores)
         peaks = maximum(scores, peaks)
     peak, mass = largest(peaks), zeros(VECTOR)

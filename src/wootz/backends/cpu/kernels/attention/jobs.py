@@ -14,10 +14,10 @@ from wootz.backends.cpu.simd.rowwise import fill_row
 from wootz.core.dtypes import int64
 
 FEW = 4  # up to so many queries are decoded one by one
-KEYS = 64  # in a block of the online softmax
+KEYS = 64  # in a block of a decoded query's softmax
 MAX_PARTS = 8  # that one query's keys are split into, for as many threads
-STRIP = 3 * LANES  # rows (a query's heads count one each) in a register tile
-TILE_ROWS = 4 * STRIP  # rows that share a block of keys widened to float32
+STRIP = 2 * LANES  # rows (a query's heads count one each) in a register tile
+TILE_ROWS = 8 * STRIP  # rows that share a block of keys widened to float32
 _FIELDS = 5
 
 
@@ -29,7 +29,7 @@ class List(Record):
         return tuple(self.jobs[index * _FIELDS + field] for field in range(_FIELDS))
 
     def __setitem__(self, index: Int, job: tuple[Int, ...]) -> None:
-        self.jobs.store(index * _FIELDS, stack(job), 1)
+        self.jobs.store(index * _FIELDS, stack(job))
 
 
 def new_list(program: Program, most: int) -> List:

@@ -6,22 +6,26 @@ it. Blocks of keys start at multiples of their size, so a row's bits do not depe
 
 import math
 
-from wootz.backends.cpu.isa import LANES
+from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.jobs import KEYS, STRIP, TILE_ROWS, List
+from wootz.backends.cpu.kernels.attention.jobs import STRIP, TILE_ROWS, List
 from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
 from wootz.backends.cpu.program import Program, round_up, variable
 from wootz.backends.cpu.simd.arrays import as_row
 from wootz.backends.cpu.simd.basics import VECTOR, Int, Shape, fma, full, maximum, where, zeros
-from wootz.backends.cpu.simd.functions import exp_of_negative
+from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import any_of, transposed
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, fill_row, narrow_row, widen_row
 from wootz.core.dtypes import int32
 
-_HEIGHT = 4  # keys, or channels, in a register tile
+_KEYS = 96  # in a block of the online softmax
+_HEIGHT = 8 if TARGET.registers == 32 else 6  # keys, or channels, in a register tile
 _TILE, _COLUMN, _ROW, _SQUARE = Shape(_HEIGHT, STRIP), Shape(_HEIGHT, 1), Shape(1, STRIP), Shape(LANES, LANES)
+
+
+_OVERHANG = Shape(1, 8)
 
 
 class _Strip(Record):
@@ -47,7 +51,7 @@ class _Space(Record):
 
     def strip(self, first_row: Int) -> _Strip:
         q, sums, *others = vars(self.strips).values()
-        offset = first_row * self.channels
+        offset = first_row * self.pitch
         return _Strip(q + offset, sums + offset, *(field + first_row for field in others))
 
 
@@ -93,7 +97,7 @@ def _prefill(first: int, last: int, problem: Problem, tiles: List, space: _Space
             _start(problem, job, r, origin, space)
         key = origin
         while key < end:
-            count = min(KEYS - key % KEYS, end - key)
+            count = min(_KEYS - key % _KEYS, end - key)
             _widen_keys(problem, job, key, count, space)
             for r in range(0, rows, STRIP):
                 _attend(problem, job, r, key, key - origin, count, space)
@@ -113,7 +117,7 @@ def _start(problem: Problem, job: _Job, first: int, origin: int, space: _Space) 
     for r in range(0, STRIP, LANES):
         for c in range(0, space.channels, LANES):
             strip.q.store(c * STRIP + r, transposed(space.k.load(r * space.pitch + c, _SQUARE, space.pitch)), STRIP)
-    for c in range(space.channels):
+    for c in range(space.pitch):
         strip.sums.store(c * STRIP, zeros(_ROW))
     strip.peak.store(0, full(_ROW, LOWEST))
     strip.mass.store(0, zeros(_ROW))
@@ -133,6 +137,7 @@ def _widen_keys(problem: Problem, job: _Job, first: int, count: int, space: _Spa
             else:
                 widen_row(problem.k[page, slot, job.kv_head], k)
                 widen_row(problem.v[page, slot, job.kv_head], v)
+            v.store(space.channels, zeros(_OVERHANG))  # the last tile of channels reaches past them
             j += 1
 
 
@@ -145,7 +150,9 @@ def _attend(problem: Problem, job: _Job, first_row: int, first_key: int, at: int
         return
     for j in range(0, count, _HEIGHT):
         products = _product(zeros(_TILE), space.k + j * space.pitch, space.pitch, 1, strip.q, space.channels)
-        space.scores.store(j * STRIP, problem.scores(products), STRIP)
+        space.scores.store(j * STRIP, products * problem.scale)
+    for j in range(count if problem.softcap else 0):
+        space.scores.store(j * STRIP, softcap(space.scores.load(j * STRIP, _ROW), problem.softcap))
     is_partial = problem.mask.present or at < strip.begin[STRIP - 1] or at + count > strip.end[0]
     if is_partial:
         _hide(problem, job, first_row, first_key, at, count, space)
@@ -166,14 +173,14 @@ def _attend(problem: Problem, job: _Job, first_row: int, first_key: int, at: int
     # A weight of 0 does not keep out a hidden value that is infinite or NaN.
     is_unsafe = is_partial and not _is_finite(space, count)
     for c in range(0, space.channels, _HEIGHT):
-        sums = strip.sums.load(c * STRIP, _TILE, STRIP) * decay
+        sums = strip.sums.load(c * STRIP, _TILE) * decay
         if is_unsafe:
             for j in range(count):
-                added = fma(space.v.load(j * space.pitch + c, _COLUMN, 1), space.weights.load(j * STRIP, _ROW), sums)
+                added = fma(space.v.load(j * space.pitch + c, _COLUMN), space.weights.load(j * STRIP, _ROW), sums)
                 sums = where(space.scores.load(j * STRIP, _ROW) == -math.inf, sums, added)
         else:
             sums = _product(sums, space.v + c, 1, space.pitch, space.weights, count)
-        strip.sums.store(c * STRIP, sums, STRIP)
+        strip.sums.store(c * STRIP, sums)
 
 
 @routine
@@ -234,10 +241,10 @@ def plan(program: Program, problem: Problem, tiles: List, dim: int) -> None:
     channels = round_up(dim, PADDING)
     pitch = channels + 16  # a power of two would crowd a block's keys into few sets of the cache
     strips = _Strip(
-        *(program.scratch(TILE_ROWS * channels) for _ in ("q", "sums")),
+        *(program.scratch(TILE_ROWS * pitch) for _ in ("q", "sums")),
         *(program.scratch(TILE_ROWS) for _ in ("peak", "mass", "seen")),
         *(program.scratch(TILE_ROWS, int32) for _ in ("begin", "end")),
     )
-    blocks = (program.scratch(KEYS * width) for width in (pitch, pitch, STRIP, STRIP))
+    blocks = (program.scratch(_KEYS * width) for width in (pitch, pitch, STRIP, STRIP))
     space = _Space(strips, *blocks, *map(variable, (channels, pitch)))
-    program.launch(_prefill, tiles.items, TILE_ROWS * KEYS * dim, problem, tiles, space)
+    program.launch(_prefill, tiles.items, TILE_ROWS * _KEYS * dim, problem, tiles, space)

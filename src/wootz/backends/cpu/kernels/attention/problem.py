@@ -3,10 +3,8 @@
 import numpy as np
 
 from wootz.backends.cpu.jit import Record
-from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.simd.arrays import Rows
-from wootz.backends.cpu.simd.basics import Float, Int, branch, maximum, where
-from wootz.backends.cpu.simd.functions import softcap
+from wootz.backends.cpu.simd.basics import Float, Int, maximum, where
 
 # The running maximum starts here, not at -inf, so that a hidden score less the maximum is never NaN.
 LOWEST = float(np.finfo(np.float32).min)
@@ -37,7 +35,3 @@ class Problem(Record):
         """-1 if the table's entry is out of range, as it may be in a replay."""
         page = self.page_table[sequence].integer(key // self.page_size, sequence)
         return where((page >= 0) & (page < self.pages), page, -1)
-
-    def scores(self, products: Tile) -> Tile:
-        scaled = products * self.scale
-        return branch(self.softcap == 0, lambda: scaled, lambda: softcap(scaled, self.softcap), likely=True)
