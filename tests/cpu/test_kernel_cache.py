@@ -6,7 +6,7 @@ import pytest
 
 SCRIPT = """
 import sys, numpy as np, wootz as wz
-assert wz.argmax(np.array([1, 5, 2], np.float16), backend="cpu") == 1
+assert wz.add(np.array([1, 5], np.float16), 2.0, backend="cpu").tolist() == [3, 7]
 print("compiled" if "numba" in sys.modules else "loaded")
 """
 
@@ -19,7 +19,7 @@ def run(run_python):
 def test_eight_processes_fill_one_empty_cache(run, tmp_path):
     with ThreadPoolExecutor(8) as starters:
         assert "compiled" in set(starters.map(run, [tmp_path] * 8))
-    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == ["argmax", "pool"]
+    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == ["map", "pool"]
     assert run(tmp_path) == "loaded"
 
 

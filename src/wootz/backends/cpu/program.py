@@ -18,7 +18,8 @@ from wootz.backends.cpu.jit import native
 from wootz.backends.cpu.jit.tile import F64, Tile
 from wootz.backends.cpu.jit.tracing import Leaf, Tree, flatten
 from wootz.backends.cpu.pool import POOL
-from wootz.backends.cpu.simd.arrays import Row, Rows, type_code
+from wootz.backends.cpu.simd.arrays import FastRow, Row, Rows, type_code
+from wootz.backends.cpu.simd.basics import STEP
 from wootz.backends.cpu.simd.memory import Pointer, Words
 from wootz.core import arrays
 from wootz.core.dtypes import DType, float32, int64
@@ -55,23 +56,31 @@ def pointer(spec: Spec, dtype: DType, offset: int = 0) -> Pointer:
     return Pointer(Argument("operand", (spec.offset + offset) << _SLOT_BITS | spec.slot), dtype)
 
 
-def row(spec: Spec | None) -> Row:
+def are_fast(*specs: Spec | None, tile: int = STEP) -> bool:
+    """Whether these operands can be FastRows, and deserve to be: all of one type, as they are in a model."""
+    present = [spec for spec in specs if spec]
+    return all(s.dtype == present[0].dtype and s.has_dense_rows and s.shape[-1] % tile == 0 for s in present)
+
+
+def row(spec: Spec | None, fast: bool = False) -> Row:
     """The first row of an operand, which may be absent."""
-    if spec is None:
-        return Row(Argument("operand", 0), *map(variable, (0, 0, 0, 0)))
-    size, step = spec.shape[-1], spec.strides[-1]
-    fields = type_code(spec.dtype), step, size, size * spec.has_dense_rows
-    return Row(pointer(spec, spec.dtype).address, *map(variable, fields))
+    address, code, step, size, dense_size = Argument("operand", 0), 0, 0, 0, 0
+    if spec is not None:
+        address, code, size = pointer(spec, spec.dtype).address, type_code(spec.dtype), spec.shape[-1]
+        step, dense_size = (spec.dtype.itemsize, size) if spec.has_dense_rows else (spec.strides[-1], 0)
+    if fast:
+        return FastRow(address, code, step, variable(size), variable(dense_size))
+    return Row(address, *map(variable, (code, step, size, dense_size)))
 
 
-def rows(spec: Spec | None, indices: int = 1) -> Rows:
+def rows(spec: Spec | None, indices: int = 1, fast: bool = False) -> Rows:
     """An operand as rows, each picked by this many indices."""
     if spec is None:
-        return Rows(row(None), Argument("table", (0, 0)), (variable(0),) * (indices - 1))
+        return Rows(row(None, fast), Argument("table", (0, 0)), (variable(0),) * (indices - 1))
     (outer,) = merge_axes(Spec(spec.shape[:-indices], spec.strides[:-indices], spec.dtype, spec.slot))
     axes = reversed(list(zip((0, *outer.shape[1:]), outer.strides, strict=True)))
     table = Argument("table", tuple(word for axis in axes for word in axis))
-    return Rows(row(spec), table, tuple(map(variable, spec.strides[-indices:-1])))
+    return Rows(row(spec, fast), table, tuple(map(variable, spec.strides[-indices:-1])))
 
 
 def per_row(spec: Spec | None, shape: tuple[int, ...]) -> Rows:

@@ -5,24 +5,24 @@ from typing import Any
 
 from wootz.backends.cpu.jit import routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, rows
+from wootz.backends.cpu.program import Program, are_fast, rows
 from wootz.backends.cpu.simd import functions
 from wootz.backends.cpu.simd.arrays import Rows
 from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full
 from wootz.core.dtypes import INDICES
 from wootz.core.spec import Spec, merge_axes
 
-_PIECE = 4096
+_PIECE = 2048
 
 
 @routine
-def _map(first: int, last: int, function: Any, a: Rows, b: Rows, constant: float, out: Rows) -> None:
+def _map(first: int, last: int, function: Any, a: Rows, b: Rows, out: Rows, constant: float) -> None:
     """`function(a, b)`, with `constant` for an absent b."""
     pieces = (a.width + _PIECE - 1) // _PIECE
     for item in range(first, last):
         r, start = item // pieces, item % pieces * _PIECE
         x, y, to = a[r], b[r], out[r]
-        varies = y.present and y.step != 0
+        varies = y.step != 0 and y.size > 1
         fixed = 0.0 if varies else y.number(0, constant)
         for i in range(start, min(start + _PIECE, x.size), STEP):
             to.store(i, function(x.load(i), y.load(i) if varies else full(WIDE, fixed)))
@@ -68,12 +68,9 @@ _GELU_MUL = {"tanh": _gelu_tanh_mul, "none": _gelu_erf_mul}
 
 def _launch(program: Program, function: Any, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0) -> None:
     a, out, *second = merge_axes(a, out, *([] if b is None else [b.broadcast_to(a.shape)]))
-    width = a.shape[-1]
-    if b is not None and width == 1:  # a lone float64 number can only be read as a constant
-        second = [second[0].broadcast_to(a.shape)]
-    items = a.size // width * -(-width // _PIECE)
-    others = rows(second[0] if second else None)
-    program.launch(_map, items, 8 * min(width, _PIECE), function, rows(a), others, constant, rows(out))
+    b, width = second[0] if second else None, a.shape[-1]
+    arrays = (rows(spec, fast=are_fast(a, b, out)) for spec in (a, b, out))
+    program.launch(_map, a.size // width * -(-width // _PIECE), 8 * min(width, _PIECE), function, *arrays, constant)
 
 
 def add(program: Program, a: Spec, b: Spec, out: Spec) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from wootz.backends.cpu.jit import Record, routine
-from wootz.backends.cpu.program import Program, row, rows, variable
+from wootz.backends.cpu.program import Program, are_fast, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows, rounded, type_code
 from wootz.backends.cpu.simd.basics import STEP, WIDE, Float, Int, fma, zeros
 from wootz.backends.cpu.simd.lanes import total
@@ -33,17 +33,24 @@ def _sum_of_squares(x: Row, scale: float) -> float:
 
 @routine
 def _scale(x: Row, squares: float, scaling: _Scaling, out: Row) -> None:
-    mean, prescale = squares / x.size + scaling.eps, 1.0
+    mean = squares / x.size + scaling.eps
     if not _SAFE_LOW < mean < _SAFE_HIGH:
         prescale = 1 / _RESCALE if mean > 1 else _RESCALE
         mean = _sum_of_squares(x, prescale) / x.size + scaling.eps * prescale * prescale
+        _write(x, prescale, mean, scaling.weight, scaling.offset, scaling.rounding, out)
+    elif scaling.offset or scaling.rounding:
+        _write(x, 1.0, mean, scaling.weight, scaling.offset, scaling.rounding, out)
+    else:  # the same, in a loop from which these constants drop out
+        _write(x, 1.0, mean, scaling.weight, -0.0, 0, out)
+
+
+@routine
+def _write(x: Row, prescale: float, mean: float, weight: Row, offset: float, rounding: int, out: Row) -> None:
     inverse = 1 / math.sqrt(mean)
     for i in range(0, x.size, STEP):
         y = x.load(i) * prescale * inverse
-        if scaling.weight.present:
-            if scaling.rounding:
-                y = rounded(y, scaling.rounding)
-            y *= scaling.weight.load(i) + scaling.offset
+        if weight.present:
+            y = (rounded(y, rounding) if rounding else y) * (weight.load(i) + offset)
         out.store(i, y)
 
 
@@ -77,8 +84,12 @@ def _launch(
 ) -> None:
     width = out.shape[axis]
     rounding = type_code(round_normed) if round_normed is not None and round_normed in STORAGE else 0
-    scaling = _Scaling(row(weight), variable(eps), variable(weight_offset), variable(rounding))
-    *arrays, result = (rows(spec.axis_last(axis % out.ndim)) for spec in (*inputs, out))
+    specs = [spec.axis_last(axis % out.ndim) for spec in (*inputs, out)]
+    fast = are_fast(*specs)
+    scaling = _Scaling(
+        row(weight, fast and are_fast(*specs, weight)), variable(eps), variable(weight_offset), variable(rounding)
+    )
+    *arrays, result = (rows(spec, fast=fast) for spec in specs)
     program.launch(kernel, out.size // width, 4 * width, *arrays, scaling, result)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from wootz.backends.cpu.jit import Record, routine
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, per_row, rows, variable
+from wootz.backends.cpu.program import Program, are_fast, per_row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, WIDE, Int, fma
 from wootz.backends.cpu.simd.memory import Pointer
@@ -59,11 +59,13 @@ def _rope(
             continue
         widen_row(tables.cos[position], cos)
         widen_row(tables.sin[position], sin)
-        for head in range(heads):
-            source, to = x[token, head], out[token, head]
+        source, to = x[token, 0], out[token, 0]
+        for _ in range(heads):
             for i in range(0, pairs, PADDING):
                 pairing.rotate(source, to, pairs, i, cos.load(i, PAIR), sin.load(i, PAIR))
-            copy_row(source.part(2 * pairs, rest), to.part(2 * pairs, rest))
+            if rest:
+                copy_row(source.part(2 * pairs, rest), to.part(2 * pairs, rest))
+            source, to = x.next(source), out.next(to)
 
 
 def rope(program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: Spec, interleaved: bool) -> None:
@@ -71,6 +73,6 @@ def rope(program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: 
     tables = _Tables(rows(cos), rows(sin), variable(cos.shape[0]), per_row(positions, tuple(tokens)))
     buffers = (program.scratch(cos.shape[1] + PADDING) for _ in range(2))
     pairing = _Interleaved() if interleaved else _Halves()
-    program.launch(
-        _rope, math.prod(tokens), 4 * heads * dim, pairing, rows(x, 2), heads, tables, rows(out, 2), *buffers
-    )
+    fast = are_fast(x, out, tile=PADDING) and cos.shape[1] % PADDING == 0
+    arguments = pairing, rows(x, 2, fast), heads, tables, rows(out, 2, fast), *buffers
+    program.launch(_rope, math.prod(tokens), 4 * heads * dim, *arguments)

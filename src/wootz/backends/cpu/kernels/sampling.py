@@ -1,4 +1,4 @@
-"""`argmax` and `sample`. An item is a row.
+"""`argmax` and `sample`. An item of `sample` is a row.
 
 Nothing is sorted. Top-k and top-p each find their lowest logit by quickselect, and the draw walks the ids in order.
 """
@@ -8,7 +8,7 @@ import math
 from wootz.backends.cpu.isa import LANES
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, per_row, rows
+from wootz.backends.cpu.program import Program, are_fast, per_row, rows
 from wootz.backends.cpu.simd.arrays import Row, Rows, as_row
 from wootz.backends.cpu.simd.basics import (
     STEP,
@@ -30,6 +30,7 @@ from wootz.core.dtypes import int64
 from wootz.core.spec import Spec
 
 _RUN = 16 * STEP  # values summed in float32 before their sum joins the others in float64
+_PIECE = 8192
 _GROUP = 64  # logits per maximum when making a shortlist
 _uniform = routine(philox.uniform)
 
@@ -37,27 +38,40 @@ _uniform = routine(philox.uniform)
 @traced
 def _ranked(logits: Row, i: Int) -> Tile:
     """With -inf for NaN, and past the end."""
-    return maximum(leading(logits.load(i), logits.size - i, -math.inf), -math.inf)
+    return maximum(logits.load_or(i, -math.inf), -math.inf)
 
 
 @routine
-def _best(logits: Row) -> int:
+def _best(logits: Row) -> tuple[int, float]:
+    """The id and value of the largest logit."""
     peak, peak_run = single(-math.inf), 0
     for start in range(0, logits.size, _RUN):
         peaks = full(WIDE, -math.inf)
         for i in range(start, min(start + _RUN, logits.size), STEP):
-            peaks = maximum(leading(logits.load(i), logits.size - i, -math.inf), peaks)
+            peaks = maximum(logits.load_or(i, -math.inf), peaks)
         if any_of(peaks > peak):
             peak, peak_run = largest(peaks), start
     while not any_of(_ranked(logits, peak_run) == peak):
         peak_run += STEP
-    return peak_run + first_of(_ranked(logits, peak_run) == peak)
+    return peak_run + first_of(_ranked(logits, peak_run) == peak), peak
 
 
 @routine
-def _argmax(first: int, last: int, logits: Rows, out: Rows) -> None:
+def _best_of_pieces(first: int, last: int, logits: Rows, pieces: int, ids: Pointer, peaks: Pointer) -> None:
+    """An item is a piece of a row, so that threads can share a single one."""
+    for item in range(first, last):
+        start = item % pieces * _PIECE
+        best, peaks[item] = _best(logits[item // pieces].part(start, _PIECE))
+        ids[item] = start + best
+
+
+@routine
+def _best_piece(first: int, last: int, pieces: int, ids: Pointer, peaks: Pointer, out: Rows) -> None:
     for r in range(first, last):
-        out[r].set_integer(0, _best(logits[r]))
+        best = r * pieces
+        for item in range(r * pieces, (r + 1) * pieces):
+            best = item if peaks[item] > peaks[best] else best
+        out[r].set_integer(0, ids[best])
 
 
 class _Settings(Record):
@@ -231,8 +245,7 @@ def _sample(
         is_shortlisted = temperature > 0 and 0 < top_k <= size // _GROUP
         if is_shortlisted:
             size = _shortlist(row.z, size, top_k, ids, spare)
-        chosen = _best(as_row(row.z, size))
-        peak = row.z[chosen]
+        chosen, peak = _best(as_row(row.z, size))
         if temperature > 0 and peak > -math.inf:
             _count_each(row, size)
             if 0 < top_k < size:
@@ -246,7 +259,11 @@ def _sample(
 
 
 def argmax(program: Program, logits: Spec, out: Spec) -> None:
-    program.launch(_argmax, out.size, 2 * logits.shape[-1], rows(logits), rows(out.expand_last()))
+    pieces = -(-logits.shape[-1] // _PIECE)
+    found = pieces, program.temp(out.size * pieces, int64), program.temp(out.size * pieces)
+    cost = min(logits.shape[-1], _PIECE)
+    program.launch(_best_of_pieces, out.size * pieces, cost, rows(logits, fast=are_fast(logits)), *found)
+    program.launch(_best_piece, out.size, 8 * pieces, *found, rows(out.expand_last()))
 
 
 def sample(program: Program, logits: Spec, history: Spec | None, out: Spec, **given: Spec | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from wootz.backends.cpu.jit import routine
 from wootz.backends.cpu.program import Program, rows
 from wootz.backends.cpu.simd.arrays import Rows
-from wootz.backends.cpu.simd.basics import STEP, WIDE, full, leading, maximum, zeros
+from wootz.backends.cpu.simd.basics import STEP, WIDE, full, maximum, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative
 from wootz.backends.cpu.simd.lanes import largest, total
 from wootz.backends.cpu.simd.memory import Pointer
@@ -21,7 +21,7 @@ def _softmax(first: int, last: int, x: Rows, out: Rows, values: Pointer, logarit
         source, to = x[r], out[r]
         peaks = full(WIDE, -math.inf)
         for i in range(0, source.size, STEP):
-            v = leading(source.load(i), source.size - i, -math.inf)
+            v = source.load_or(i, -math.inf)
             values.store(i, v)
             peaks = maximum(v, peaks)
         peak, mass = largest(peaks), 0.0

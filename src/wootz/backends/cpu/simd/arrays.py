@@ -1,7 +1,8 @@
-"""The caller's arrays, whose types and strides a kernel learns at run time.
+"""The caller's arrays.
 
-One compiled kernel serves them all: a load tests the type once per tile, and a row that is strided or ends
-within the tile goes element by element through a buffer. No access strays past a row's end.
+A `Row` learns its type and stride at run time, so one compiled kernel serves every mix: a load tests the type once
+per tile, and a row that is strided or ends within the tile goes element by element through a buffer. No access
+strays past a row's end. A `FastRow` has the same methods without the tests, at the price of a variant per type.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from wootz.backends.cpu.isa import LINE
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F64, Tile, as_tile
-from wootz.backends.cpu.simd.basics import WIDE, Float, Int, Shape, branch, minimum, repeat, where, zeros
+from wootz.backends.cpu.simd.basics import WIDE, Float, Int, Shape, branch, leading, minimum, repeat, where, zeros
 from wootz.backends.cpu.simd.memory import Pointer, local, words
 from wootz.backends.cpu.simd.storage import narrowed, widened
 from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int32
@@ -25,11 +26,11 @@ def type_code(dtype: DType | None) -> int:
     return 0 if dtype is None else _TYPES.index(dtype, 1)
 
 
-def _by_type(code: Tile, dtypes: Sequence[DType], then: Callable[[DType], Any]) -> Any:
-    first, *others = dtypes
+def _by_type(code: Int, dtypes: Sequence[DType], then: Callable[[DType], Any]) -> Any:
+    first, *others = [_TYPES[code]] if isinstance(code, int) and _TYPES[code] else dtypes
     if not others:
         return then(first)
-    return branch(code == type_code(first), lambda: then(first), lambda: _by_type(code, others, then))
+    return branch(as_tile(code) == type_code(first), lambda: then(first), lambda: _by_type(code, others, then))
 
 
 @traced
@@ -70,6 +71,10 @@ class Row(Record):
         address = branch(self._is_whole(index, shape.width), lambda: self._at(index), gather, likely=True)
         return _by_type(self.code, STORAGE, lambda dtype: Pointer(address, dtype).load(0, shape))
 
+    def load_or(self, index: Int, fill: Float) -> Tile:
+        """With `fill` past the end."""
+        return leading(self.load(index), self.size - index, fill)
+
     def store(self, index: Int, tile: Tile) -> Tile:
         """Round to the row's type, and return that. What falls past the end is dropped."""
         whole, buffer = self._is_whole(index, tile.width), local(Shape(1, tile.width))
@@ -107,7 +112,7 @@ class Row(Record):
         def read(dtype: DType) -> Tile:
             return Pointer(self._at(index), dtype)[0].astype(default.element)
 
-        return branch(self.present, lambda: _by_type(self.code, dtypes, read), lambda: default)
+        return branch(as_tile(self.present), lambda: _by_type(self.code, dtypes, read), lambda: default)
 
     def _at(self, index: Int) -> Tile:
         return self.address + index * self.step
@@ -124,6 +129,20 @@ class Row(Record):
             repeat(count, lambda i: move(Pointer(self._at(index + i), raw), buffer.cast(raw), i))
 
         _by_type(self.code, (float32, float16), loop)
+
+
+class FastRow(Row):
+    """Whole tiles of adjacent elements. Its code and step are compile-time constants."""
+
+    def load(self, index: Int, shape: Shape = WIDE) -> Tile:
+        return _by_type(self.code, (float32,), lambda dtype: Pointer(self.address, dtype).load(index, shape))
+
+    def load_or(self, index: Int, fill: Float) -> Tile:
+        return self.load(index)
+
+    def store(self, index: Int, tile: Tile) -> Tile:
+        _by_type(self.code, (float32,), lambda dtype: Pointer(self.address, dtype).store(index, tile))
+        return rounded(tile, self.code)
 
 
 class Rows(Record):
@@ -146,6 +165,10 @@ class Rows(Record):
         offset = sum((i * step for i, step in zip(others, self.strides, strict=True)), _offset(self.leading, flat))
         return self.first.at(self.first.address + offset)
 
+    def next(self, row: Row) -> Row:
+        """The row whose last index is one higher."""
+        return row.at(row.address + self.strides[-1])
+
 
 @routine
 def _offset(leading: int, index: int) -> int:
@@ -159,4 +182,5 @@ def _offset(leading: int, index: int) -> int:
 
 @traced
 def as_row(values: Pointer, size: Int) -> Row:
-    return Row(values.address, as_tile(type_code(values.dtype)), as_tile(values.dtype.itemsize), size, size)
+    """Memory that is padded to whole tiles."""
+    return FastRow(values.address, type_code(values.dtype), values.dtype.itemsize, size, size)
