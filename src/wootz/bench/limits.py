@@ -1,6 +1,7 @@
 """What the machine itself can do, as contenders that take their turns beside the kernels."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -70,14 +71,14 @@ def measure(timer: Timer) -> Iterator[Measurement]:
 
 @functools.cache
 def _best_reader() -> Contender:
-    """Processors differ in how many streams they like. The scale is for one byte."""
+    """Processors differ in how many streams they like, and in whether prefetch instructions help."""
     memory = arrays.empty((beyond_cache(),), float32)  # four times that many bytes
     memory[...] = 1  # pages never written would all be one page
-    readers = {}
-    for streams in _STREAMS:
+    readers = {}  # scaled to one byte
+    for streams, prefetches in itertools.product(_STREAMS, (False, True)):
         items = memory.size // streams // kernels.CHUNK - 1
         x = memory[: streams * (items * kernels.CHUNK + _STAGGER)].reshape(streams, -1)
-        call = kernels.reader(x, arrays.zeros((items,), float32))
-        readers[str(streams)] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
+        call = kernels.reader(x, arrays.zeros((items,), float32), prefetches)
+        readers[f"{streams} {prefetches}"] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
     timings = Timer().race(readers)
     return readers[min(timings, key=lambda name: timings[name].median)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wootz.backends.cpu import arena
-from wootz.backends.cpu.isa import LANES
+from wootz.backends.cpu.isa import LANES, LINE
 from wootz.backends.cpu.jit import Record
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, float16, float32, int32
@@ -55,8 +55,8 @@ class Codec(Record):
 
     Every entry below stands for `ROWS` adjacent values, one per row.
     Header: scale, min, zero. Block: factors, min factors, then `bits` words of 32 bits.
-    A word holds a quad, four adjacent codes, a byte each. Below 8 bits, the first four words hold the low
-    nibbles of two quads each, and the words after them hold the higher bits of 8 or 4 quads each.
+    A word holds a quad, four adjacent codes, in the low bits of its bytes. The block's other quads fill the
+    high bits that are left, in order. So most quads take a single `and` to decode.
     """
 
     bits: int
@@ -85,6 +85,11 @@ class Codec(Record):
     def span_bytes(self) -> int:
         return self.header_bytes + self.span_blocks * self.block_bytes
 
+    @property
+    def lines(self) -> int:
+        """The cache lines of a block with its share of a header."""
+        return -(-self.span_bytes // (self.span_blocks * LINE))
+
     def spans(self, blocks: int) -> int:
         return -(-blocks // self.span_blocks)
 
@@ -93,11 +98,14 @@ class Codec(Record):
 
     def places(self, quad: int) -> list[tuple[int, int, int, int]]:
         """For each piece of a quad's codes: its word, its lowest bit there and in the code, and its bits."""
-        if self.bits == 8:
-            return [(quad, 0, 0, 8)]
-        extra = self.bits - 4
-        low, high = (quad // 2, 4 * (quad % 2), 0, 4), (4 + quad * extra // 8, quad * extra % 8, 4, extra)
-        return [low, high] if extra else [low]
+        if quad < self.bits:
+            return [(quad, 0, 0, self.bits)]
+        pieces, spare, done = [], 8 - self.bits, 0
+        while done < self.bits:
+            word, used = divmod((quad - self.bits) * self.bits + done, spare)
+            pieces.append((word, self.bits + used, done, min(spare - used, self.bits - done)))
+            done += pieces[-1][-1]
+        return pieces
 
 
 class CodedPanels(NamedTuple):

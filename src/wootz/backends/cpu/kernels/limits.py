@@ -29,19 +29,25 @@ FMA_STEPS = 16384
 
 
 @traced
+def _prefetch(streams: Shape, x: Pointer, at: Int, apart: Int) -> None:
+    for stream in range(streams.rows):
+        x.prefetch(at + stream * apart)
+
+
+@traced
 def _lines(streams: Shape, x: Pointer, at: Int, apart: Int) -> Tile:
     """The sum of a cache line from each stream."""
-    for stream in range(streams.rows):
-        x.prefetch(at + stream * apart + _AHEAD)
     lines = x.load(at, streams, apart)
     return sum((lines[stream] for stream in range(1, streams.rows)), lines[0])
 
 
 @routine
-def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer) -> None:
+def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer, prefetches: bool) -> None:
     for item in range(first, last):
         seen = zeros(_ONE_LINE)
         for i in range(item * CHUNK, (item + 1) * CHUNK, _PER_LINE):
+            if prefetches:
+                _prefetch(streams, x, i + _AHEAD, apart)
             seen += _lines(streams, x, i, apart)
         sums[item] = total(seen)
 
@@ -65,11 +71,11 @@ def _multiply_add(first: int, last: int, factor: float, sums: Pointer) -> None:
         own.store(0, chains, LANES)
 
 
-def reader(x: HostArray, sums: HostArray) -> Callable[[], object]:
+def reader(x: HostArray, sums: HostArray, prefetches: bool = False) -> Callable[[], object]:
     """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, reading from all streams at once."""
     streams, apart = x.shape
     source, target = _pointers(x, sums)
-    arguments = Shape(streams, _PER_LINE), source, apart, target
+    arguments = Shape(streams, _PER_LINE), source, apart, target, prefetches
     return _bound(_read, len(sums), arguments, x, sums)
 
 

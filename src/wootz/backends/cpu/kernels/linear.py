@@ -25,7 +25,7 @@ _BAND = 192  # rows of x that pass over a staged piece; their share of x stays i
 _GROUP = 8  # panels that use that share before the next is read
 _PITCH = _GROUP * ROWS
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-_STREAMS = 4  # the hardware prefetches further for several streams; prefetch instructions only slow them
+_STREAMS = 4  # the hardware prefetches further for several streams
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 
 
@@ -105,7 +105,7 @@ def _no_sums() -> tuple[Tile, ...]:
 
 @traced
 def _read(weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Any, ...]:
-    return tuple(weight.block(panel, block) for panel in chosen)
+    return tuple(weight.block(panel, block, streamed=True) for panel in chosen)
 
 
 @routine

@@ -39,6 +39,8 @@ class Exact(Record):
 
     def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
         """Add to each tile of `sums` the product of its block with x, which has a record per row."""
+        if len(blocks) > 1 and not isinstance(blocks[0], DenseBlock):  # decoding them together would spill
+            return tuple(self.accumulate((tile,), x, (block,))[0] for tile, block in zip(sums, blocks, strict=True))
         for k, columns in enumerate(zip(*(block.columns() for block in blocks), strict=True)):
             xs = x.load(k, Shape(sums[0].rows, 1), self.record)
             sums = tuple(fma(xs, column, tile) for column, tile in zip(columns, sums, strict=True))

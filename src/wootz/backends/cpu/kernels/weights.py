@@ -23,6 +23,9 @@ from wootz.core.quantized import BLOCK, whole_blocks
 from wootz.core.spec import Spec
 
 _INT8 = np.dtype(np.int8)
+# Decoding leaves the processor too few loads in flight, so a stream fetches so many bytes ahead. The fetches are
+# spread over a block: in bursts, or for float weights, they hinder the hardware's own prefetcher.
+_AHEAD = 640
 ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LANES, LANES)
 
 
@@ -53,10 +56,13 @@ class CodedBlock(Record):
     codec: Codec
     header: Pointer
     body: Pointer
+    prefetches: bool
 
     def _codes(self) -> Iterator[Tile]:
-        words = (self.body + self.codec.offset("codes")).cast(int32)
+        words, lines = (self.body + self.codec.offset("codes")).cast(int32), self.codec.lines * self.prefetches
         for quad in range(QUADS):
+            for line in range(quad * lines // QUADS, (quad + 1) * lines // QUADS):
+                self.body.prefetch(_AHEAD + line * LINE)
             codes: Any = 0
             for word, there, here, bits in self.codec.places(quad):
                 piece = words.load(word * ROWS, PAIR)
@@ -139,14 +145,14 @@ class Panels(Record):
 
     @property
     def pieces(self) -> int:
-        return -(-self.block_bytes // LINE)
+        return self.block_bytes // LINE if self.codec is None else self.codec.lines
 
-    def block(self, panel: Int, index: Int) -> DenseBlock | CodedBlock:
+    def block(self, panel: Int, index: Int, streamed: bool = False) -> DenseBlock | CodedBlock:
         start, codec = self.data + panel * self.panel_size, self.codec
         if codec is None:
             return DenseBlock(start + index * (BLOCK * ROWS))
         header = start + index // codec.span_blocks * codec.span_bytes
-        return CodedBlock(codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes))
+        return CodedBlock(codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes), streamed)
 
     def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
         """One of the block's `pieces`."""
