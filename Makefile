@@ -18,7 +18,8 @@ lint: .venv/installed-lint
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/wootz bench --plot docs/speed.svg
+	$(BIN)/wootz bench --save .venv/bench.json --plot docs/speed.svg
+	$(BIN)/wootz bench --load .venv/bench.json --markdown > docs/measurements.md
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

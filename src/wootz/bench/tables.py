@@ -57,7 +57,7 @@ def markdown(run: Run) -> str:
     gaps = dict.fromkeys((name, m.name, reason) for m in run.measurements for name, reason in m.missing.items())
     sections["Why a figure is missing"] = [["Of", "For", "Reason"], *map(list, gaps)]
     parts = [f"## {title}\n\n{_piped(table)}" for title, table in sections.items() if len(table) > 1]
-    return "\n\n".join([_LEGEND, *parts])
+    return "\n\n".join(["# Measurements", _LEGEND, *parts])
 
 
 def _facts(run: Run) -> Table:

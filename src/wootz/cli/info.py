@@ -18,7 +18,7 @@ def info() -> None:
     lines = {
         "wootz": wz.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, {libraries}",
-        "processor": _processor(),
+        "processor": processor(),
         "vectors": f"{TARGET.path}, {TARGET.lanes} lanes, compiled for {TARGET.cpu}",
         "threads": str(wz.get_num_threads()),
         "kernel cache": str(cache.folder()),
@@ -34,7 +34,7 @@ def info() -> None:
         print(f"{label:{width}}  {value}")
 
 
-def _processor() -> str:
+def processor() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

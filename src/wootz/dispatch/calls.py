@@ -60,9 +60,9 @@ def bind(
     try:
         chain = state.chain if backend is None else backend if type(backend) is str else as_chain(backend)
         # With their types, as 1, 1.0 and True are equal but not equally valid.
-        key = [op, chain, out_dtype, options, *map(type, options)] if options else [op, chain, out_dtype]
-        operands, foreign, slot = [*arguments], False, 0
-        for operand in arguments:
+        key: list[Any] = [op, chain, out_dtype, options, *map(type, options)] if options else [op, chain, out_dtype]
+        operands, foreign = [*arguments], False
+        for slot, operand in enumerate(arguments):
             if type(operand) is ndarray:
                 key += operand.shape, operand.strides, operand.dtype
             elif operand is None:
@@ -70,12 +70,10 @@ def bind(
             else:
                 foreign = foreign or not isinstance(operand, _NOT_ARRAYS)
                 operands[slot] = operand = as_operand(op, op.operands[slot], operand)
-                key += (
-                    (operand._layout,)
-                    if isinstance(operand, Packed)
-                    else (operand.shape, operand.strides, operand.dtype)
-                )
-            slot += 1  # noqa: SIM113 (`enumerate` costs a twentieth of a small call)
+                if isinstance(operand, Packed):
+                    key.append(operand._layout)
+                else:
+                    key += operand.shape, operand.strides, operand.dtype
         try:
             plan = plans[*key, foreign]
         except (KeyError, TypeError):  # the latter from an unhashable option, which validation will name

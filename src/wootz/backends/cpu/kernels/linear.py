@@ -1,7 +1,8 @@
 """`linear`. One launch encodes x, and a second multiplies it by panels of the weight.
 
-One row streams the weight through registers. More rows stage a piece of a panel in the L1 cache, and run register
-tiles of x over it. Both add the same terms in the same order, so a row's bits do not depend on the batch.
+One row streams the weight through registers. More rows keep a piece of a panel in the L1 cache, decoded if that
+pays, and run register tiles of x over it. Both add the same terms in the same order, so a row's bits do not
+depend on the batch.
 """
 
 from typing import Any
@@ -11,12 +12,13 @@ from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
 from wootz.backends.cpu.kernels.products import Exact, Int8
 from wootz.backends.cpu.kernels.weights import ROW_BLOCK, Panels, Plain, column_order, reader, stored_columns
-from wootz.backends.cpu.panels import ROWS, CodedPanels
+from wootz.backends.cpu.panels import ROWS, CodedPanels, DensePanels
 from wootz.backends.cpu.program import Program, round_up, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, zeros
 from wootz.backends.cpu.simd.lanes import total
 from wootz.backends.cpu.simd.memory import Pointer, local
+from wootz.core.dtypes import float32
 from wootz.core.quantized import BLOCK
 from wootz.core.spec import Spec
 
@@ -117,7 +119,7 @@ def _multiply(
     output: _Output,
     count: int,
     band: int,
-    staged: Pointer,
+    staged: Pointer | None,
     sums: Pointer,
 ) -> None:
     """An item is a panel times a band of rows."""
@@ -133,7 +135,7 @@ def _multiply(
             depth = min(x.depth, x.blocks - start)
             for p in range(group):
                 for b in range(depth):
-                    arithmetic.stage(weight.block(left + p, start + b), staged + b * arithmetic.staged_size)
+                    _stage(arithmetic, weight, left + p, start, b, staged)
                 if p + 1 < group:
                     following = left + p + 1, start
                 elif start + depth < x.blocks:
@@ -142,12 +144,23 @@ def _multiply(
                     following = left + group, 0
                 for t in range(tiles):
                     r = t * x.tile_rows
-                    work = x.tile(top + r, start), staged, depth, sums + (r * _PITCH + p * ROWS)
+                    work = x.tile(top + r, start), staged, left + p, start, depth, sums + (r * _PITCH + p * ROWS)
                     _fitting_tile(arithmetic, height - r, work, (weight, following, t, tiles))
         for r in range(height):
             for p in range(group):
                 output.write(x.start + top + r, left + p, sums.load(r * _PITCH + p * ROWS, PAIR))
         first += group
+
+
+@traced
+def _stage(arithmetic: Any, weight: Any, panel: Int, start: Int, b: Int, staged: Pointer | None) -> None:
+    if staged is not None:
+        arithmetic.stage(weight.block(panel, start + b), staged + b * arithmetic.staged_size)
+
+
+@traced
+def _block(arithmetic: Any, weight: Any, panel: Int, start: Int, b: Int, staged: Pointer | None) -> Any:
+    return weight.block(panel, start + b) if staged is None else arithmetic.staged(staged + b * arithmetic.staged_size)
 
 
 @traced
@@ -170,7 +183,9 @@ def _tile(
     shape: Shape,
     tile_rows: int,
     x: Pointer,
-    staged: Pointer,
+    staged: Pointer | None,
+    panel: int,
+    start: int,
     depth: int,
     sums: Pointer,
     weight: Any,
@@ -180,12 +195,12 @@ def _tile(
 ) -> None:
     tile = (sums.load(0, shape, _PITCH),)
     for b in range(depth):
-        # The tiles take turns to fetch the piece that is staged next, so that memory works while they do.
+        # The tiles take turns to fetch the next piece, so that memory works while they do.
         piece = turn
         while piece < weight.pieces:
             weight.prefetch(following[0], following[1] + b, piece)
             piece += turns
-        block = arithmetic.staged(staged + b * arithmetic.staged_size)
+        block = _block(arithmetic, weight, panel, start, b, staged)
         tile = arithmetic.accumulate(tile, x + b * tile_rows * arithmetic.record, (block,))
     sums.store(0, tile[0], _PITCH)
 
@@ -230,7 +245,8 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
     words = max(1, blocks) * arithmetic.record
     per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (words * _BAND)) * _BAND)
     data, output = program.temp(per_round * words), _Output(rows(out), row(bias))
-    buffers = program.scratch(_STAGED), program.scratch(min(per_round, _BAND) * _PITCH)
+    staged = program.scratch(_STAGED) if _staging_pays(weight, arithmetic, -(-m // tile_rows)) else None
+    buffers = staged, program.scratch(min(per_round, _BAND) * _PITCH)
     panel_bytes = blocks * (matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize)
     for start in range(0, m, per_round):
         height = min(per_round, m - start)
@@ -245,6 +261,13 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
             program.launch(_dots, count, panel_bytes, encoded, matrix, output)
         else:
             program.launch(_stream, -(-count // _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
+
+
+def _staging_pays(weight: Spec, arithmetic: Any, tiles: int) -> bool:
+    """Or else every tile decodes the weight for itself, which overlaps better with waiting for memory."""
+    if isinstance(weight.layout, DensePanels):
+        return weight.dtype != float32 and tiles > 6
+    return isinstance(arithmetic, Exact) or tiles > 2
 
 
 def _evenly(total: int, most: int) -> int:

@@ -152,7 +152,9 @@ class Panels(Record):
         if codec is None:
             return DenseBlock(start + index * (BLOCK * ROWS))
         header = start + index // codec.span_blocks * codec.span_bytes
-        return CodedBlock(codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes), streamed)
+        return CodedBlock(
+            codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes), streamed
+        )
 
     def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
         """One of the block's `pieces`."""

@@ -18,7 +18,7 @@ from wootz.backends.cpu.simd.memory import Pointer, local, words
 from wootz.backends.cpu.simd.storage import narrowed, widened
 from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int32
 
-_TYPES = (None, *FLOATS, *INDICES, boolean)
+_TYPES: tuple[Any, ...] = (None, *FLOATS, *INDICES, boolean)
 BYTE, _SHORT = np.dtype(np.uint8), np.dtype(np.int16)
 
 
