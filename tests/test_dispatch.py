@@ -103,6 +103,14 @@ def test_a_failure_is_an_error_and_not_a_fallback(kernel, text):
         wz.silu(X)
 
 
+def test_a_kernel_gets_numbers_as_numbers_and_indices_as_arrays():
+    seen = []
+    kernels = {"mul": lambda a, b: seen.append(b) or a, "rope": lambda x, cos, sin, at: seen.append(at) or x}
+    wz.register_backend("spy", kernels)
+    wz.rope(wz.mul(X, 2.0), X[:, :4], X[:, :4], 1)
+    assert list(map(type, seen)) == [float, np.ndarray]
+
+
 def test_a_backend_of_torch_functions():
     wz.register_backend("torch", {"gelu": torch.nn.functional.gelu, "silu": torch.nn.SiLU()}, arrays="torch")
     assert_array_equal(wz.silu(X, backend="torch"), torch.nn.functional.silu(torch.from_numpy(X)))

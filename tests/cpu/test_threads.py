@@ -2,6 +2,7 @@
 
 import os
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,6 +61,17 @@ def test_each_item_of_a_launch_runs_exactly_once():
     for _ in range(500):
         graph.replay()
     assert (counters == 500 * np.arange(37, 0, -1)[:, None]).all()
+
+
+def test_one_huge_row_takes_one_threads_scratch_and_only_for_the_call():
+    wz.set_num_threads(16)
+    x = np.zeros(2**24 + 2**20, np.float16)
+    wz.softmax(x[:8])
+    tracemalloc.start()
+    assert wz.softmax(x, out=x).max() == np.float16(1 / x.size)
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 100 * kept < 4 * x.size < peak < 5 * x.size
 
 
 def test_a_forked_child_has_a_pool_of_its_own(run_python):

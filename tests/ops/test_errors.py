@@ -49,6 +49,7 @@ BAD = [
     ("rms_norm", {"axis": 1.0}, TypeError, "axis needs to be an integer, got 1.0"),
     ("rms_norm", {"eps": -1}, ValueError, "eps needs to be at least 0"),
     ("rms_norm", {"eps": float("nan")}, ValueError, "eps needs to be finite"),
+    ("rms_norm", {"eps": np.float16("inf")}, ValueError, "eps needs to be finite"),
     ("rms_norm", {"eps": [1e-6]}, TypeError, "eps needs to be a number"),
     ("rms_norm", {"round_normed": "float16"}, ValueError, "round_normed needs a weight"),
     ("rms_norm", {"out_dtype": "int8"}, TypeError, "out_dtype needs to be float32"),
@@ -106,6 +107,11 @@ def test_bad_input(op, change, error, text):
     with pytest.raises(error, match=f"^{op}: .*{re.escape(text)}"):
         function(**GOOD[op] | change, out=out)
     assert (out == 77).all()
+
+
+def test_values_are_checked_against_an_output_that_is_not_given():
+    with pytest.raises(ValueError, match="which int32 holds"):
+        wz.copy(np.array([2**40 + 5]), out_dtype="int32")
 
 
 def test_a_bad_slot_leaves_the_caches_alone():

@@ -158,6 +158,15 @@ def test_empty_weights(shape, make):
         assert_array_equal(result, np.zeros((2, shape[0])))
 
 
+@pytest.mark.parametrize("format", ["q4_0", "q8_0", "int4"])
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_int8_mode_turns_a_row_that_is_not_finite_into_nan(format, value):
+    x = np.ones((2, 64), np.float32)
+    x[0, 3] = value
+    y = wz.linear(x, wz.quantize(np.random.default_rng(0).standard_normal((4, 64)), format), activations="int8")
+    assert np.isnan(y).tolist() == [[True] * 4, [False] * 4]
+
+
 def test_pickles_of_format_version_1_open():
     """The file holds (Weight, its values as nested lists) pairs. It must never be written again."""
     pairs = pickle.loads((Path(__file__).parent / "weights-v1.pickle").read_bytes())

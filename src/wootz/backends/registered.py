@@ -78,11 +78,12 @@ class RegisteredBackend(Backend):
     def prepare(self, call: Call) -> Runner:
         op, kernel = call.op, self._kernels[call.op.name]
         options = {name: self._convert(value) for name, value in _options(call).items()}
+        # A scalar that users write as a Python number arrives as one. Indices are always arrays.
+        numbers = op.literals if op.name == "sample" else {"b"}
 
         def run(operands: Operands) -> None:
             inputs = {
-                # What began as a Python number arrives as one.
-                name: value.item() if name in op.literals and np.ndim(value) == 0 and name != "ids" else value
+                name: value.item() if name in numbers and value.ndim == 0 else value
                 for name, value in zip(op.inputs, operands, strict=False)
                 if value is not None
             }

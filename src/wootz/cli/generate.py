@@ -45,7 +45,7 @@ def generate(
     temperature: Annotated[
         float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")
     ] = 0.0,
-    seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
+    seed: Annotated[int | None, Option(min=-(2**63), max=2**63 - 1, help="Makes the draws repeatable.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is: no chat template.")] = False,
 ) -> None:
     """Stream a model's answer, then report its speed."""

@@ -85,12 +85,12 @@ def bind(
             plans[*key, foreign] = plan
         if plan.guard is not None:
             plan.guard(operands)
+        for slot, allocate in plan.allocators:
+            operands[slot] = allocate()
         if plan.check_values is not None:
             plan.check_values(final, operands)
     except USER_ERRORS as error:
         raise with_prefix(op.name, error) from None
-    for slot, allocate in plan.allocators:
-        operands[slot] = allocate()
     return plan, tuple(operands), foreign
 
 

@@ -59,7 +59,8 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
 def number(name: str, value: Any, minimum: float | None = None) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} needs to be a number, got {value!r}")
-    if not abs(cast(float, value)) <= _FLOAT32_MAX:
+    # NumPy would compare in a scalar's own type, in which the limit may be infinite.
+    if not abs(value.item() if isinstance(value, np.generic) else cast(float, value)) <= _FLOAT32_MAX:
         raise ValueError(f"{name} needs to be finite in float32, got {value}")
     if minimum is not None and float(value) < minimum:
         raise ValueError(f"{name} needs to be at least {minimum:g}, got {value}")

@@ -30,6 +30,7 @@ from wootz.core.weight import Packed
 _GRAIN_COST = 8192  # the least work worth sharing out: about a microsecond
 _SLOT_BITS = 4
 _PAGE = 4096
+_WORTH_KEEPING = 64 << 20  # bytes of a workspace; a larger one lasts for one call
 
 
 class Argument(Leaf):
@@ -94,6 +95,7 @@ class Program:
     def __init__(self) -> None:
         self._launches: list[int] = []
         self._bytes = {"temp": 0, "scratch": 0}
+        self._users = 1  # the most threads that a launch can occupy
 
     def temp(self, count: int, dtype: DType = float32) -> Pointer:
         """Memory that all threads and launches of the call share."""
@@ -121,6 +123,7 @@ class Program:
             tables += part if isinstance(part, tuple) else ()
         count = items if isinstance(items, int) else ~items.address.parts[0]
         grain = max(-(-_GRAIN_COST // max(1, cost)), count >> 30)  # the pool counts grains in 31 bits
+        self._users = max(self._users, -(-count // grain) if count >= 0 else threads.MAX_THREADS)
         size = pool.ARGUMENTS + len(words) + len(tables)
         self._launches += [size, _entry(kernel, tree), count, grain, *words, *tables]
 
@@ -130,7 +133,7 @@ class Program:
         temp, scratch = (round_up(size, _PAGE) for size in self._bytes.values())
         code = np.array([used, temp, scratch, *self._launches, 0], int64)
         weight = next((spec.slot for spec in specs if spec and spec.layout), None)
-        return Runner(code, temp, scratch, weight, pool.run_call())
+        return Runner(code, (temp, scratch, self._users), weight, pool.run_call())
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -174,27 +177,29 @@ class _Caller(threading.local):
 _caller = _Caller()
 
 
-def _workspace(temp: int, scratch: int) -> arrays.HostArray:
-    """This thread's, with at least so much room, and with the pool's workers started."""
+def _workspace(temp: int, scratch: int, users: int) -> arrays.HostArray:
+    """One with room for the temps and for the scratch of so many threads. It also starts the pool's workers."""
     space, team = _caller.workspace, threads.count()
-    if team != space.team or team > POOL.threads or temp + team * scratch > space.size:
+    size = temp + scratch * (team if team < users else users)
+    if team != space.team or team > POOL.threads or size > space.size:
         POOL.grow(team)
-        space = _caller.workspace = _Workspace(team, max(space.size, temp + team * scratch))
+        space = _Workspace(team, max(space.size, size))
+        if size <= _WORTH_KEEPING:
+            _caller.workspace = space
     return space.words
 
 
 @dataclass(frozen=True, slots=True)
 class Runner:
     code: arrays.HostArray
-    temp: int
-    scratch: int
+    needs: tuple[int, int, int]  # of a workspace
     weight: int | None  # the operand that is a Weight
     entry: Callable[..., None]
 
     def __call__(self, operands: Operands) -> None:
         if (weight := self.weight) is not None:
             operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
-        self.entry((_workspace(self.temp, self.scratch), self.code, *operands))
+        self.entry((_workspace(*self.needs), self.code, *operands))
 
 
 class Recording:
@@ -206,8 +211,8 @@ class Recording:
         starts = arrays.address(frames) + frames.itemsize * np.cumsum([0, *map(len, held[:-1])])
         self._steps = np.append(np.column_stack([[arrays.address(run.code) for run, _ in steps], starts]), 0)
         self._alive = steps, held, frames
-        self._temp, self._scratch = max(run.temp for run, _ in steps), max(run.scratch for run, _ in steps)
+        self._needs = tuple(map(max, zip(*(run.needs for run, _ in steps), strict=True)))
         self._entry = pool.run_steps()
 
     def __call__(self) -> None:
-        self._entry((_workspace(self._temp, self._scratch), self._steps))
+        self._entry((_workspace(*self._needs), self._steps))

@@ -71,7 +71,8 @@ class Int8(Record):
         words = to.cast(int32)
         words.store(0, q.astype(I8).view(I32))
         sums = [total(group) for group in split(q, BLOCK // self.codec.groups)]
-        to[_SCALE], to[_SUM] = peak / 127, sum(sums[1:], sums[0]).astype(F32)
+        to[_SCALE] = peak / 127 + (peak - peak)  # NaN for an infinite peak too, which leaves q meaningless
+        to[_SUM] = sum(sums[1:], sums[0]).astype(F32)
         has_zeros = "zeros" in dict(self.codec.header)
         zero = 0 if has_zeros else self.codec.zero - code_offset(self.codec.bits)
         for group, group_sum in enumerate(sums):
