@@ -4,20 +4,23 @@ Each has a `record` of so many float32 words for a row's block of x, and a `stag
 """
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from wootz.backends.cpu.isa import TARGET
-from wootz.backends.cpu.jit import Record
+from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile
 from wootz.backends.cpu.kernels.weights import DenseBlock, UnpackedBlock, unpacked_size
 from wootz.backends.cpu.panels import QUADS, ROWS, Codec
-from wootz.backends.cpu.simd.basics import Shape, absolute, fma, single, where
+from wootz.backends.cpu.simd.basics import Int, Shape, absolute, fma, single, where
 from wootz.backends.cpu.simd.dot import code_offset, dot
 from wootz.backends.cpu.simd.functions import ROUNDER
 from wootz.backends.cpu.simd.lanes import largest, split, total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.dtypes import int32
 from wootz.core.quantized import BLOCK
+
+_UNROLLED = 4  # a whole block's instructions are a tenth slower on a core that shares its front end
 
 
 class Exact(Record):
@@ -39,12 +42,28 @@ class Exact(Record):
 
     def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
         """Add to each tile of `sums` the product of its block with x, which has a record per row."""
-        if len(blocks) > 1 and not isinstance(blocks[0], DenseBlock):  # decoding them together would spill
-            return tuple(self.accumulate((tile,), x, (block,))[0] for tile, block in zip(sums, blocks, strict=True))
-        for k, columns in enumerate(zip(*(block.columns() for block in blocks), strict=True)):
-            xs = x.load(k, Shape(sums[0].rows, 1), self.record)
-            sums = tuple(fma(xs, column, tile) for column, tile in zip(columns, sums, strict=True))
-        return sums
+        if isinstance(blocks[0], DenseBlock):
+            return _dense_products(sums, x, blocks)
+        return tuple(_add_columns(tile, x, block.columns()) for tile, block in zip(sums, blocks, strict=True))
+
+
+def _add_columns(sums: Tile, x: Pointer, columns: Iterable[Tile]) -> Tile:
+    for k, column in enumerate(columns):
+        sums = fma(x.load(k, Shape(sums.rows, 1), Exact.record), column, sums)
+    return sums
+
+
+@routine
+def _dense_products(sums: tuple[Tile, ...], x: Pointer, blocks: tuple[DenseBlock, ...]) -> tuple[Tile, ...]:
+    for k in range(0, BLOCK, _UNROLLED):
+        sums = _dense_step(sums, x, blocks, k)
+    return sums
+
+
+@traced
+def _dense_step(sums: tuple[Tile, ...], x: Pointer, blocks: tuple[DenseBlock, ...], k: Int) -> tuple[Tile, ...]:
+    pairs = zip(sums, blocks, strict=True)
+    return tuple(_add_columns(tile, x + k, block.columns(k, _UNROLLED)) for tile, block in pairs)
 
 
 # After a record's 32 bytes q: x ≈ scale × q, the sum of q, and per group its sum times minus the codec's zero.

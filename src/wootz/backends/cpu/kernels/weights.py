@@ -32,8 +32,8 @@ ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LA
 class DenseBlock(Record):
     values: Pointer
 
-    def columns(self) -> Iterator[Tile]:
-        return (self.values.load(k * ROWS, PAIR) for k in range(BLOCK))
+    def columns(self, first: Int = 0, count: int = BLOCK) -> Iterator[Tile]:
+        return (self.values.load((first + k) * ROWS, PAIR) for k in range(count))
 
     def widen(self, to: Pointer) -> None:
         _store_columns(self, to)
