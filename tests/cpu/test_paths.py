@@ -1,9 +1,11 @@
-"""The vector paths besides the host's own, which the conformance tests cover."""
+"""The vector paths besides the host's own, which the conformance tests cover, and what only some hosts have."""
 
 import platform
 
+import numpy as np
 import pytest
 
+import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
@@ -69,3 +71,16 @@ def test_avx512_compiles_to_its_instructions(run_python, tmp_path, extra, instru
     run_python(COMPILE_ONLY, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features, **folders)
     lines = [line for path in tmp_path.glob("*.s") for line in path.read_text().splitlines() if "%zmm" in line]
     assert {instruction, "vfmadd231ps", "vcvtph2ps", "vcompressps"} <= {line.split()[0] for line in lines}
+
+
+@pytest.mark.parametrize(("x_scale", "weight_scale"), [(1, 1), (2.0**-53, 2.0**-50), (2.0**-90, 2.0**-45), (1, 1e-39)])
+def test_bfloat16_products_have_the_same_bits_in_any_batch(x_scale, weight_scale):
+    # Some processors multiply many rows with an instruction that flushes subnormals.
+    rng = np.random.default_rng(0)
+    x, weight = (rng.uniform(1, 2, (rows, 200)) * rng.choice([-1, 1], (rows, 200)) for rows in (40, 70))
+    x[::9] *= x_scale
+    x[:, 100:] = 0  # a subnormal sum has to survive these blocks too
+    x, weight = x.astype("bfloat16"), wz.pack((weight * weight_scale).astype("bfloat16"))
+    together = wz.linear(x, weight, out_dtype="float32")
+    np.testing.assert_array_equal(together, [wz.linear(row, weight, out_dtype="float32") for row in x])
+    wz.testing.assert_matches("linear", together, x, weight, out_dtype="float32")

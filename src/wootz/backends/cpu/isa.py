@@ -38,6 +38,11 @@ class Target:
         return 32 if self.path in ("avx512", "neon") or self.forced_lanes == 16 else 16
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether `vdpbf16ps` outruns two multiply-adds. Only AMD's has been seen to."""
+        return self.path == "avx512" and self.has("avx512bf16") and self.cpu.startswith("znver")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

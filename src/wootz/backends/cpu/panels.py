@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from wootz.backends.cpu import arena
-from wootz.backends.cpu.isa import LANES, LINE
+from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import Record
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import DType, float16, float32, int32
+from wootz.core.dtypes import DType, bfloat16, float16, float32, int32
 from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
 
 ROWS = 2 * LANES
 QUADS = BLOCK // 4
+# 2^-55 as float32. No sum of products of bfloat16 values that are zero or at least this large is subnormal.
+TINY_BITS = 127 - 55 << 23
 _CHUNK = 1 << 18  # values to repack at a time, so that the intermediates stay in the cache
 _BYTE, _INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
@@ -36,6 +38,7 @@ class DensePanels(NamedTuple):
 
     shape: tuple[int, int]
     dtype: DType
+    pairs: bool  # whether the processor may multiply its values two at a time
 
     @property
     def format(self) -> str:
@@ -159,9 +162,16 @@ def pack(matrix: HostArray | Quantized) -> tuple[DensePanels | CodedPanels, Host
     return _pack_coded(matrix) if isinstance(matrix, Quantized) else _pack_dense(matrix)
 
 
+def _has_tiny_values(matrix: HostArray) -> bool:
+    step, one = max(1, _CHUNK // max(1, matrix.shape[1])), np.uint16(1)
+    parts = (matrix[first : first + step].view(np.uint16) for first in range(0, len(matrix), step))
+    return any((((part & 0x7FFF) - one) < (TINY_BITS >> 16) - 1).any() for part in parts)  # zero wraps around
+
+
 def _pack_dense(matrix: HostArray) -> tuple[DensePanels, HostArray]:
     (rows, columns), raw = matrix.shape, np.dtype(f"u{matrix.itemsize}")
-    layout = DensePanels((rows, columns), matrix.dtype)
+    pairs = TARGET.multiplies_pairs and matrix.dtype == bfloat16 and not _has_tiny_values(matrix)
+    layout = DensePanels((rows, columns), matrix.dtype, pairs)
     data = arena.allocate(count(rows) * layout.stored * ROWS * raw.itemsize)
     panels = data.view(raw).reshape(count(rows), layout.stored, ROWS)
     whole = rows // ROWS

@@ -10,7 +10,7 @@ from typing import Any
 from wootz.backends.cpu import panels
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
-from wootz.backends.cpu.kernels.products import Exact, Int8
+from wootz.backends.cpu.kernels.products import Exact, Int8, Paired
 from wootz.backends.cpu.kernels.weights import ROW_BLOCK, Panels, Plain, column_order, reader, stored_columns
 from wootz.backends.cpu.panels import ROWS, CodedPanels, DensePanels
 from wootz.backends.cpu.program import Program, round_up, row, rows, variable
@@ -18,7 +18,7 @@ from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, zeros
 from wootz.backends.cpu.simd.lanes import total
 from wootz.backends.cpu.simd.memory import Pointer, local
-from wootz.core.dtypes import float32
+from wootz.core.dtypes import bfloat16, float32
 from wootz.core.quantized import BLOCK
 from wootz.core.spec import Spec
 
@@ -63,13 +63,13 @@ def _encode(first: int, last: int, x: Rows, order: Row, encoded: _Encoded) -> No
     record = encoded.arithmetic.record
     for r in range(first, last):
         source = x[encoded.start + r] if r < encoded.rows else x.first.part(0, 0)
-        in_tile = r % encoded.tile_rows
+        in_tile, survey = r % encoded.tile_rows, encoded.arithmetic.survey(source)
         for start in range(0, encoded.blocks, encoded.depth):
             to = encoded.tile(r - in_tile, start) + in_tile * record
             for block in range(start, min(start + encoded.depth, encoded.blocks)):
                 k = block * BLOCK
                 values = _gather(source, order, k) if order.present else source.load(k, ROW_BLOCK)
-                encoded.arithmetic.encode(values, to)
+                encoded.arithmetic.encode(values, to, survey)
                 to += encoded.tile_rows * record
 
 
@@ -235,10 +235,8 @@ def _some_rows(weight: Plain, first: Int, k: Int) -> Tile:
 
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
     layout, order, matrix = weight.layout, column_order(weight), reader(weight)
-    # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
-    codec = layout.codec if isinstance(layout, CodedPanels) and not layout.permuted else None
-    arithmetic: Any = Int8(codec) if codec and activations == "int8" else Exact()
     m, count, blocks = out.size // out.shape[-1], panels.count(out.shape[-1]), stored_columns(weight) // BLOCK
+    arithmetic = _arithmetic(x, layout, m, activations)
     is_tiled = m > (_DOT_ROWS if layout is None else 1)
     tile_rows = arithmetic.heights[-1] if is_tiled else 1
     depth = _evenly(blocks, _STAGED // arithmetic.staged_size) if is_tiled else max(1, blocks)
@@ -263,10 +261,19 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
             program.launch(_stream, -(-count // _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
 
 
+def _arithmetic(x: Spec, layout: Any, rows: int, activations: str) -> Any:
+    # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
+    if isinstance(layout, CodedPanels) and not layout.permuted and activations == "int8":
+        return Int8(layout.codec)
+    if isinstance(layout, DensePanels) and layout.pairs and x.dtype == bfloat16 and rows > Paired.heights[-1]:
+        return Paired()
+    return Exact()
+
+
 def _staging_pays(weight: Spec, arithmetic: Any, tiles: int) -> bool:
     """Or else every tile decodes the weight for itself, which overlaps better with waiting for memory."""
     if isinstance(weight.layout, DensePanels):
-        return weight.dtype != float32 and tiles > 6
+        return isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
     return isinstance(arithmetic, Exact) or tiles > 2
 
 

@@ -1,21 +1,23 @@
-"""The two arithmetics of `linear`, as what each does to one block of 32 columns.
+"""The arithmetics of `linear`, as what each does to one block of 32 columns.
 
 Each has a `record` of so many float32 words for a row's block of x, and a `staged` form of a weight's block.
+It may `survey` a row before it encodes the blocks.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile
 from wootz.backends.cpu.kernels.weights import DenseBlock, UnpackedBlock, unpacked_size
-from wootz.backends.cpu.panels import QUADS, ROWS, Codec
-from wootz.backends.cpu.simd.basics import Int, Shape, absolute, fma, single, where
-from wootz.backends.cpu.simd.dot import code_offset, dot
+from wootz.backends.cpu.panels import QUADS, ROWS, TINY_BITS, Codec
+from wootz.backends.cpu.simd.arrays import Row
+from wootz.backends.cpu.simd.basics import PAIR, STEP, Int, Shape, absolute, branch, fma, single, where
+from wootz.backends.cpu.simd.dot import code_offset, dot, dot_bfloat16
 from wootz.backends.cpu.simd.functions import ROUNDER
-from wootz.backends.cpu.simd.lanes import largest, split, total
+from wootz.backends.cpu.simd.lanes import count_of, largest, split, total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.dtypes import int32
 from wootz.core.quantized import BLOCK
@@ -28,10 +30,14 @@ class Exact(Record):
 
     record = BLOCK
     staged_size = BLOCK * ROWS
-    # The rows of a register tile, and of those for the last rows of x.
-    heights = (4, 8, 12) if TARGET.registers == 32 else (2, 4, 6)
+    # The rows of a register tile, and of those for the last rows of x. LLVM keeps a register for each row's x,
+    # so a taller tile would spill.
+    heights = (2, 4, 8) if TARGET.registers == 32 else (2, 4, 6)
 
-    def encode(self, x: Tile, to: Pointer) -> None:
+    def survey(self, x: Row) -> Int:
+        return 0
+
+    def encode(self, x: Tile, to: Pointer, _: Int) -> None:
         to.store(0, x)
 
     def stage(self, block: Any, to: Pointer) -> None:
@@ -66,6 +72,68 @@ def _dense_step(sums: tuple[Tile, ...], x: Pointer, blocks: tuple[DenseBlock, ..
     return tuple(_add_columns(tile, x + k, block.columns(k, _UNROLLED)) for tile, block in pairs)
 
 
+_PAIRS = BLOCK // 2
+
+
+class Paired(Record):
+    """The bits of `Exact` for bfloat16 times bfloat16, two columns to an instruction.
+
+    That instruction flushes subnormals, so a tile with a tiny value in one of its rows goes a column at a time.
+    """
+
+    record = _PAIRS + 1  # the last word tells of tiny values
+    staged_size = _PAIRS * ROWS
+    heights = Exact.heights
+
+    def survey(self, x: Row) -> Int:
+        return _count_tiny(x)
+
+    def encode(self, x: Tile, to: Pointer, tiny_values: Int) -> None:
+        to.cast(int32).store(0, _paired(x.take(range(0, BLOCK, 2)), x.take(range(1, BLOCK, 2))))
+        to.cast(int32)[_PAIRS] = tiny_values != 0
+
+    def stage(self, block: DenseBlock, to: Pointer) -> None:
+        for pair in range(_PAIRS):
+            to.cast(int32).store(pair * ROWS, _paired(*block.columns(2 * pair, 2)))
+
+    def staged(self, at: Pointer) -> Pointer:
+        return at.cast(int32)
+
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Pointer, ...]) -> tuple[Tile, ...]:
+        [tile], [block], words = sums, blocks, x.cast(int32)
+
+        def pairs(multiply: Callable[[Tile, Tile, Tile], Tile]) -> Tile:
+            result = tile
+            for k in range(_PAIRS):
+                result = multiply(words.load(k, Shape(tile.rows, 1), self.record), block.load(k * ROWS, PAIR), result)
+            return result
+
+        def one_by_one(x: Tile, w: Tile, sums: Tile) -> Tile:
+            sums = fma((x & -0x10000).view(F32), (w & -0x10000).view(F32), sums)
+            return fma((x << 16).view(F32), (w << 16).view(F32), sums)
+
+        tiny_values: Any = sum(words[r * self.record + _PAIRS] for r in range(tile.rows))
+        return (branch(tiny_values == 0, lambda: pairs(dot_bfloat16), lambda: pairs(one_by_one), likely=True),)
+
+
+def _paired(high: Tile, low: Tile) -> Tile:
+    return high.view(I32) | low.view(I32) >> 16 & 0xFFFF
+
+
+@routine
+def _count_tiny(x: Row) -> int:
+    count = 0
+    for i in range(0, x.size, STEP):
+        count += _tiny_in(x.load(i))
+    return count
+
+
+@traced
+def _tiny_in(x: Tile) -> Int:
+    size = absolute(x).view(I32)
+    return count_of((size > 0) & (size < TINY_BITS))
+
+
 # After a record's 32 bytes q: x ≈ scale × q, the sum of q, and per group its sum times minus the codec's zero.
 _SCALE, _SUM, _CORRECTIONS = range(QUADS, QUADS + 3)
 
@@ -82,7 +150,10 @@ class Int8(Record):
     def staged_size(self) -> int:
         return unpacked_size(self.codec)
 
-    def encode(self, x: Tile, to: Pointer) -> None:
+    def survey(self, x: Row) -> Int:
+        return 0
+
+    def encode(self, x: Tile, to: Pointer, _: Int) -> None:
         peak = largest(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
         boost = where(peak < 2.0**-100, single(2.0**64), 1.0)  # else the reciprocal could overflow
         inverse = where(peak > 0, 127 / (peak * boost), 0.0)

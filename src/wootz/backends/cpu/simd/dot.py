@@ -1,4 +1,4 @@
-"""Sums of products of weight codes and int8 activations, four to a 32-bit lane. All paths are exact."""
+"""Sums of products of narrow values: int8 four to a 32-bit lane, and bfloat16 two. All paths are exact."""
 
 import collections
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from llvmlite import ir
 
 from wootz.backends.cpu.isa import TARGET
-from wootz.backends.cpu.jit.tile import BOOL, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
+from wootz.backends.cpu.jit.tile import BOOL, F32, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
 from wootz.backends.cpu.jit.tracing import emit
 from wootz.backends.cpu.simd.basics import SCALAR
 from wootz.backends.cpu.simd.lanes import join, split
@@ -46,6 +46,19 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
                 if (i + 1) % run == 0:
                     sums[r, v] = _pinned(sums[r, v] + _add_pairs(pairs[r, v]))
     return stack([join([sums[r, v] for v in range(len(vectors))]) for r in range(rows)])
+
+
+def dot_bfloat16(x: Tile, w: Tile, sums: Tile) -> Tile:
+    """`fma` of the words' high halves and then of their low ones, but with subnormals flushed to zero."""
+    x, w = (tile.expand(sums.rows, sums.width) for tile in (x, w))
+    signature = ir.FunctionType(row_type(F32, 16), [row_type(F32, 16), *[row_type(I32, 16)] * 2])
+
+    def vector(*tiles: Tile) -> Tile:
+        # As assembly, because llvmlite cannot name the intrinsic's bfloat16 vectors.
+        return Tile(emit().asm(signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [t.value for t in tiles], False))
+
+    rows = zip(sums.parts, x.parts, w.parts, strict=True)
+    return stack([join([*map(vector, *(split(Tile(part), 16) for part in row))]) for row in rows])
 
 
 def _dot_fours(sums: Tile, w: Tile, x: Tile) -> Tile:
