@@ -27,7 +27,8 @@ _BAND = 192  # rows of x that pass over a staged piece; their share of x stays i
 _GROUP = 8  # panels that use that share before the next is read
 _PITCH = _GROUP * ROWS
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-_STREAMS = 4  # the hardware prefetches further for several streams
+# The hardware prefetches further for several streams. Wide panels keep enough loads in flight with fewer.
+_STREAMS = 2 if ROWS == 32 else 4
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 
 

@@ -25,7 +25,7 @@ from wootz.core.spec import Spec
 _INT8 = np.dtype(np.int8)
 # Decoding leaves the processor too few loads in flight, so a stream fetches so many bytes ahead. The fetches are
 # spread over a block: in bursts, or for float weights, they hinder the hardware's own prefetcher.
-_AHEAD = 640
+_AHEAD = 2560 if LANES == 16 else 640
 ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LANES, LANES)
 
 
