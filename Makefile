@@ -3,13 +3,21 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why steel is stronger than iron.
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test soak lint bench gpu-check
 
 run: .venv/installed
 	$(BIN)/wootz generate "$(PROMPT)"
 
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+# What takes too long for CI: the checker on 20 seeds, and its model-sized cases on the CUDA emulator.
+soak: .venv/installed-test
+	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto tests/testing/test_no_false_alarms.py tests/gpu/test_op_diff.py
+
+# It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
+gpu-check:
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu/gpu_check.py gpu-check.json
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

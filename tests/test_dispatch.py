@@ -41,11 +41,10 @@ def calls():
 
 
 def test_backends_lists_the_default_chain(calls):
-    listed = [(info.name, info.available, info.reason, set(info.ops)) for info in wz.backends()]
-    assert listed == [
-        ("norm-only", True, None, {"rms_norm"}),
-        *((n, True, None, set(OPS)) for n in ("cpu", "reference")),
-    ]
+    listed = [(info.name, set(info.ops)) for info in wz.backends()]
+    assert listed == [("norm-only", {"rms_norm"}), *((name, set(OPS)) for name in ("cpu", "cuda", "reference"))]
+    assert all(info.available == (info.reason is None) for info in wz.backends())
+    assert {info.name for info in wz.backends() if info.available} >= {"norm-only", "cpu", "reference"}
 
 
 def test_a_partial_backend_runs_its_op_and_leaves_the_rest(calls):
@@ -74,10 +73,10 @@ def test_one_name_is_strict_and_a_list_is_a_chain(calls):
         wz.silu(X, backend="norm-only")
     with wz.use_backend("norm-only"), pytest.raises(wz.UnsupportedError, match="does not take axis"):
         wz.rms_norm(X, axis=0)
-    with wz.use_backend(["cuda", "norm-only", "reference"]):
+    with wz.use_backend(["tpu", "norm-only", "reference"]):
         assert wz.explain("silu", X).backend == "reference"
         assert wz.explain("silu", X, backend="cpu").backend == "cpu"
-    with pytest.raises(wz.UnsupportedError, match="cuda is not a backend here"), wz.use_backend("cuda"):
+    with pytest.raises(wz.UnsupportedError, match="tpu is not a backend here"), wz.use_backend("tpu"):
         pass
 
 
@@ -157,8 +156,8 @@ def test_only_the_cpu_is_a_device():
     zeros = wz.zeros((2, 3), "bfloat16")
     assert_array_equal(zeros, np.zeros((2, 3), ml_dtypes.bfloat16), strict=True)
     assert wz.to_device(zeros, "cpu") is zeros
-    with pytest.raises(wz.UnsupportedError, match="cuda"):
-        wz.to_device(zeros, "cuda")
+    with pytest.raises(wz.UnsupportedError, match="no backend runs on device 'tpu'"):
+        wz.to_device(zeros, "tpu")
 
 
 def test_importing_loads_nothing_heavy(run_python):

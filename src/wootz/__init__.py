@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from wootz.core.device import DeviceArray
 from wootz.core.errors import BackendError, FallbackWarning, UnsupportedError
 from wootz.dispatch.calls import explain
 from wootz.dispatch.choice import BackendInfo, Choice, list_backends, register_backend, use_backend
@@ -30,6 +31,7 @@ __all__ = [
     "BackendError",
     "BackendInfo",
     "Choice",
+    "DeviceArray",
     "FallbackWarning",
     "Graph",
     "UnsupportedError",

@@ -63,7 +63,7 @@ def results(out):
 
 
 def test_prints_a_table_of_ops_and_backends_with_progress_apart(wootz_check):
-    status, out, err = wootz_check("--op add --op argmax --case widths --small")
+    status, out, err = wootz_check("--op add --op argmax --case widths --small --backend cpu --backend reference")
     header, add, argmax, _, verdict = out.splitlines()
     assert (status, header.split(), verdict) == (0, ["op", "cpu", "reference"], "Passed: 106 cases")
     assert add.count("26 passed (NMSE") == 2
@@ -149,3 +149,30 @@ def test_a_mistake_gets_one_line(wootz_check, line, status, text):
     assert result[:2] == (status, "")
     [message] = result[2].splitlines()
     assert text in message
+
+
+def test_an_absent_backend_is_shown_and_not_counted(wootz_check, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, out, _ = wootz_check("--op argmax --case widths --small")
+    assert (status, out.splitlines()[-1]) == (0, "Passed: 54 cases")
+    assert out.splitlines()[1].split() == ["argmax", "27", "passed", "27", "unavailable", "27", "passed"]
+
+
+def test_a_lost_device_costs_only_its_own_case(tmp_path, monkeypatch, capsys):
+    (tmp_path / "faulting.py").write_text("""
+import wootz as wz
+
+def lost():
+    raise wz.BackendError("an illegal memory access")
+
+def silu(x):
+    if x.shape[-1] == 2:
+        wz.synchronize = lost
+    wz.synchronize()
+    return wz.silu(x, backend="reference")
+""")
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "--impl", "faulting:silu", "--case", "widths", "--dtype", "float32", "--json"]) == 1
+    outcomes = [result["outcome"] for result in json.loads(capsys.readouterr().out)["reports"][0]["results"]]
+    assert outcomes[:3] == ["passed", "failed", "passed"]
+    assert outcomes.count("failed") == 1

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from wootz.core.arrays import as_numpy, to_torch
+from wootz.core.arrays import is_tensor, to_torch
+from wootz.core.device import HOST, DeviceArray, open_device
+from wootz.core.errors import UnsupportedError
+from wootz.core.exchange import as_array
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Runner
 
 
@@ -56,6 +59,8 @@ class RegisteredBackend(Backend):
             raise ValueError(f"register_backend: kernels needs names of ops, got {unknown[0]!r}")
         if arrays not in ("numpy", "torch"):
             raise ValueError(f"register_backend: arrays needs to be 'numpy' or 'torch', got {arrays!r}")
+        if not isinstance(device, str) or ":" in device:
+            raise ValueError(f"register_backend: device needs to be a kind of device, such as 'cuda', got {device!r}")
         self.name, self.device, self._arrays = name, device, arrays
         self._kernels = {op: Kernel(OPS[op], function) for op, function in kernels.items()}
 
@@ -64,7 +69,12 @@ class RegisteredBackend(Backend):
         return self._kernels.keys()
 
     def unavailable(self) -> str | None:
-        return None if self.device == "cpu" else f"no array can be on its device, {self.device!r}"
+        try:
+            if self.device != HOST:
+                open_device(self.device)
+        except UnsupportedError as error:
+            return str(error)
+        return None
 
     def declines(self, call: Call) -> str | None:
         kernel = self._kernels[call.op.name]
@@ -80,14 +90,16 @@ class RegisteredBackend(Backend):
         options = {name: self._convert(value) for name, value in _options(call).items()}
         # A scalar that users write as a Python number arrives as one. Indices are always arrays.
         numbers = op.literals if op.name == "sample" else {"b"}
+        device = None if call.device == HOST else open_device(call.device)
+
+        def argument(name: str, value: Any) -> Any:
+            if isinstance(value, np.ndarray) and name in numbers and value.ndim == 0:
+                return value.item()
+            return self._convert(device.holding(value) if device and isinstance(value, np.ndarray) else value)
 
         def run(operands: Operands) -> None:
-            inputs = {
-                name: value.item() if name in numbers and value.ndim == 0 else value
-                for name, value in zip(op.inputs, operands, strict=False)
-                if value is not None
-            }
-            returned = kernel({name: self._convert(value) for name, value in inputs.items()} | options)
+            inputs = zip(op.inputs, operands, strict=False)
+            returned = kernel({name: argument(name, value) for name, value in inputs if value is not None} | options)
             _deliver(op, returned, operands[len(op.inputs) :])
 
         return run
@@ -95,6 +107,10 @@ class RegisteredBackend(Backend):
     def _convert(self, value: Any) -> Any:
         if self._arrays == "torch" and isinstance(value, np.ndarray):
             return to_torch(value)
+        if self._arrays == "torch" and isinstance(value, DeviceArray):
+            import torch
+
+            return value._owner if is_tensor(value._owner) and value._library else torch.from_dlpack(value)
         if self._arrays == "torch" and isinstance(value, np.dtype):
             return to_torch(np.empty(0, value)).dtype
         return value
@@ -119,9 +135,14 @@ def _deliver(op: Op, returned: Any, outputs: Operands) -> None:
     values = (returned,) if len(outputs) == 1 else returned
     if not isinstance(values, tuple | list) or len(values) != len(outputs):
         raise TypeError(f"its result needs to be a tuple of {len(outputs)} arrays, got {type(values).__name__}")
-    views = [as_numpy("its result", value) for value in values]
+    views = [as_array("its result", value) for value in values]
     for name, view, out in zip(op.outputs, views, outputs, strict=True):
         if view.shape != out.shape:
             raise ValueError(f"its result for {name} needs shape {out.shape}, got {view.shape}")
+        if view.device != out.device:
+            raise ValueError(f"its result for {name} needs to be on {out.device}, got an array on {view.device}")
     for view, out in zip(views, outputs, strict=True):
-        out[...] = view
+        if isinstance(out, DeviceArray) and isinstance(view, DeviceArray):
+            out._device.copy(view, out)
+        else:
+            out[...] = view

@@ -11,13 +11,15 @@ import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 from wootz.bench import limits, peers
 from wootz.bench.results import ABSENT, Measurement
+from wootz.core.device import kind_of
+from wootz.dispatch.choice import BACKENDS
 
 _PEER_SETTINGS = ("OPENBLAS_", "OMP_", "GOMP_", "MKL_", "ONEDNN_", "ATEN_")
 _CPU_TIMES = Path("/proc/stat")
 _CROWDED = 0.25  # of a core
 
 
-def describe(processor: str) -> dict[str, str]:
+def describe(processor: str, device: str = "cpu") -> dict[str, str]:
     cache = limits.cache_bytes()
     amx = "; has AMX, which peers may use and wootz does not" * TARGET.has("amx-tile")
     # These can weaken a peer, so a reader should know of them.
@@ -29,6 +31,7 @@ def describe(processor: str) -> dict[str, str]:
         "threads": str(wz.get_num_threads()),
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "wootz": wz.__version__,
+        **({} if device == "cpu" else {"device": device, **BACKENDS[kind_of(device)].describe()}),
     } | ({"environment": " ".join(sorted(settings))} if settings else {})
 
 

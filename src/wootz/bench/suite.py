@@ -1,18 +1,22 @@
 """Which measurements a run makes, and in what order."""
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple
 
+import wootz as wz
 from wootz.bench import limits, ops, peers
 from wootz.bench.models import breakdown, speed, startup
 from wootz.bench.models.speed import CHECKPOINT, WORKS, Subject
+from wootz.bench.ops import gpu
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
 from wootz.bench.results import Measurement
 from wootz.bench.timing import ROUNDS, Timer
+from wootz.core.device import HOST
 from wootz.core.dtypes import one_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
@@ -41,12 +45,15 @@ class Selection:
     peer: Collection[str] = ()
     without: Collection[str] = ()
     rounds: int = ROUNDS
+    device: str = HOST
 
     def __post_init__(self) -> None:
-        types = [*(case.type for case in ops.CASES), *map(str.lower, FILE_TYPES), CHECKPOINT]
+        if self.device != HOST and (self.model or self.work):
+            raise ValueError("--device measures ops, so it takes no --model or --work")
+        types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES), CHECKPOINT]
         for option, given, known in (
-            ("op", self.op, ["all", *(case.op for case in ops.CASES)]),
-            ("rows", self.rows, sorted(case.rows for case in ops.CASES)),
+            ("op", self.op, ["all", *(case.op for case in self.cases)]),
+            ("rows", self.rows, sorted(case.rows for case in self.cases)),
             ("work", self.work, _ALL_WORK),
             ("type", map(str.lower, self.type), types),
             ("peer", self.peer, [*peers.ALL, "none"]),
@@ -55,13 +62,19 @@ class Selection:
             _require_known(option, given, known)
 
     def __str__(self) -> str:
-        filters = [field.name for field in fields(self) if field.name != "rounds"]
+        filters = [field.name for field in fields(self) if field.name not in ("rounds", "device")]
         words = [f"--{name} {value}" for name in filters for value in getattr(self, name)]
+        words += [f"--device {self.device}"] * (self.device != HOST)
         return " ".join(words + [f"--rounds {self.rounds}"] * (self.rounds < ROUNDS))
 
     @property
+    def cases(self) -> list[Case]:
+        return ops.CASES if self.device == HOST else list(gpu.cases(self.device))
+
+    @property
     def peers(self) -> list[str]:
-        return [name for name in peers.ALL if _keeps(self.peer, name) and name not in self.without]
+        known = peers.ALL if self.device == HOST else (peers.TORCH, peers.COMPILED)
+        return [name for name in known if _keeps(self.peer, name) and name not in self.without]
 
     def has_type(self, name: str) -> bool:
         return _keeps([kind.lower() for kind in self.type], name.lower())
@@ -69,15 +82,22 @@ class Selection:
 
 def tasks(selection: Selection) -> list[Task]:
     """Ops come last, because they change how the process allocates."""
-    timer = Timer(selection.rounds)
-    of_ops, of_models = selection.op or selection.rows or selection.shape, selection.model or selection.work
+    on_host = selection.device == HOST
+    timer = Timer(selection.rounds) if on_host else Timer(selection.rounds, clock=_when_done)
+    of_ops = selection.op or selection.rows or selection.shape or not on_host
+    of_models = selection.model or selection.work
     chosen = [
         *(_model_tasks(selection, timer) if of_models or not of_ops else ()),
         *(_op_tasks(selection, timer) if of_ops or not of_models else ()),
     ]
     if not chosen:
         raise ValueError(f"nothing is measured with all of {selection}")
-    return [Task("the machine's limits", partial(limits.measure, timer)), *chosen]
+    return [Task("the machine's limits", partial(limits.measure, timer))] * on_host + chosen
+
+
+def _when_done() -> float:
+    wz.synchronize()
+    return time.perf_counter()
 
 
 def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
@@ -87,7 +107,7 @@ def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
             measurement = measure(case, selection.peers, timer)
         yield measurement
 
-    for case in ops.CASES:
+    for case in selection.cases:
         if (
             ("all" in selection.op or _keeps(selection.op, case.op))
             and _keeps(selection.rows, case.rows)

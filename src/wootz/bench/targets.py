@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from wootz.bench.models import startup
 from wootz.bench.models.speed import CHECKPOINT, WORKS
+from wootz.bench.ops.gpu import MANY_ROWS
 from wootz.bench.peers import TORCH
 from wootz.bench.results import OURS, Measurement, Run
 
@@ -42,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 def verdicts(run: Run) -> list[Verdict]:
-    return [_judge(target, run) for target in _targets()]
+    return [_judge(target, run) for target in (_gpu_targets() if "device" in run.machine else _targets())]
 
 
 def _judge(target: Target, run: Run) -> Verdict:
@@ -98,6 +99,13 @@ def _targets() -> Iterator[Target]:
     for name, goal in ((startup.WARM, 3), (startup.COLD, 40)):
         text = f"`wootz generate`, 135M: {name}"
         yield Target(text, goal, {"name": (name,), "shape": (_SMALL,)}, _seconds, SECONDS, at_most=True)
+
+
+def _gpu_targets() -> Iterator[Target]:
+    families = tuple(f"GPU {family}" for family in (*_FAMILIES, "attention", "linear"))
+    text = f"Norms and activations at {MANY_ROWS} rows, share of a copy's speed"
+    yield Target(text, 0.9, {"group": families[:2], "rows": (MANY_ROWS,)}, lambda case: case.share, SHARE)
+    yield Target("Each op, shape and type, against torch", 1, {"group": families}, lambda case: case.speedup(TORCH))
 
 
 def _seconds(measurement: Measurement) -> float | None:

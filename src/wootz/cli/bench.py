@@ -10,7 +10,7 @@ import typer
 from typer import BadParameter, Option
 
 from wootz.cli.info import processor
-from wootz.cli.terminal import printable
+from wootz.cli.terminal import printable, usable_device
 
 if TYPE_CHECKING:
     from wootz.bench.results import Run
@@ -30,6 +30,7 @@ def bench(
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
     peer: Annotated[Names, Option(help="Only this peer, or 'none'.")] = None,
     without: Annotated[Names, Option(help="Leave out this peer, such as torch.compile.")] = None,
+    device: Annotated[str, Option(callback=usable_device, help="Measure the ops on this GPU instead.")] = "cpu",
     rounds: Annotated[int, Option(min=1, help="The turns that each contender gets.")] = 7,
     as_json: Annotated[bool, Option("--json", help="Print the run and its verdicts as JSON.")] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print the run as Markdown tables.")] = False,
@@ -52,7 +53,9 @@ def bench(
     try:
         filters = {"op": op, "rows": rows, "shape": shape, "model": model, "work": work, "type": type}
         given: dict[str, Any] = filters | {"peer": peer, "without": without}
-        selection = suite.Selection(**{name: value for name, value in given.items() if value}, rounds=rounds)
+        selection = suite.Selection(
+            **{name: value for name, value in given.items() if value}, rounds=rounds, device=device
+        )
         tasks = suite.tasks(selection)
         if plot is not None:
             plotting.require(plot)
@@ -67,7 +70,7 @@ def bench(
             print(printable(text), file=sys.stderr if as_json or markdown else sys.stdout, flush=True)
 
     if load is None:
-        run = Run(machine.describe(processor()), machine.versions(selection.peers), str(selection))
+        run = Run(machine.describe(processor(), device), machine.versions(selection.peers), str(selection))
         show(tables.heading(run))
         _measure(run, tasks, show, save)
     else:

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import wootz as wz
-from wootz.cli.terminal import compile_progress, printable
+from wootz.cli.terminal import compile_progress, printable, usable_device
 
 if TYPE_CHECKING:
     from wootz.llm import Stream
@@ -23,14 +23,6 @@ def _finite(value: float) -> float:
     return value
 
 
-def _device(name: str) -> str:
-    try:
-        wz.zeros(0, "float32", name)
-    except wz.UnsupportedError as error:
-        raise typer.BadParameter(str(error).removeprefix("zeros: ")) from None
-    return name
-
-
 def generate(
     prompt: Annotated[str, Argument(help="A message to the model.")],
     model: Annotated[
@@ -40,7 +32,7 @@ def generate(
         Literal["q8_0", "q4_0", "int4"] | None,
         Option(case_sensitive=False, help="Quantize the weights as they load."),
     ] = None,
-    device: Annotated[str, Option(callback=_device, help="Where the model runs.")] = "cpu",
+    device: Annotated[str, Option(callback=usable_device, help="Where the model runs: cpu, cuda or cuda:1.")] = "cpu",
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate.")] = 256,
     temperature: Annotated[
         float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")

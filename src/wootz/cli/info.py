@@ -6,6 +6,7 @@ from pathlib import Path
 
 import wootz as wz
 from wootz.core import cache
+from wootz.dispatch.choice import BACKENDS
 
 
 def info() -> None:
@@ -29,6 +30,7 @@ def info() -> None:
         has = f"all {len(ops)} ops" if ops == set(backend.ops) else ", ".join(backend.ops)
         state = f"available, {has}" if backend.available else f"not available: {backend.reason}"
         lines[f"backend {backend.name}"] = state
+        lines |= BACKENDS[backend.name].describe() if backend.available else {}
     width = max(map(len, lines))
     for label, value in lines.items():
         print(f"{label:{width}}  {value}")

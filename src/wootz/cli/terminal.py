@@ -5,6 +5,9 @@ import itertools
 import sys
 from collections.abc import Iterator
 
+import typer
+
+import wootz as wz
 from wootz.core import cache
 
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
@@ -36,3 +39,11 @@ def compile_progress() -> Iterator[None]:
 
         with cache.on_compile(show):
             yield
+
+
+def usable_device(name: str) -> str:
+    try:
+        wz.zeros(0, "float32", name)
+    except wz.UnsupportedError as error:
+        raise typer.BadParameter(str(error).removeprefix("zeros: ")) from None
+    return name

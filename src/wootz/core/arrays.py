@@ -71,7 +71,7 @@ def as_numpy(name: str, value: Array) -> HostArray:
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} needs to be an array, got {type(value).__name__}")
     if not dlpack.is_on_host(value):
-        raise UnsupportedError(f"{name} is not in host memory, and no backend runs on its device")
+        raise UnsupportedError(f"{name} is on a device that cannot be used here")
     return dlpack.to_numpy(value)
 
 
@@ -92,13 +92,17 @@ def to_torch(array: HostArray) -> Array:
     return torch.from_numpy(array)
 
 
+def require_no_grad(name: str, tensor: Array) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
+
+
 def _from_torch(name: str, tensor: Array) -> HostArray:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
-        raise UnsupportedError(f"{name} is on {tensor.device}, and no backend runs on that device")
+        raise UnsupportedError(f"{name} is on {tensor.device}, which cannot be used here")
     if tensor.requires_grad:
-        if torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
+        require_no_grad(name, tensor)
         tensor = tensor.detach()
     try:
         if tensor.dtype is torch.bfloat16:

@@ -1,4 +1,4 @@
-"""DLPack for bfloat16, which NumPy refuses: the capsule crosses with its type relabelled as uint16."""
+"""DLPack through NumPy, which refuses bfloat16 and CUDA memory: a capsule crosses with those two relabelled."""
 
 import ctypes
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 from wootz.core.dtypes import bfloat16
 
-_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
+CPU, CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
-_CODE_FIELD = 20  # offset of DLTensor.dtype.code
+_DEVICE_FIELD, _CODE_FIELD = 8, 20  # offsets of DLTensor.device and DLTensor.dtype.code
 _TENSOR_FIELD = {b"dltensor": 0, b"dltensor_versioned": 32}  # offset of the DLTensor, by capsule name
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -19,34 +19,43 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 
 
 class _Relabelled:
-    """Exports what `source` does, with type code `old` replaced by `new`."""
+    """Exports what `source` does as being on `device`, with type code `old` replaced by `new`."""
 
-    def __init__(self, source: Any, old: int, new: int) -> None:
-        self.source, self.old, self.new = source, old, new
+    def __init__(self, source: Any, old: int | None, new: int, device: tuple[int, int], **options: Any) -> None:
+        self.source, self.old, self.new, self.device, self.options = source, old, new, device, options
         self.changed = False
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.source.__dlpack_device__()
+        return self.device
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.source.__dlpack__(**options)
+        capsule = self.source.__dlpack__(**options | self.options)
         name = _name_of(capsule)
-        code = ctypes.c_uint8.from_address(_pointer_of(capsule, name) + _TENSOR_FIELD[name] + _CODE_FIELD)
+        tensor = _pointer_of(capsule, name) + _TENSOR_FIELD[name]
+        (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_FIELD)[:] = [*self.device]
+        code = ctypes.c_uint8.from_address(tensor + _CODE_FIELD)
         if code.value == self.old:
             code.value, self.changed = self.new, True
         return capsule
 
 
 def is_on_host(array: Any) -> bool:
-    return array.__dlpack_device__()[0] in _HOST_DEVICES
+    return array.__dlpack_device__()[0] in (CPU, _CUDA_HOST)
 
 
-def to_numpy(array: Any) -> Any:
-    source = _Relabelled(array, _BFLOAT, _UINT)
+def is_on_cuda(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in (CUDA, _CUDA_MANAGED)
+
+
+def to_numpy(array: Any, **options: Any) -> Any:
+    """A NumPy array at the same addresses, which can be read only if they are the host's."""
+    source = _Relabelled(array, _BFLOAT, _UINT, (CPU, 0), **options)
     view = np.from_dlpack(source)
     return view.view(bfloat16) if source.changed else view
 
 
-def exportable(array: Any) -> Any:
+def exportable(array: Any, device: tuple[int, int] = (CPU, 0)) -> Any:
     """What to hand another library's `from_dlpack` for this NumPy array."""
-    return _Relabelled(array.view(np.uint16), _UINT, _BFLOAT) if array.dtype == bfloat16 else array
+    if array.dtype == bfloat16:
+        return _Relabelled(array.view(np.uint16), _UINT, _BFLOAT, device)
+    return array if device[0] == CPU else _Relabelled(array, None, 0, device)

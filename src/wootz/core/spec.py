@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from wootz.core.device import HOST
 from wootz.core.dtypes import DType
 from wootz.core.weight import Layout
 
 Shape = tuple[int, ...]
+WIDEST_ACCESS = 16  # bytes
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
@@ -24,6 +26,8 @@ class Spec:
     slot: int
     offset: int = 0
     layout: Layout | None = None  # set for a Weight, whose strides mean nothing
+    device: str = HOST
+    phase: int = 0  # on a device, the array's address modulo WIDEST_ACCESS
 
     @classmethod
     def dense(cls, shape: Shape, dtype: DType, slot: int, offset: int = 0) -> Self:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType
+from wootz.core.exchange import AnyArray, on_host
 from wootz.core.quantized import Quantized
 
 
@@ -27,12 +28,17 @@ class Layout(Protocol):
 class Packed:
     __slots__ = ("__weakref__", "_data", "_layout")
 
-    def __init__(self, layout: Layout, data: HostArray) -> None:
+    def __init__(self, layout: Layout, data: AnyArray) -> None:
         self._layout = layout
         self._data = data
 
 
+def unpacked(matrix: Packed | HostArray) -> HostArray | Quantized:
+    """In host memory."""
+    return matrix._layout.unpack(on_host(matrix._data)) if isinstance(matrix, Packed) else matrix
+
+
 def values(matrix: Packed | HostArray) -> HostArray:
     """A plain array of the matrix's exact values."""
-    unpacked = matrix._layout.unpack(matrix._data) if isinstance(matrix, Packed) else matrix
-    return unpacked.values() if isinstance(unpacked, Quantized) else unpacked
+    plain = unpacked(matrix)
+    return plain.values() if isinstance(plain, Quantized) else plain

@@ -1,21 +1,25 @@
 """The path of every op call. What depends only on its signature is done once, and kept as a Plan."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy import ndarray
 
-from wootz.core.arrays import HostArray, allocator, like
+from wootz.core.arrays import allocator
+from wootz.core.device import HOST, DeviceArray, open_device
 from wootz.core.dtypes import as_dtype, one_of
 from wootz.core.errors import USER_ERRORS, BackendError, prefixed, with_prefix
+from wootz.core.exchange import AnyArray, like
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
-from wootz.core.spec import Spec
+from wootz.core.spec import WIDEST_ACCESS, Spec
 from wootz.core.weight import Packed
 from wootz.dispatch.choice import BACKENDS, Choice, as_chain, choose, warn_of_fallback
 from wootz.dispatch.operands import LITERALS, as_operand, spec_of, write_guard
 from wootz.dispatch.state import plans, state
+from wootz.dispatch.transfer import needs_staging, staged
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
 _NOT_ARRAYS = (Packed, *LITERALS)
@@ -28,7 +32,7 @@ class Plan:
     run: Runner
     guard: Callable[[Sequence[Any]], None] | None
     check_values: Callable[[Collection[str], Sequence[Any]], None] | None
-    allocators: tuple[tuple[int, Callable[[], HostArray]], ...]  # by slot, for the outputs not given
+    allocators: tuple[tuple[int, Callable[[], AnyArray]], ...]  # by slot, for the outputs not given
 
 
 def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any = None) -> Any:
@@ -71,9 +75,11 @@ def bind(
                 foreign = foreign or not isinstance(operand, _NOT_ARRAYS)
                 operands[slot] = operand = as_operand(op, op.operands[slot], operand)
                 if isinstance(operand, Packed):
-                    key.append(operand._layout)
+                    key += operand._layout, operand._data.device
                 else:
                     key += operand.shape, operand.strides, operand.dtype
+                    if type(operand) is DeviceArray:
+                        key.append((operand._device, operand._library, operand._address % WIDEST_ACCESS))
         try:
             plan = plans[*key, foreign]
         except (KeyError, TypeError):  # the latter from an unhashable option, which validation will name
@@ -96,7 +102,9 @@ def bind(
 
 def results(op: Op, arguments: Operands, operands: Operands) -> Any:
     """The outputs for the caller: its own where it gave them, else in the library of its first array."""
-    first = next((a for a in arguments if a is not None and not isinstance(a, _NOT_ARRAYS)), None)
+    kind = type(operands[-1])  # indices in host memory have no say in what a device's result is
+    given = (a for a, operand in zip(arguments, operands, strict=True) if type(operand) is kind and a is not None)
+    first = next((a for a in given if not isinstance(a, LITERALS)), None)
     outputs = tuple(
         like(first, operands[slot]) if arguments[slot] is None else arguments[slot]
         for slot in range(len(op.inputs), len(operands))
@@ -105,7 +113,8 @@ def results(op: Op, arguments: Operands, operands: Operands) -> Any:
 
 
 def failure(context: str, backend: Backend, error: Exception) -> BackendError:
-    return BackendError(f"{context}: {backend.name} failed: {type(error).__name__}: {error}")
+    kind = "" if isinstance(error, BackendError) else f"{type(error).__name__}: "
+    return BackendError(f"{context}: {backend.name} failed: {kind}{error}")
 
 
 def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
@@ -150,16 +159,30 @@ def validate(op: Op, operands: Operands, options: tuple[Any, ...], out_dtype: An
         if specs[name] is None and name not in op.optional:
             raise TypeError(f"{name} needs to be an array, got None")
     checked = op.check(**{name: specs[name] for name in op.inputs}, **dict(zip(op.options, options, strict=True)))
+    device = _common_device(op, specs)
     for name, result in zip(op.outputs, checked.results, strict=True):
         wanted = out_dtype if name == "out" else None
-        specs[name] = _output(name, specs[name], result, wanted, op.operands.index(name))
-    return Call(op, specs, checked.options)
+        specs[name] = _output(name, specs[name], result, wanted, op.operands.index(name), device)
+    return Call(op, specs, checked.options, device)
 
 
-def _output(name: str, given: Spec | None, result: Result, out_dtype: Any, slot: int) -> Spec:
+def _common_device(op: Op, specs: dict[str, Spec | None]) -> str:
+    places = {
+        name: spec.device
+        for name, spec in specs.items()
+        if spec and (spec.device != HOST or not (op.crosses or op.is_setting(name, spec)))
+    }
+    first, device = next(iter(places.items()), ("", HOST))
+    for name, other in places.items():
+        if other != device:
+            raise ValueError(f"{name} needs to be on {device} like {first}, got an array on {other}")
+    return device
+
+
+def _output(name: str, given: Spec | None, result: Result, out_dtype: Any, slot: int, device: str) -> Spec:
     dtypes = result.dtypes if out_dtype is None else (as_dtype("out_dtype", out_dtype, result.dtypes),)
     if given is None:
-        return Spec.dense(result.shape, result.dtype if out_dtype is None else dtypes[0], slot)
+        return replace(Spec.dense(result.shape, result.dtype if out_dtype is None else dtypes[0], slot), device=device)
     if given.shape != result.shape:
         raise ValueError(f"{name} needs shape {result.shape}, got {given.shape}")
     if given.dtype not in dtypes:
@@ -175,9 +198,21 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
         warn_of_fallback(call, choice)
     backend = BACKENDS[choice.backend]
     try:
-        runner = backend.prepare(call)
+        runner = staged(call, backend, _run_now) if needs_staging(call, backend) else backend.prepare(call)
     except Exception as error:
         raise failure(op.name, backend, error) from error
     missing = [spec for spec in call.specs.values() if spec and operands[spec.slot] is None]
-    allocators = tuple((spec.slot, allocator(spec.shape, spec.dtype, aligned=foreign)) for spec in missing)
+    allocators = tuple((spec.slot, _allocator(spec, operands, foreign)) for spec in missing)
     return Plan(call, backend, runner, guard, call.value_check(), allocators)
+
+
+def _allocator(spec: Spec, operands: Operands, foreign: bool) -> Callable[[], AnyArray]:
+    if spec.device == HOST:
+        return allocator(spec.shape, spec.dtype, aligned=foreign)
+    library = next((operand._library for operand in operands if type(operand) is DeviceArray), None)
+    return functools.partial(open_device(spec.device).empty, spec.shape, spec.dtype, library)
+
+
+def _run_now(*call: Any) -> None:
+    with intercepted(None):
+        run(*call)

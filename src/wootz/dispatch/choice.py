@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from wootz.backends.cpu import CpuBackend
+from wootz.backends.cuda import CudaBackend
 from wootz.backends.reference import ReferenceBackend
 from wootz.backends.registered import RegisteredBackend
+from wootz.core.device import HOST, OPENERS, kind_of
 from wootz.core.errors import FallbackWarning, UnsupportedError
 from wootz.core.op import Backend, Call
 from wootz.dispatch.state import Chain, plans, state
 
-CPU = CpuBackend()
-_BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, ReferenceBackend())}
+CPU, _CUDA = CpuBackend(), CudaBackend()
+OPENERS[_CUDA.device] = _CUDA.open
+_BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, _CUDA, ReferenceBackend())}
 BACKENDS = dict(_BUILT_IN)  # in the order of the default chain
 _warned: set[tuple[str, str, str]] = set()
 
@@ -47,9 +50,9 @@ def register_backend(
 ) -> None:
     """Put your own kernels, `{op name: function like the op}`, first in the default chain.
 
-    A function gets the op's leading arguments by position, as NumPy arrays or with `arrays="torch"` as
-    tensors, and each keyword that it names. It declines a call that sets a keyword it lacks.
-    Registering a name again replaces that backend.
+    A function gets the op's leading arguments by position, as NumPy arrays (DeviceArrays on another
+    `device`) or with `arrays="torch"` as tensors, and each keyword that it names. It declines a call that sets
+    a keyword it lacks. Registering a name again replaces that backend.
     """
     if not isinstance(name, str):
         raise TypeError(f"register_backend: name needs to be a string, got {name!r}")
@@ -88,7 +91,9 @@ def as_chain(backend: object) -> Chain:
 def choose(call: Call, chain: Chain) -> Choice:
     """The first backend of the chain that accepts the call."""
     declined: dict[str, str] = {}
-    for name in tuple(BACKENDS) if chain is None else (chain,) if isinstance(chain, str) else chain:
+    if chain is None:
+        chain = tuple(name for name, backend in BACKENDS.items() if backend.device == kind_of(call.device))
+    for name in (chain,) if isinstance(chain, str) else chain:
         reason = _refusal(name, call)
         if reason is None:
             return Choice(name, declined)
@@ -112,6 +117,8 @@ def _refusal(name: str, call: Call) -> str | None:
         return _unknown()
     if reason := backend.unavailable():
         return f"is not available: {reason}"
+    if call.device != HOST and backend.device != kind_of(call.device):
+        return f"does not read data on {call.device}: to_device moves it"
     if call.op.name not in backend.ops:
         return f"does not implement {call.op.name}"
     return backend.declines(call)

@@ -7,41 +7,56 @@ from typing import Any
 from wootz.backends.cpu import threads
 from wootz.core import arrays
 from wootz.core.arrays import Array, HostArray
+from wootz.core.device import HOST, Device, DeviceArray, open_device
 from wootz.core.dtypes import FLOATS, INDICES, as_dtype, boolean
-from wootz.core.errors import UnsupportedError
+from wootz.core.errors import prefixed
+from wootz.core.exchange import as_array, on_host
 from wootz.core.weight import Packed
+from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.state import refuse_in_capture
+from wootz.dispatch.transfer import moved
 
 
 def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
-    """An array of zeros on `device`: on "cpu", a NumPy array."""
-    require_device("zeros", device)
-    try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    except TypeError:
-        raise TypeError(f"zeros: shape needs to hold integers, got {shape!r}") from None
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"zeros: shape needs sizes of at least 0, got {sizes}")
-    return arrays.zeros(sizes, as_dtype("zeros: dtype", dtype, (*FLOATS, *INDICES, boolean)))
+    """An array of zeros on `device`: on "cpu" a NumPy array, else a DeviceArray."""
+    with prefixed("zeros"):
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        except TypeError:
+            raise TypeError(f"shape needs to hold integers, got {shape!r}") from None
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"shape needs sizes of at least 0, got {sizes}")
+        return (named(device) or arrays).zeros(sizes, as_dtype("dtype", dtype, (*FLOATS, *INDICES, boolean)))
 
 
 def to_device(array_or_weight: Any, device: str) -> Any:
-    """The array or Weight on `device`, without a copy if it is there already: on "cpu", a NumPy array."""
+    """The array or Weight on `device`, without a copy if it is there already.
+
+    An array becomes a NumPy array on "cpu", else a DeviceArray. A copy is complete when this returns.
+    """
     refuse_in_capture("to_device")
-    require_device("to_device", device)
-    if isinstance(array_or_weight, Packed):
-        return array_or_weight
-    return arrays.as_numpy("to_device: array", array_or_weight)
+    with prefixed("to_device"):
+        target = named(device)
+        if isinstance(array_or_weight, Packed):
+            return moved(array_or_weight, target)
+        array = as_array("array", array_or_weight)
+        if target is not None and (array.dtype.hasobject or array.dtype.itemsize not in (1, 2, 4, 8)):
+            raise TypeError(f"array needs to hold numbers of at most 64 bits, got {array.dtype}")
+        # A view, so that a tensor which is there already does not pass its library on to results.
+        return moved(array, target)[...] if isinstance(array, DeviceArray) and array._library else moved(array, target)
 
 
 def to_numpy(array: Array) -> HostArray:
-    """The array's values in NumPy, without a copy if they are in host memory."""
+    """The array's values in NumPy: without a copy from host memory, and from a device once its stream has them."""
     refuse_in_capture("to_numpy")
-    return arrays.as_numpy("to_numpy: array", array)
+    with prefixed("to_numpy"):
+        return on_host(as_array("array", array))
 
 
 def synchronize() -> None:
-    """Wait for all queued work. Host backends queue none: their calls return when they are done."""
+    """Wait for all work on the devices in use. Host backends queue none: their calls return when they are done."""
+    for backend in BACKENDS.values():
+        backend.synchronize()
 
 
 def set_num_threads(n: int) -> None:
@@ -54,8 +69,8 @@ def get_num_threads() -> int:
     return threads.count()
 
 
-def require_device(context: str, device: object) -> None:
+def named(device: object) -> Device | None:
+    """None for the host."""
     if not isinstance(device, str):
-        raise TypeError(f"{context}: device needs to be a string, got {device!r}")
-    if device != "cpu":
-        raise UnsupportedError(f"{context}: no backend runs on device {device!r} (there is: cpu)")
+        raise TypeError(f"device needs to be a string, got {device!r}")
+    return None if device == HOST else open_device(device)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import HostArray
+from wootz.core.device import DeviceArray
+from wootz.core.exchange import kept
 from wootz.core.op import Backend, Op, Operands, Runner
 from wootz.dispatch.calls import bind, failure, intercepted, results
 from wootz.dispatch.operands import LITERALS
@@ -46,9 +48,8 @@ class _Recorder:
         named = zip(op.inputs, arguments, strict=False)
         frozen = [name for name, value in named if value is None or isinstance(value, LITERALS)]
         plan, operands, _ = bind(op, arguments, options, backend, out_dtype, frozen)
-        # Views of our own, which stay as they are when the caller reshapes an array in place.
-        kept = tuple(operand.view() if isinstance(operand, np.ndarray) else operand for operand in operands)
-        self.steps.append((plan.backend, plan.run, kept))
+        own = tuple(kept(x) if isinstance(x, np.ndarray | DeviceArray) else x for x in operands)
+        self.steps.append((plan.backend, plan.run, own))
         return results(op, arguments, operands)
 
     def finish(self) -> None:
@@ -66,8 +67,12 @@ def capture() -> Iterator[Graph]:
     """
     refuse_in_capture("capture")
     recorder = _Recorder()
-    with intercepted(recorder):
-        yield recorder.graph
+    state.is_capturing = True
+    try:
+        with intercepted(recorder):
+            yield recorder.graph
+    finally:
+        state.is_capturing = False
     recorder.finish()
 
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from wootz.core.arrays import HostArray, address, as_numpy
+from wootz.core.arrays import HostArray, address
+from wootz.core.device import DeviceArray, share_memory
 from wootz.core.dtypes import DType, boolean, float64, int64
+from wootz.core.exchange import AnyArray, as_array
 from wootz.core.op import Op, Operands
-from wootz.core.spec import Spec
+from wootz.core.spec import WIDEST_ACCESS, Spec
 from wootz.core.weight import Packed
 
 LITERALS = (int, float, list, tuple, range, np.generic)
@@ -16,25 +18,28 @@ LITERALS = (int, float, list, tuple, range, np.generic)
 _KINDS = {int64: ("iu", "integers"), float64: ("iuf", "numbers"), boolean: ("b", "booleans")}
 
 
-def as_operand(op: Op, name: str, value: Any) -> HostArray | Packed:
+def as_operand(op: Op, name: str, value: Any) -> AnyArray | Packed:
     if name in op.literals and isinstance(value, LITERALS):
         return _from_literal(name, value, op.literals[name])
     if name in op.weights and isinstance(value, Packed):
         return value
-    return as_numpy(name, value)
+    return as_array(name, value)
 
 
-def spec_of(operand: HostArray | Packed, slot: int) -> Spec:
+def spec_of(operand: AnyArray | Packed, slot: int) -> Spec:
     if isinstance(operand, Packed):
         layout = operand._layout
-        return Spec(layout.shape, (0, 0), layout.dtype, slot, layout=layout)
+        return Spec(layout.shape, (0, 0), layout.dtype, slot, layout=layout, device=operand._data.device)
+    if isinstance(operand, DeviceArray):
+        phase = operand._address % WIDEST_ACCESS
+        return Spec(operand.shape, operand.strides, operand.dtype, slot, device=operand.device, phase=phase)
     return Spec(operand.shape, operand.strides, operand.dtype, slot)
 
 
 def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | None:
     """For calls shaped like this one, a check that the arrays to be written can be, and share nothing."""
     names = op.operands
-    arrays = [slot for slot, operand in enumerate(given) if isinstance(operand, np.ndarray)]
+    arrays = [slot for slot, operand in enumerate(given) if isinstance(operand, np.ndarray | DeviceArray)]
     written = [slot for slot in arrays if names[slot] in op.outputs + op.updates]
     for slot in written:
         if spec_of(given[slot], slot).may_overlap_itself():
@@ -43,23 +48,49 @@ def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | No
         (slot, other, names[other] in op.in_place and _same_layout(given[slot], given[other]))
         for slot in written
         for other in arrays
-        if other not in written or other < slot
+        if (other not in written or other < slot) and given[slot].device == given[other].device
     ]
+    reaches = {slot: _reach(given[slot]) for slot in arrays}
+
+    def read_only(slot: int) -> ValueError:
+        return ValueError(f"{names[slot]} needs to be writable, got a read-only array")
+
+    def overlap(slot: int, other: int) -> ValueError:
+        allowed = f"to be {names[other]} itself or " if names[other] in op.in_place else ""
+        return ValueError(f"{names[slot]} needs {allowed}to share no memory with {names[other]}")
 
     def guard(operands: Sequence[Any]) -> None:
         for slot in written:
             if not operands[slot].flags.writeable:
-                raise ValueError(f"{names[slot]} needs to be writable, got a read-only array")
+                raise read_only(slot)
         for slot, other, in_place in pairs:
             a, b = operands[slot], operands[other]
             if not (in_place and (a is b or address(a) == address(b))) and np.shares_memory(a, b):
-                allowed = f"to be {names[other]} itself or " if names[other] in op.in_place else ""
-                raise ValueError(f"{names[slot]} needs {allowed}to share no memory with {names[other]}")
+                raise overlap(slot, other)
 
-    return guard if written else None
+    def device_guard(operands: Sequence[Any]) -> None:
+        for slot in written:
+            out = operands[slot]
+            if not (out._writable if type(out) is DeviceArray else out.flags.writeable):
+                raise read_only(slot)
+        for slot, other, in_place in pairs:
+            a, b = operands[slot], operands[other]
+            (a_low, a_high), (b_low, b_high), distance = reaches[slot], reaches[other], b._address - a._address
+            if a_low - b_high < distance < a_high - b_low and (distance or not in_place) and share_memory(a, b):
+                raise overlap(slot, other)
+
+    if not written:
+        return None
+    return device_guard if any(isinstance(given[slot], DeviceArray) for slot in arrays) else guard
 
 
-def _same_layout(a: HostArray, b: HostArray) -> bool:
+def _reach(array: AnyArray) -> tuple[int, int]:
+    """Where its bytes begin and end, counted from its first element."""
+    spans = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
+
+
+def _same_layout(a: AnyArray, b: AnyArray) -> bool:
     if (a.shape, a.itemsize) != (b.shape, b.itemsize):
         return False
     return all(size == 1 or s == t for size, s, t in zip(a.shape, a.strides, b.strides, strict=True))

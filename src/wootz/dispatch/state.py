@@ -17,6 +17,7 @@ class _State(threading.local):
     chain: Chain = _from_environment()
     # Set by `capture` and `explain`: takes the place of running a call, with the arguments of `calls.run`.
     intercept: Callable[..., Any] | None = None
+    is_capturing = False
 
 
 state = _State()
@@ -24,5 +25,5 @@ plans: dict[Hashable, Any] = {}  # by signature, for all threads
 
 
 def refuse_in_capture(name: str) -> None:
-    if state.intercept is not None:
+    if state.is_capturing:
         raise RuntimeError(f"{name}: not allowed inside capture(), which only records ops")

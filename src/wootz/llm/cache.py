@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import wootz as wz
-from wootz.core.arrays import Array, HostArray
+from wootz.core.arrays import Array
 from wootz.core.dtypes import DType, int32
 from wootz.llm.checkpoint import Config
 
@@ -24,12 +24,18 @@ class Span(NamedTuple):
 class Batch(NamedTuple):
     """The T tokens of one pass: the spans of B sequences, end to end."""
 
-    ids: HostArray  # [T]
-    positions: HostArray  # [T]
-    slots: HostArray  # [T]
-    page_table: HostArray  # [B, max_pages]
-    kv_lens: HostArray  # [B]
-    q_lens: HostArray | None  # [B]; None is one each
+    ids: Array  # [T]
+    positions: Array  # [T]
+    slots: Array  # [T]
+    page_table: Array  # [B, max_pages]
+    kv_lens: Array  # [B]
+    q_lens: Array | None  # [B]; None is one each
+
+    def on(self, device: str) -> "Batch":
+        """Copied once, or else every layer's eager calls would send their indices again."""
+        if device == "cpu":
+            return self
+        return Batch(*(x if x is None else wz.copy(x, out=wz.zeros(x.shape, x.dtype, device)) for x in self))
 
 
 class KVCache:

@@ -30,7 +30,7 @@ class Engine:
         logits = self.new_logits(sum(map(len, prompts)) if all_logits else len(prompts))
         done = 0
         for spans in _passes(prompts, start):
-            batch = self.cache.batch(spans)
+            batch = self.cache.batch(spans).on(self.decoder.device)
             ends = zip(spans, itertools.accumulate(len(span.ids) for span in spans), strict=True)
             lasts = [end - 1 for (row, at, ids), end in ends if at + len(ids) == start + len(prompts[row])]
             wanted, count = (None, len(batch.ids)) if all_logits else (lasts, len(lasts))

@@ -44,7 +44,7 @@ class Generation:
             self._sampler.advance(self._tokens, self._positions, self.steps)
             drawn = self._step(self._tokens, self._positions)
         self.steps += 1
-        self._tokens, self._positions = drawn.tolist(), [position + 1 for position in self._positions]
+        self._tokens, self._positions = wz.to_numpy(drawn).tolist(), [at + 1 for at in self._positions]
         return self._tokens
 
     def keep(self, rows: list[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Unpack, overload
 
 import wootz as wz
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import STORAGE, as_dtype, float16, float32
+from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32
 from wootz.core.errors import prefixed
 from wootz.llm.decoder import Decoder
 from wootz.llm.engine import Engine
@@ -16,7 +16,7 @@ from wootz.llm.generation import Generation, Stream, pieces
 from wootz.llm.sampler import Sampling, per_prompt
 from wootz.llm.sequence import Sequence, as_ids, require_room
 from wootz.llm.tokenizer import Prompt, Tokenizer, Transcript
-from wootz.llm.weights import load_weights
+from wootz.llm.weights import Weights, load_weights
 from wootz.ops import require
 
 MAX_BATCH = 64  # more prompts wait their turn: they would take memory, and gain no speed
@@ -35,12 +35,13 @@ def load(
     """A Llama model from a folder, a `.gguf` file, or the hub: `owner/repo` or `owner/repo/file.gguf`.
 
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
-    the head then get 8 bits. Activations have `dtype` (float32), and the KV cache `kv_dtype` (float16).
-    `max_context` may shorten the model's own context.
+    the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
+    float16, but on CUDA both bfloat16 for bfloat16 weights, and else float16. `max_context` may shorten
+    the model's own context.
     """
     with prefixed("load"):
-        dtype = float32 if dtype is None else as_dtype("dtype", dtype, STORAGE)
-        kv_dtype = float16 if kv_dtype is None else as_dtype("kv_dtype", kv_dtype, STORAGE)
+        dtype = None if dtype is None else as_dtype("dtype", dtype, STORAGE)
+        kv_dtype = None if kv_dtype is None else as_dtype("kv_dtype", kv_dtype, STORAGE)
         if max_context is not None:
             max_context = require.integer("max_context", max_context, minimum=1)
         # On an empty matrix, a wrong device or format fails before a long download.
@@ -51,8 +52,19 @@ def load(
         require_room("load: max_context", max_context, config.max_context)
         config = replace(config, max_context=max_context)
     with prefixed(os.fspath(source)):
-        decoder = Decoder(config, load_weights(tensors, device, quantize), dtype, kv_dtype, device)
+        weights = load_weights(tensors, device, quantize)
+        decoder = Decoder(config, weights, *_types(weights, device, dtype, kv_dtype), device)
     return Model(decoder, tokenizer, eos_ids)
+
+
+def _types(weights: Weights, device: str, dtype: DType | None, kv_dtype: DType | None) -> tuple[DType, DType]:
+    """Those given, or the defaults. Tensor cores need both sides of a product in one 16-bit type."""
+    is_cuda = device.startswith("cuda")
+    if dtype is None:
+        dtype = float32 if not is_cuda else bfloat16 if weights.layers[0].down[0].format == "bfloat16" else float16
+    if kv_dtype is None:
+        kv_dtype = bfloat16 if is_cuda and dtype == bfloat16 else float16
+    return dtype, kv_dtype
 
 
 class Model:
@@ -91,7 +103,7 @@ class Model:
             require_room("ids", len(tokens), self.max_context)
         if not tokens:
             return wz.zeros((0, self.vocab_size), float32)
-        return Engine(self._decoder, [len(tokens)]).prefill([tokens], all_logits=True)
+        return wz.to_numpy(Engine(self._decoder, [len(tokens)]).prefill([tokens], all_logits=True))
 
     def sequence(self) -> Sequence:
         """An empty sequence, to be fed tokens."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+import wootz as wz
 from wootz.core.arrays import HostArray, as_numpy
 from wootz.core.errors import prefixed
 from wootz.llm.decoder import Decoder
@@ -48,9 +49,9 @@ class Sequence:
             require_room("the sequence", self._length + len(tokens), self._config.max_context)
         if len(tokens) == 1 and not all_logits:
             self._step = self._step or Step(self._engine)
-            logits = self._step(tokens, [self._length]).copy()
+            logits = wz.to_numpy(self._step(tokens, [self._length])).copy()
         else:
-            logits = self._engine.prefill([tokens], self._length, all_logits=all_logits)
+            logits = wz.to_numpy(self._engine.prefill([tokens], self._length, all_logits=all_logits))
         self._length += len(tokens)  # last, so that an interrupted call leaves the sequence as it was
         return logits if all_logits else logits[0]
 

@@ -53,7 +53,10 @@ def softcap(x: Array, cap: float, *, out: Array | None = None, backend: Any = No
 
 
 def copy(x: Array, *, out_dtype: Any = None, out: Array | None = None, backend: Any = None) -> Array:
-    """The values of `x`, rounded to the output's type. Also copies between int32 and int64."""
+    """The values of `x`, rounded to the output's type. Also copies between int32 and int64.
+
+    With `out`, it also copies between the host and a device, and then waits for that.
+    """
     return run(COPY, (x, out), (), backend, out_dtype)
 
 
@@ -131,5 +134,6 @@ COPY = Op(
     _check_copy,
     lambda x: x.copy() if x.dtype in INDICES else np.array(x, float64),
     in_place=("x",),
+    crosses=True,
     check_values=_check_narrowing,
 )

@@ -5,11 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from wootz.core.arrays import Array, HostArray, as_numpy
+from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import FLOATS, STORAGE, DType, float32, one_of
 from wootz.core.errors import prefixed
-from wootz.core.weight import Packed, values
+from wootz.core.exchange import AnyArray, as_array, on_host
+from wootz.core.weight import Packed, unpacked, values
 from wootz.dispatch.choice import CPU
+from wootz.dispatch.transfer import device_of, pack_on
 from wootz.ops import require
 from wootz.ops.formats import checkpoints, ggml, pickled, rounding
 
@@ -17,7 +19,8 @@ from wootz.ops.formats import checkpoints, ggml, pickled, rounding
 class Weight(Packed):
     """An immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine.
 
-    Made by `pack`, `quantize` and the `from_` methods, which copy what they are given.
+    Made by `pack`, `quantize` and the `from_` methods, which copy what they are given and stay on its device.
+    `to_device` moves one. An unpickled one is on the host.
     """
 
     __slots__ = ()
@@ -35,7 +38,9 @@ class Weight(Packed):
             if np.shape(shape) != (2,):
                 raise ValueError(f"shape needs to be (N, K), got {shape!r}")
             rows, columns = (require.integer("shape", size, minimum=0) for size in shape)
-            return cls(*CPU.pack(ggml.read(_bytes(data), name, (rows, columns))))
+            blocks = _bytes(data)
+            matrix = ggml.read(on_host(blocks).ravel().view(np.uint8), name, (rows, columns))
+            return cls(*pack_on(device_of(blocks), matrix))
 
     @classmethod
     def from_gptq(cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None) -> Self:
@@ -45,18 +50,20 @@ class Weight(Packed):
         each column's group, in any order.
         """
         with prefixed("from_gptq"):
-            zeros = None if qzeros is None else as_numpy("qzeros", qzeros)
+            codes = as_array("qweight", qweight)
+            zeros = None if qzeros is None else _values("qzeros", qzeros)
             groups = np.array(g_idx) if isinstance(g_idx, list) else g_idx
-            groups = None if groups is None else as_numpy("g_idx", groups)
-            matrix = checkpoints.read_gptq(as_numpy("qweight", qweight), as_numpy("scales", scales), zeros, groups)
-            return cls(*CPU.pack(matrix))
+            groups = None if groups is None else _values("g_idx", groups)
+            matrix = checkpoints.read_gptq(on_host(codes), _values("scales", scales), zeros, groups)
+            return cls(*pack_on(device_of(codes), matrix))
 
     @classmethod
     def from_awq(cls, qweight: Array, scales: Array, qzeros: Array) -> Self:
         """From 4-bit AWQ tensors: int32 `qweight[K, N / 8]` and `qzeros[groups, N / 8]`, `scales[groups, N]`."""
         with prefixed("from_awq"):
-            tensors = as_numpy("qweight", qweight), as_numpy("scales", scales), as_numpy("qzeros", qzeros)
-            return cls(*CPU.pack(checkpoints.read_awq(*tensors)))
+            codes = as_array("qweight", qweight)
+            matrix = checkpoints.read_awq(on_host(codes), _values("scales", scales), _values("qzeros", qzeros))
+            return cls(*pack_on(device_of(codes), matrix))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,11 +78,16 @@ class Weight(Packed):
     def nbytes(self) -> int:
         return self._data.nbytes
 
+    @property
+    def device(self) -> str:
+        return self._data.device
+
     def __repr__(self) -> str:
-        return f"Weight(shape={self.shape}, format={self.format!r})"
+        place = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"Weight(shape={self.shape}, format={self.format!r}{place})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickled.write(self._layout.unpack(self._data))
+        return pickled.write(unpacked(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._layout, self._data = CPU.pack(pickled.read(state))
@@ -86,7 +98,8 @@ def pack(weight: Array | Weight) -> Weight:
     if isinstance(weight, Weight):
         return weight
     with prefixed("pack"):
-        return Weight(*CPU.pack(_matrix(weight, STORAGE)))
+        matrix = _matrix(weight, STORAGE)
+        return Weight(*pack_on(device_of(matrix), matrix))
 
 
 def quantize(weight: Array | Weight, format: str) -> Weight:
@@ -96,8 +109,9 @@ def quantize(weight: Array | Weight, format: str) -> Weight:
     """
     with prefixed("quantize"):
         name = require.choice("format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS))
-        matrix = values(weight) if isinstance(weight, Weight) else _matrix(weight, FLOATS)
-        return Weight(*CPU.pack(rounding.quantize(matrix, name)))
+        source = weight if isinstance(weight, Weight) else _matrix(weight, FLOATS)
+        matrix = values(source) if isinstance(source, Weight) else on_host(source)
+        return Weight(*pack_on(device_of(source), rounding.quantize(matrix, name)))
 
 
 def dequantize(weight: Weight) -> HostArray:
@@ -107,8 +121,8 @@ def dequantize(weight: Weight) -> HostArray:
     return values(weight).astype(float32, copy=False)
 
 
-def _matrix(weight: Array, dtypes: Sequence[DType]) -> HostArray:
-    matrix = as_numpy("weight", weight)
+def _matrix(weight: Array, dtypes: Sequence[DType]) -> AnyArray:
+    matrix = as_array("weight", weight)
     if matrix.dtype not in dtypes:
         raise TypeError(f"weight needs type {one_of(dtypes)}, got {matrix.dtype}")
     if matrix.ndim != 2:
@@ -116,10 +130,14 @@ def _matrix(weight: Array, dtypes: Sequence[DType]) -> HostArray:
     return matrix
 
 
-def _bytes(data: Any) -> HostArray:
+def _values(name: str, array: Array) -> HostArray:
+    return on_host(as_array(name, array))
+
+
+def _bytes(data: Any) -> AnyArray:
     if isinstance(data, bytes | bytearray | memoryview):
         data = np.asarray(memoryview(data))
-    array = as_numpy("data", data)
+    array = as_array("data", data)
     if array.dtype not in (np.uint8, np.int8):
         raise TypeError(f"data needs to hold bytes, got {array.dtype}")
-    return array.ravel().view(np.uint8)
+    return array

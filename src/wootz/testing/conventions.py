@@ -8,10 +8,10 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES, DType
 from wootz.core.op import OPS
 from wootz.core.quantized import Quantized
+from wootz.core.weight import unpacked
 from wootz.ops.formulas import rounded, wide
 from wootz.testing.bounds import BOUNDS, rows
 from wootz.testing.bounds.interval import Bound, last_place, stored
-from wootz.testing.matrices import unpacked
 from wootz.testing.problem import Problem
 from wootz.testing.verdict import Outputs, fits
 

@@ -38,6 +38,12 @@ class Finished(NamedTuple):
     result: Result
 
 
+class _DeviceLost(NamedTuple):
+    """A fault on a GPU lasts as long as the process, so it counts as a crash."""
+
+    reason: str
+
+
 class Compiling(NamedTuple):
     kernel: str
 
@@ -96,6 +102,8 @@ def _supervise(job: Job, cases: list[Started]) -> Generator[Event, None, tuple[S
         while (message := ours.recv()) is not None:
             if isinstance(message, Exception):
                 raise message
+            if isinstance(message, _DeviceLost) and current:
+                return current, message.reason
             if not isinstance(message, Compiling):
                 current = message if isinstance(message, Started) else None
             yield message
@@ -128,11 +136,22 @@ def _work(job: Job, cases: list[Started], pipe: Connection) -> None:
                 results = runner.run(subjects[op], names, job.selection.seed)
                 for name in names:
                     pipe.send(Started(op, name))
-                    pipe.send(Finished(op, next(results)))
+                    result = next(results)
+                    if result.outcome == "failed" and not _devices_work():
+                        return pipe.send(_DeviceLost(str(result.reason)))
+                    pipe.send(Finished(op, result))
     except (*USER_ERRORS, BackendError, OSError, NotFound) as error:
         # A library's own subclass may not survive pickling.
         pipe.send(NotFound(str(error)) if isinstance(error, NotFound) else BackendError(str(error)))
     pipe.send(None)
+
+
+def _devices_work() -> bool:
+    try:
+        wz.synchronize()
+    except BackendError:
+        return False
+    return True
 
 
 def _subjects(job: Job) -> dict[str, Subject]:

@@ -5,15 +5,11 @@ from typing import Any
 
 from wootz.core.arrays import HostArray
 from wootz.core.quantized import Quantized
-from wootz.core.weight import Packed
+from wootz.core.weight import Packed, unpacked
 from wootz.dispatch.choice import CPU
 from wootz.ops.weights import Weight
 
 Matrix = HostArray | Quantized
-
-
-def unpacked(weight: HostArray | Packed) -> Matrix:
-    return weight._layout.unpack(weight._data) if isinstance(weight, Packed) else weight
 
 
 def values_of(matrix: Matrix) -> HostArray:

@@ -10,7 +10,10 @@ import numpy as np
 
 from wootz.core import arrays
 from wootz.core.arrays import ALIGNMENT, HostArray
+from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType
+from wootz.core.errors import BackendError
+from wootz.core.exchange import on_host
 from wootz.core.spec import Shape
 from wootz.testing.layouts import FAR, Layout
 
@@ -86,6 +89,7 @@ class Arena:
         self._home: dict[str, _Buffer] = {}
         self._before: list[tuple[_Buffer, slice, HostArray]] = []
         self._copies: dict[_Buffer, Any] = {}  # as torch tensors, which may be on a device
+        self._mirrors: dict[_Buffer, DeviceArray] = {}
 
     def place(self, name: str, shape: Shape, dtype: DType, layout: Layout, values: HostArray | None) -> HostArray:
         """An array in guarded memory: with `values`, or poisoned."""
@@ -120,6 +124,21 @@ class Arena:
         flat = self._copies[buffer].view(arrays.to_torch(np.empty(0, dtype)).dtype)
         return flat.as_strided(shape, [step // dtype.itemsize for step in strides], offset // dtype.itemsize)
 
+    def on_device(self, name: str, device: Device) -> DeviceArray:
+        """The array in a copy of its buffer on `device`. Call after `seal`."""
+        buffer = self._home[name]
+        if buffer not in self._mirrors:
+            try:
+                self._mirrors[buffer] = mirror = device.empty(buffer.memory.shape, buffer.memory.dtype)
+            except BackendError as error:
+                if buffer.is_sparse:
+                    raise Unavailable(str(error)) from None
+                raise
+            for part in buffer.watched:
+                device.upload(buffer.memory[part], mirror[part])
+        shape, dtype, offset, strides = buffer.views[name]
+        return self._mirrors[buffer]._view(shape, strides, dtype, offset)
+
     def seal(self, written: Collection[str]) -> None:
         """Remember every byte outside the arrays in `written`, just before the kernel runs."""
         contents = {name: self.array(name).copy() for name in written}
@@ -134,6 +153,9 @@ class Arena:
         for buffer, copy in self._copies.items():
             if not copy.is_cpu:
                 buffer.memory[:] = copy.cpu().numpy()
+        for buffer, mirror in self._mirrors.items():
+            for part in buffer.watched:
+                buffer.memory[part] = on_host(mirror[part])
 
     def stray_write(self, written: Collection[str]) -> str | None:
         """The first change to anything but the arrays in `written`. Wipes those, so copy them first."""

@@ -4,7 +4,7 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from wootz.core.errors import BackendError, UnsupportedError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
 from wootz.dispatch.choice import BACKENDS
+from wootz.dispatch.devices import named
 from wootz.ops import require
 
 
@@ -24,7 +25,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Arrays:
-    """The kind of array that a subject is handed."""
+    """The kind of array that a subject is handed. On a device, DeviceArrays stand in for NumPy's."""
 
     library: str = "numpy"
     device: str = "cpu"
@@ -36,7 +37,11 @@ class Arrays:
 
     def unavailable(self) -> str | None:
         if self.library == "numpy":
-            return None if self.device == "cpu" else f"NumPy has no arrays on {self.device}"
+            try:
+                named(self.device)
+            except UnsupportedError as error:
+                return f"no arrays on {self.device}: {error}"
+            return None
         try:
             import torch
 
@@ -55,8 +60,12 @@ class Subject(ABC):
     is_backend: bool  # if so, wootz validates its calls, and it draws from the shared generator
     is_importable: bool  # whether a new process finds it by its name
 
+    @property
+    def device(self) -> str:
+        return self.arrays.device
+
     def unavailable(self) -> str | None:
-        return self.arrays.unavailable()
+        return replace(self.arrays, device=self.device).unavailable()
 
     def declines(self, arguments: Mapping[str, Any]) -> str | None:
         return None
@@ -80,6 +89,11 @@ class Named(Subject):
     def __init__(self, op: Op, name: str, arrays: Arrays) -> None:
         self.op, self.name, self.arrays = op, name, arrays
         self.is_importable = not isinstance(BACKENDS.get(name), RegisteredBackend)
+
+    @property
+    def device(self) -> str:
+        # Host arrays would be copied into dense ones, and the kernels would meet neither strides nor guards.
+        return BACKENDS[self.name].device if self.arrays == Arrays() else self.arrays.device
 
     def unavailable(self) -> str | None:
         if self.name not in BACKENDS:

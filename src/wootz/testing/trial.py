@@ -5,17 +5,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from wootz.core import dlpack, exchange
 from wootz.core.arrays import HostArray, as_numpy, is_tensor
+from wootz.core.device import Device
+from wootz.core.errors import BackendError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
+from wootz.dispatch.devices import named
+from wootz.dispatch.transfer import moved
 from wootz.testing.layouts import DENSE, Layout
 from wootz.testing.memory import Arena, Unavailable
 from wootz.testing.problem import Problem, pose
 from wootz.testing.subjects import Declined, Subject
 from wootz.testing.verdict import Outputs
+
+_packings: "WeakKeyDictionary[Packed, dict[Device | None, tuple[Any, HostArray]]]" = WeakKeyDictionary()
 
 
 class Fault(Exception):
@@ -57,12 +65,21 @@ def describe(name: str, value: Any, layout: Layout | None = None) -> str:
 
 def execute(subject: Subject, trial: Trial, *, swap_poisons: bool = False) -> Outputs:
     """Run the trial once. Raises Declined, Unavailable or Fault."""
+    try:
+        return _execute(subject, trial, swap_poisons)
+    except BackendError as error:  # after one kernel's fault, a GPU refuses all that this process asks
+        raise Fault(f"the device has failed: {error}") from None
+
+
+def _execute(subject: Subject, trial: Trial, swap_poisons: bool) -> Outputs:
     op, arena, arguments = trial.op, Arena(swap_poisons), dict(trial.arguments)
     homes: dict[str, str] = {}  # for each output that the subject writes, the array that receives it
+    # Where wootz has no such device, a function of torch tensors on it gets Weights on the host.
+    device = named(subject.device) if subject.is_backend or subject.arrays.library == "numpy" else None
     for name, value in trial.arguments.items():
         if isinstance(value, Packed):
-            data = arena.place(name, value._data.shape, value._data.dtype, DENSE, value._data)
-            arguments[name] = type(value)(value._layout, data)
+            layout, data = _packed_for(value, device)
+            arguments[name] = type(value)(layout, arena.place(name, data.shape, data.dtype, DENSE, data))
         elif isinstance(value, np.ndarray) and name not in op.outputs:
             arguments[name] = arena.place(name, value.shape, value.dtype, trial.layouts.get(name, DENSE), value)
     for name, spec in trial.problem.outputs.items():
@@ -72,9 +89,13 @@ def execute(subject: Subject, trial: Trial, *, swap_poisons: bool = False) -> Ou
             homes[name] = name
             arguments[name] = arena.place(name, spec.shape, spec.dtype, trial.layouts.get(name, DENSE), None)
     arena.seal(homes.values())
-    if subject.arrays.library == "torch":
-        placed = [name for name, value in arguments.items() if isinstance(value, np.ndarray)]
-        arguments |= {name: arena.tensor(name, subject.arrays.device) for name in placed}
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray) and subject.arrays.library == "torch":
+            arguments[name] = arena.tensor(name, subject.device)
+        elif isinstance(value, np.ndarray) and device:
+            arguments[name] = arena.on_device(name, device)
+        elif isinstance(value, Packed) and device:
+            arguments[name] = type(value)(value._layout, arena.on_device(name, device))
     arguments |= {name: arguments[source] for name, source in trial.aliases.items()}
 
     returned = _call(subject, arguments, arena)
@@ -83,6 +104,15 @@ def execute(subject: Subject, trial: Trial, *, swap_poisons: bool = False) -> Ou
     if fault := arena.stray_write(homes.values()):
         raise Fault(fault)
     return {name: outputs[name] for name in trial.problem.outputs}
+
+
+def _packed_for(weight: Packed, device: Device | None) -> tuple[Any, HostArray]:
+    """Its layout on that device, and those bytes on the host. A trial runs several times, so they are kept."""
+    known = _packings.setdefault(weight, {})
+    if device not in known:
+        there = moved(weight, device)
+        known[device] = there._layout, exchange.on_host(there._data)
+    return known[device]
 
 
 def _call(subject: Subject, arguments: Mapping[str, Any], arena: Arena) -> Any:
@@ -117,4 +147,8 @@ def as_outputs(names: tuple[str, ...], result: Any) -> dict[str, HostArray]:
 
 
 def on_host(value: Any) -> Any:
-    return value.detach().cpu() if is_tensor(value) else value
+    if is_tensor(value):
+        return value.detach().cpu()
+    if isinstance(value, Packed):
+        return moved(value, None)
+    return exchange.on_host(exchange.as_array("an array", value)) if dlpack.is_on_cuda(value) else value

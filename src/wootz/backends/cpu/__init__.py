@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import float64
 from wootz.core.op import Backend, Call, Operands, Runner
 from wootz.core.quantized import Quantized
 from wootz.core.weight import Layout
@@ -33,11 +32,7 @@ class CpuBackend(Backend):
         return list(_FAMILY_OF)
 
     def declines(self, call: Call) -> str | None:
-        for name, spec in call.specs.items():
-            is_setting = name in call.op.literals and (call.op.name == "sample" or (spec and spec.ndim == 0))
-            if spec and spec.dtype == float64 and not is_setting:
-                return "does not compute in float64"
-        return None
+        return "does not compute in float64" if call.is_double else None
 
     def prepare(self, call: Call) -> Runner:
         from wootz.backends.cpu.program import Program

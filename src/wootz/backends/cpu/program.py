@@ -206,7 +206,7 @@ class Recording:
     """Programs with their operands' addresses, which one native call runs in order."""
 
     def __init__(self, steps: Sequence[tuple[Runner, Operands]]) -> None:
-        held = [[item._data if isinstance(item, Packed) else item for item in operands] for _, operands in steps]
+        held: Any = [[item._data if isinstance(item, Packed) else item for item in operands] for _, operands in steps]
         frames = np.array([0 if a is None else arrays.address(a) for frame in held for a in frame], int64)
         starts = arrays.address(frames) + frames.itemsize * np.cumsum([0, *map(len, held[:-1])])
         self._steps = np.append(np.column_stack([[arrays.address(run.code) for run, _ in steps], starts]), 0)

@@ -6,13 +6,13 @@ Everyone reads the same arrays, in which each head is contiguous, as it is in a 
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import wootz as wz
 from wootz.bench import limits
-from wootz.bench.ops import onnx_graph
+from wootz.bench.ops import in_torch, onnx_graph
 from wootz.bench.ops.case import Call, Case, Setup, bound, duplicate, is_close, normal, some, wide, written_in
 from wootz.bench.peers import ONNX
 from wootz.core.arrays import HostArray
@@ -49,7 +49,7 @@ def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
     is_prompt, group = rows > 1, heads.query // heads.kv
     copies = 1 if is_prompt else limits.copies_beyond_cache(k.nbytes + v.nbytes)
     caches = [(k, v), *((duplicate(k), duplicate(v)) for _ in range(copies - 1))]
-    # For one token, a group's heads can pose as one head's tokens. Peers then read each key only once.
+    attend = in_torch.prompt_attention if is_prompt else in_torch.token_attention
     theirs = q if is_prompt else q.reshape(1, heads.kv, group, heads.size)
 
     def check(y: HostArray) -> None:
@@ -57,10 +57,6 @@ def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
             queries = np.s_[:, row : row + 1, head * group : (head + 1) * group]
             seen = (_by_token(x)[:, : context - rows + row + 1, head : head + 1] for x in (k, v))
             assert_matches("attention", y[queries], _by_token(q)[queries], *seen)
-
-    def in_torch(torch: Any, q: Any, k: Any, v: Any) -> Any:
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(q, k, v, is_causal=is_prompt, enable_gqa=is_prompt)
 
     def in_onnx() -> Call:
         nodes = [onnx_graph.node("Attention", "q,k,v", is_causal=int(is_prompt))]
@@ -72,7 +68,7 @@ def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
     return Setup(
         bound(partial(wz.attention, causal=True), [list(map(_by_token, (q, *cache))) for cache in caches]),
         check,
-        written_in(in_torch, partial(_in_numpy, causal=is_prompt), *operands) | both,
+        written_in(attend, partial(_in_numpy, causal=is_prompt), *operands) | both,
         lambda ours, other: is_close(_by_token(ours) if other.ndim == 4 else ours, other),
     )
 

@@ -95,23 +95,31 @@ def wide(array: HostArray) -> HostArray:
 def written_in(
     torch_form: Function, numpy_form: Function, *operands: Sequence[HostArray]
 ) -> dict[str, Callable[[], Call]]:
-    """The peers that run a formula, on the same memory as wootz. `torch_form` first takes the torch module."""
+    """The peers that run a formula, on the same memory as wootz."""
+    return torch_peers(torch_form, *operands) | {peers.NUMPY: lambda: bound(numpy_form, operands)}
+
+
+def torch_peers(torch_form: Function, *operands: Sequence[Any]) -> dict[str, Callable[[], Call]]:
+    """`torch_form` first takes the torch module."""
 
     def with_torch(compiled: bool) -> Call:
         import torch
 
+        def as_tensor(array: Any) -> Any:
+            if isinstance(array, np.ndarray):
+                return arrays.to_torch(array)
+            if not torch.cuda.is_available():
+                raise peers.Lacks("was built without CUDA")
+            return torch.from_dlpack(array)
+
         def function(*tensors: Any) -> Any:
             return torch_form(torch, *tensors)
 
-        tensors = [list(map(arrays.to_torch, arguments)) for arguments in operands]
+        tensors = [list(map(as_tensor, arguments)) for arguments in operands]
         if not compiled:
             return bound(torch_form, [[torch, *arguments] for arguments in tensors])
         # Past its limit of recompilations a function would run eagerly; `fullgraph` makes that an error.
         torch.compiler.reset()
         return bound(torch.compile(function, fullgraph=True, dynamic=False), tensors)
 
-    return {
-        peers.TORCH: lambda: with_torch(compiled=False),
-        peers.COMPILED: lambda: with_torch(compiled=True),
-        peers.NUMPY: lambda: bound(numpy_form, operands),
-    }
+    return {peers.TORCH: lambda: with_torch(compiled=False), peers.COMPILED: lambda: with_torch(compiled=True)}

@@ -10,31 +10,32 @@ import numpy as np
 
 import wootz as wz
 from wootz.bench import limits
-from wootz.bench.ops import onnx_graph
+from wootz.bench.ops import in_torch, onnx_graph
 from wootz.bench.ops.case import ROWS, Call, Case, Setup, bound, duplicate, normal, some, wide, written_in
 from wootz.bench.ops.onnx_graph import MICROSOFT, node
 from wootz.bench.peers import ONNX, Lacks
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, float32
 from wootz.core.quantized import Quantized
+from wootz.core.weight import unpacked
 from wootz.dispatch.choice import CPU
 from wootz.ops.formats import ggml
 from wootz.testing import assert_matches
 from wootz.testing.cases.weights import coded, fitted
-from wootz.testing.matrices import Matrix, rows_of, unpacked
+from wootz.testing.matrices import Matrix, rows_of
 
-_SHAPES = ((2560, 960), (4096, 4096), (14336, 4096))  # N, K
+SHAPES = ((2560, 960), (4096, 4096), (14336, 4096))  # N, K
 _FORMATS = (*ggml.TYPES, "int4", "gptq", "awq")
 _PREVIEW_ROWS = 128  # of the weight
 
 
 def cases() -> Iterator[Case]:
-    for (n, k), dtype, rows in itertools.product(_SHAPES, STORAGE, ROWS):
+    for (n, k), dtype, rows in itertools.product(SHAPES, STORAGE, ROWS):
         build = partial(_dense, rows, dtype=dtype)
         preview = (partial(build, (_PREVIEW_ROWS, k), rotate=False), n / _PREVIEW_ROWS)
         shape = f"{n}×{k}"
         yield Case("linear", "linear", shape, rows, dtype.name, partial(build, (n, k)), preview if rows > 16 else None)
-    for (n, k), format, rows in itertools.product(_SHAPES, _FORMATS, ROWS):
+    for (n, k), format, rows in itertools.product(SHAPES, _FORMATS, ROWS):
         if fitted(format, n, k) == (n, k):
             build = partial(_quantized, rows, (n, k), format)
             yield Case("linear", "linear", f"{n}×{k}", rows, format.lower(), build)
@@ -45,16 +46,13 @@ def _dense(rows: int, shape: tuple[int, int], dtype: DType, rotate: bool = True)
     copies = limits.copies_beyond_cache(weight.nbytes) if rotate else 1
     operands = [(x, weight), *((x, duplicate(weight)) for _ in range(copies - 1))]
 
-    def in_torch(torch: Any, x: Any, weight: Any) -> Any:
-        return torch.nn.functional.linear(x, weight)
-
     def in_numpy(x: HostArray, weight: HostArray) -> HostArray:
         return (wide(x) @ wide(weight).T).astype(dtype, copy=False)
 
     def in_onnx() -> Call:
         return onnx_graph.call([node("MatMul", "x,w")], {"x": x}, constants={"w": weight.T}, sessions=copies)
 
-    peers = written_in(in_torch, in_numpy, *operands) | {ONNX: in_onnx}
+    peers = written_in(in_torch.linear, in_numpy, *operands) | {ONNX: in_onnx}
     return _setup(x, weight, [wz.pack(weight) for _ in range(copies)], "exact", peers)
 
 

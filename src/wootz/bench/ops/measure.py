@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import wootz as wz
 from wootz.bench import peers
 from wootz.bench.ops import onnx_graph
 from wootz.bench.ops.case import Call, Case, Setup
@@ -76,7 +77,7 @@ def _checked(setup: Setup, peer: str, ours: Any) -> Call:
 
 def _as_arrays(result: Any) -> list[arrays.HostArray]:
     return [
-        onnx_graph.bfloat16_array(part) if type(part).__name__ == "OrtValue" else arrays.as_numpy("it", part)
+        onnx_graph.bfloat16_array(part) if type(part).__name__ == "OrtValue" else wz.to_numpy(part)
         for part in (result if isinstance(result, tuple | list) else [result])
     ]
 

@@ -10,24 +10,26 @@ import numpy as np
 
 import wootz as wz
 from wootz.bench import limits
-from wootz.bench.ops import onnx_graph
+from wootz.bench.ops import in_torch, onnx_graph
 from wootz.bench.ops.attention import HEADS, LENGTHS, Heads
 from wootz.bench.ops.case import ROWS, Call, Case, Setup, duplicate, normal, some, wide, written_in
+from wootz.bench.ops.in_torch import EPS
 from wootz.bench.ops.onnx_graph import MICROSOFT, node
 from wootz.bench.peers import ONNX
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType
 from wootz.testing import assert_matches
 
-_EPS = 1e-6
+FAMILIES = {  # their ops and widths
+    "norms": (("rms_norm", "add_rms_norm"), (960, 4096)),
+    "gated activations": (("silu_mul", "gelu_mul"), (2560, 14336)),
+}
 
 
 def cases() -> Iterator[Case]:
-    for family, builders, widths in (
-        ("norms", {"rms_norm": _rms_norm, "add_rms_norm": _add_rms_norm}, (960, 4096)),
-        ("gated activations", {"silu_mul": _silu_mul, "gelu_mul": _gelu_mul}, (2560, 14336)),
-    ):
-        for op, width, rows, dtype in itertools.product(builders, widths, ROWS, STORAGE):
+    builders = {"rms_norm": _rms_norm, "add_rms_norm": _add_rms_norm, "silu_mul": _silu_mul, "gelu_mul": _gelu_mul}
+    for family, (names, widths) in FAMILIES.items():
+        for op, width, rows, dtype in itertools.product(names, widths, ROWS, STORAGE):
             yield Case(family, op, str(width), rows, dtype.name, partial(builders[op], (rows, width), dtype))
     for dtype in STORAGE:
         build = partial(_add_rms_norm_into, (512, 4096), dtype)
@@ -39,7 +41,7 @@ def cases() -> Iterator[Case]:
 
 def _numpy_norm(x: HostArray, weight: HostArray) -> HostArray:
     values = wide(x)
-    y = values * (np.vecdot(values, values)[:, None] / x.shape[1] + _EPS) ** -0.5
+    y = values * (np.vecdot(values, values)[:, None] / x.shape[1] + EPS) ** -0.5
     y *= wide(weight)
     return y.astype(x.dtype, copy=False)
 
@@ -47,17 +49,14 @@ def _numpy_norm(x: HostArray, weight: HostArray) -> HostArray:
 def _rms_norm(shape: tuple[int, int], dtype: DType) -> Setup:
     x, weight, picked = normal(shape, dtype, 0), normal(shape[1:], dtype, 1), some(shape[0])
 
-    def in_torch(torch: Any, x: Any, weight: Any) -> Any:
-        return torch.rms_norm(x, shape[1:], weight, _EPS)
-
     def in_onnx() -> Call:
-        nodes = [node("RMSNormalization", "x,w", epsilon=_EPS)]
+        nodes = [node("RMSNormalization", "x,w", epsilon=EPS)]
         return onnx_graph.call(nodes, {"x": x}, constants={"w": weight})
 
     return Setup(
-        partial(wz.rms_norm, x, weight, eps=_EPS),
-        lambda y: assert_matches("rms_norm", y[picked], x[picked], weight, eps=_EPS),
-        written_in(in_torch, _numpy_norm, (x, weight)) | {ONNX: in_onnx},
+        partial(wz.rms_norm, x, weight, eps=EPS),
+        lambda y: assert_matches("rms_norm", y[picked], x[picked], weight, eps=EPS),
+        written_in(in_torch.rms_norm, _numpy_norm, (x, weight)) | {ONNX: in_onnx},
     )
 
 
@@ -67,22 +66,18 @@ def _add_rms_norm(shape: tuple[int, int], dtype: DType, **outputs: Any) -> Setup
 
     def check(pair: tuple[HostArray, HostArray]) -> None:
         rows = tuple(result[picked] for result in pair)
-        assert_matches("add_rms_norm", rows, x[picked], residual[picked], weight, eps=_EPS)
-
-    def in_torch(torch: Any, x: Any, residual: Any, weight: Any) -> Any:
-        summed = x + residual
-        return torch.rms_norm(summed, shape[1:], weight, _EPS), summed
+        assert_matches("add_rms_norm", rows, x[picked], residual[picked], weight, eps=EPS)
 
     def in_numpy(x: HostArray, residual: HostArray, weight: HostArray) -> Any:
         summed = wide(x) + wide(residual)
         return _numpy_norm(summed, weight).astype(dtype, copy=False), summed.astype(dtype, copy=False)
 
     def in_onnx() -> Call:
-        fused = node("SkipSimplifiedLayerNormalization", "x,r,w", "y,,,sum", domain=MICROSOFT, epsilon=_EPS)
+        fused = node("SkipSimplifiedLayerNormalization", "x,r,w", "y,,,sum", domain=MICROSOFT, epsilon=EPS)
         return onnx_graph.call([fused], {"x": x[None], "r": residual[None]}, constants={"w": weight})
 
-    ours = partial(wz.add_rms_norm, x, residual, weight, eps=_EPS, **outputs)
-    return Setup(ours, check, written_in(in_torch, in_numpy, (x, residual, weight)) | {ONNX: in_onnx})
+    ours = partial(wz.add_rms_norm, x, residual, weight, eps=EPS, **outputs)
+    return Setup(ours, check, written_in(in_torch.add_rms_norm, in_numpy, (x, residual, weight)) | {ONNX: in_onnx})
 
 
 def _add_rms_norm_into(shape: tuple[int, int], dtype: DType) -> Setup:
@@ -93,22 +88,16 @@ def _add_rms_norm_into(shape: tuple[int, int], dtype: DType) -> Setup:
 
 
 def _silu_mul(shape: tuple[int, int], dtype: DType) -> Setup:
-    def in_torch(torch: Any, gate: Any, up: Any) -> Any:
-        return torch.nn.functional.silu(gate).mul_(up)
-
     def argument(gate: HostArray) -> HostArray:
         return gate * 0.5
 
     def nodes() -> list[Any]:
         return [node("Sigmoid", "gate", "s"), node("Mul", "gate,s", "a")]  # which the runtime fuses
 
-    return _gated("silu_mul", shape, dtype, in_torch, argument, nodes)
+    return _gated("silu_mul", shape, dtype, in_torch.silu_mul, argument, nodes)
 
 
 def _gelu_mul(shape: tuple[int, int], dtype: DType) -> Setup:
-    def in_torch(torch: Any, gate: Any, up: Any) -> Any:
-        return torch.nn.functional.gelu(gate, approximate="tanh").mul_(up)
-
     def argument(gate: HostArray) -> HostArray:
         y = gate * gate
         y *= 0.044715 * math.sqrt(2 / math.pi)
@@ -116,10 +105,12 @@ def _gelu_mul(shape: tuple[int, int], dtype: DType) -> Setup:
         y *= gate
         return y
 
-    return _gated("gelu_mul", shape, dtype, in_torch, argument, lambda: [node("Gelu", "gate", "a", approximate="tanh")])
+    return _gated(
+        "gelu_mul", shape, dtype, in_torch.gelu_mul, argument, lambda: [node("Gelu", "gate", "a", approximate="tanh")]
+    )
 
 
-def _gated(op: str, shape: tuple[int, int], dtype: DType, in_torch: Any, argument: Any, nodes: Any) -> Setup:
+def _gated(op: str, shape: tuple[int, int], dtype: DType, torch_form: Any, argument: Any, nodes: Any) -> Setup:
     """Both activations are `gate * (1 + tanh(argument(gate))) / 2`. `nodes()` compute that as "a"."""
     gate, up, picked = normal(shape, dtype, 0), normal(shape, dtype, 1), some(shape[0])
 
@@ -139,7 +130,7 @@ def _gated(op: str, shape: tuple[int, int], dtype: DType, in_torch: Any, argumen
     return Setup(
         partial(getattr(wz, op), gate, up),
         lambda y: assert_matches(op, y[picked], gate[picked], up[picked]),
-        written_in(in_torch, in_numpy, (gate, up)) | {ONNX: in_onnx},
+        written_in(torch_form, in_numpy, (gate, up)) | {ONNX: in_onnx},
     )
 
 
@@ -151,10 +142,6 @@ def _rope(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
     # Models look up these rows once for all layers, so the peers get them for nothing.
     own_cos, own_sin = (table[positions, None].astype(dtype) for table in (cos, sin))
     picked = some(rows)
-
-    def in_torch(torch: Any, x: Any, cos: Any, sin: Any) -> Any:
-        a, b = x.chunk(2, -1)
-        return torch.cat([(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)], -1)
 
     def in_numpy(x: HostArray, cos: HostArray, sin: HostArray) -> HostArray:
         x, cos, sin = wide(x), wide(cos), wide(sin)
@@ -169,5 +156,5 @@ def _rope(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
     return Setup(
         partial(wz.rope, x, cos, sin, positions),
         lambda y: assert_matches("rope", y[picked], x[picked], cos, sin, positions[picked]),
-        written_in(in_torch, in_numpy, (x, own_cos, own_sin)) | {ONNX: in_onnx},
+        written_in(in_torch.rope, in_numpy, (x, own_cos, own_sin)) | {ONNX: in_onnx},
     )

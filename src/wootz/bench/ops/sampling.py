@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 import wootz as wz
-from wootz.bench.ops import onnx_graph
+from wootz.bench.ops import in_torch, onnx_graph
 from wootz.bench.ops.case import ROWS, Call, Case, Setup, normal, some, wide, written_in
+from wootz.bench.ops.in_torch import TEMPERATURE, TOP_K, TOP_P
 from wootz.bench.ops.onnx_graph import node
 from wootz.bench.peers import ONNX, Lacks
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType
 from wootz.testing import assert_matches
 
-_TEMPERATURE, _TOP_K, _TOP_P = 0.8, 40, 0.95
+VOCABULARIES = (49_152, 151_936)
 
 
 def cases() -> Iterator[Case]:
     builders = {"argmax": _argmax, "sample": _sample, "sample with top-k and top-p": _sample_top}
-    for name, vocabulary, rows, dtype in itertools.product(builders, (49_152, 151_936), ROWS, STORAGE):
+    for name, vocabulary, rows, dtype in itertools.product(builders, VOCABULARIES, ROWS, STORAGE):
         build = partial(_with_logits, builders[name], (rows, vocabulary), dtype)
         yield Case("sampling", name, str(vocabulary), rows, dtype.name, build)
 
@@ -30,7 +31,7 @@ def _with_logits(build: Callable[[HostArray], Setup], shape: tuple[int, int], dt
     return build(normal(shape, dtype, 0, scale=3))
 
 
-def _among_best(logits: HostArray, count: int) -> Callable[[HostArray, HostArray], bool]:
+def among_best(logits: HostArray, count: int) -> Callable[[HostArray, HostArray], bool]:
     """Peers break ties and draw in their own ways, so only the rank of what they choose can be checked."""
     picked = some(len(logits))
     rows = wide(logits[picked])
@@ -51,58 +52,47 @@ def _argmax(logits: HostArray) -> Setup:
     return Setup(
         partial(wz.argmax, logits),
         lambda ids: assert_matches("argmax", ids[picked], logits[picked]),
-        written_in(lambda _, x: x.argmax(-1), lambda x: wide(x).argmax(-1), (logits,)) | {ONNX: in_onnx},
-        _among_best(logits, 1),
+        written_in(in_torch.argmax, lambda x: wide(x).argmax(-1), (logits,)) | {ONNX: in_onnx},
+        among_best(logits, 1),
     )
 
 
 def _sample(logits: HostArray) -> Setup:
     rng = np.random.default_rng(0)
 
-    # One search of the running sum: `torch.multinomial` would draw a number for every token.
-    def in_torch(torch: Any, x: Any) -> Any:
-        sums = torch.softmax(x.float() / _TEMPERATURE, -1).cumsum_(-1)
-        return torch.searchsorted(sums, torch.rand(len(x), 1) * sums[:, -1:])
-
     def in_numpy(x: HostArray) -> HostArray:
         # Row by row, so that every step after the first works in the cache.
         sums = (_running_weights(wide(row)) for row in x)
         return np.array([row.searchsorted(rng.random(dtype=np.float32) * row[-1]) for row in sums])
 
-    return _drawing(logits, in_torch, in_numpy, logits.shape[1] * 9 // 10)
+    return _drawing(logits, in_torch.sample, in_numpy, logits.shape[1] * 9 // 10)
 
 
 def _sample_top(logits: HostArray) -> Setup:
     rng = np.random.default_rng(0)
 
-    def in_torch(torch: Any, x: Any) -> Any:
-        values, ids = x.topk(_TOP_K)
-        shares = torch.softmax(values.float() / _TEMPERATURE, -1)
-        shares = shares.masked_fill(shares.cumsum(-1) - shares >= _TOP_P, 0)
-        return ids.gather(-1, torch.multinomial(shares, 1))
-
     def draw(row: HostArray) -> int:
-        ids = np.flatnonzero(row >= np.partition(row, -_TOP_K)[-_TOP_K])
-        ids = ids[np.argsort(-row[ids])[:_TOP_K]]
+        ids = np.flatnonzero(row >= np.partition(row, -TOP_K)[-TOP_K])
+        ids = ids[np.argsort(-row[ids])[:TOP_K]]
         sums = _running_weights(row[ids])
-        return ids[sums.searchsorted(rng.random() * sums[sums.searchsorted(_TOP_P * sums[-1])])]
+        return ids[sums.searchsorted(rng.random() * sums[sums.searchsorted(TOP_P * sums[-1])])]
 
     def in_numpy(x: HostArray) -> HostArray:
         return np.array([draw(wide(row)) for row in x])
 
-    return _drawing(logits, in_torch, in_numpy, _TOP_K, top_k=_TOP_K, top_p=_TOP_P)
+    return _drawing(logits, in_torch.sample_top, in_numpy, TOP_K, top_k=TOP_K, top_p=TOP_P)
 
 
 def _running_weights(row: HostArray) -> HostArray:
     weights = row - row.max()
-    weights *= 1 / _TEMPERATURE
+    weights *= 1 / TEMPERATURE
     return np.exp(weights, out=weights).cumsum(out=weights)
 
 
-def _drawing(logits: HostArray, in_torch: Any, in_numpy: Any, worst_rank: int, **filters: Any) -> Setup:
+def _drawing(logits: HostArray, torch_form: Any, in_numpy: Any, worst_rank: int, **filters: Any) -> Setup:
     # With a seed of its own, a row draws the same token when it is checked without the others.
     picked, seeds = some(len(logits)), np.arange(len(logits))
-    options = {"temperature": _TEMPERATURE, **filters}
+    options = {"temperature": TEMPERATURE, **filters}
 
     def in_onnx() -> Call:
         raise Lacks("no such op")
@@ -110,6 +100,6 @@ def _drawing(logits: HostArray, in_torch: Any, in_numpy: Any, worst_rank: int, *
     return Setup(
         partial(wz.sample, logits, seed=seeds, **options),
         lambda ids: assert_matches("sample", ids[picked], logits[picked], seed=seeds[picked], **options),
-        written_in(in_torch, in_numpy, (logits,)) | {ONNX: in_onnx},
-        _among_best(logits, worst_rank),
+        written_in(torch_form, in_numpy, (logits,)) | {ONNX: in_onnx},
+        among_best(logits, worst_rank),
     )

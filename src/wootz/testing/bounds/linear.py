@@ -6,9 +6,10 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.quantized import BLOCK, Quantized, stored_columns, whole_blocks
+from wootz.core.weight import unpacked
 from wootz.ops.formulas import rounded, wide
 from wootz.testing.bounds.interval import LARGEST_WHOLE, TINY, Bound, is_whole, roundings
-from wootz.testing.matrices import Matrix, rows_of, unpacked, values_of
+from wootz.testing.matrices import Matrix, rows_of, values_of
 from wootz.testing.problem import Problem
 
 _CHUNK = 1 << 18  # weights at a time, so that their float64 copies stay in the cache

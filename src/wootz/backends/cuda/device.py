@@ -1,0 +1,146 @@
+"""One GPU: its context, memory and loaded kernels."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from wootz.backends.cuda import compiler, cublas, driver, matrix
+from wootz.backends.cuda.driver import checked, cu, is_capturing
+from wootz.backends.cuda.kernels import elementwise, transfer
+from wootz.backends.cuda.launches import Executable
+from wootz.backends.cuda.memory import Memory, Pool, wait
+from wootz.backends.cuda.program import Kernel, Program, Traits
+from wootz.core import arrays
+from wootz.core.arrays import HostArray
+from wootz.core.device import Device, DeviceArray
+from wootz.core.dtypes import INDICES, STORAGE, DType
+from wootz.core.errors import UnsupportedError
+from wootz.core.libraries import Library, Stream, current_stream
+from wootz.core.quantized import Quantized
+from wootz.core.spec import WIDEST_ACCESS, Spec, dense_strides
+
+_OLDEST = 75
+
+
+class CudaDevice(Device):
+    """It uses the primary context, as torch and CuPy do. `with device:` makes that current for a while."""
+
+    def __init__(self, number: int) -> None:
+        if number >= (count := checked(cu.cuDeviceGetCount())):
+            raise UnsupportedError(f"there is no cuda:{number}: the driver finds {count} GPU{'s' * (count != 1)}")
+        self.name, self.number = f"cuda:{number}", number
+        if (architecture := driver.architecture(number)) < _OLDEST:
+            raise UnsupportedError(f"{self.name} needs compute capability {_OLDEST / 10}, got {architecture / 10}")
+        self.traits = Traits(architecture, driver.attribute(number, "MULTIPROCESSOR_COUNT"), cublas.is_installed())
+        self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(number))))
+        self._functions: dict[Kernel, Any] = {}
+        self._loading = threading.Lock()
+        self.cublas = cublas.Handle()
+        self._pool = Pool(self)
+
+    def __enter__(self) -> None:
+        checked(cu.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            symbol, code = compiler.binary(kernel, self.traits.architecture)
+            with self._loading, self:
+                if kernel not in self._functions:
+                    self._functions[kernel] = checked(
+                        cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(code)), symbol)
+                    )
+        return self._functions[kernel]
+
+    def stream(self, *used: DeviceArray) -> Stream:
+        """The stream for work on these arrays."""
+        stream = current_stream(self.number, next((array._library for array in used if array._library), None))
+        if stream.handle:
+            for array in used:
+                if type(array._owner) is Memory:
+                    array._owner.streams[stream.handle] = stream
+        return stream
+
+    def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
+        """An owner and an address. Whoever has the stream also has the pool that knows it, and any capture on it."""
+        if stream.library is not None:
+            return stream.library.empty((size,), matrix.BYTE, self.number)
+        memory = self._pool.allocate(size)
+        return memory, memory.address
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> DeviceArray:
+        if library is None:
+            owner, address = self.allocate(math.prod(shape) * dtype.itemsize, self.stream())
+        else:
+            owner, address = library.empty(shape, dtype, self.number)
+        return DeviceArray(self, address, shape, dense_strides(shape, dtype.itemsize), dtype, owner, library)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        array = self.empty(shape, dtype)
+        if array.size:
+            with self:
+                checked(cu.cuMemsetD8Async(array._address, 0, array.nbytes, self.stream().handle))
+        return array
+
+    def upload(self, values: HostArray, out: DeviceArray) -> None:
+        self._transfer(cu.cuMemcpyHtoDAsync, out._address, arrays.address(values := np.ascontiguousarray(values)), out)
+
+    def download(self, array: DeviceArray) -> HostArray:
+        if array.size and not array._ghost().flags.c_contiguous:
+            self.copy(array, array := self.empty(array.shape, array.dtype, array._library))
+        values = arrays.empty(array.shape, array.dtype)
+        self._transfer(cu.cuMemcpyDtoHAsync, arrays.address(values), array._address, array)
+        return values
+
+    def _transfer(self, function: Any, target: int, source: int, array: DeviceArray) -> None:
+        if array.size:
+            stream = self.stream(array).handle
+            with self:
+                if is_capturing(stream):
+                    raise RuntimeError("a copy between the host and the device waits, so no CUDA graph can capture it")
+                checked(function(target, source, array.nbytes, stream))
+                checked(cu.cuStreamSynchronize(stream))
+
+    def copy(self, array: DeviceArray, out: DeviceArray) -> None:
+        source, target = (
+            Spec(x.shape, x.strides, x.dtype, slot, phase=x._address % WIDEST_ACCESS)
+            for slot, x in enumerate((array, out))
+        )
+        program = Program(self.traits)
+        if array.dtype == out.dtype:
+            transfer.move_bits(program, source, target)
+        elif any({array.dtype, out.dtype} <= set(kind) for kind in (STORAGE, INDICES)):
+            elementwise.copy(program, source, target)
+        else:
+            raise TypeError(f"an array of {array.dtype} cannot become one of {out.dtype} on {self.name}")
+        Executable(program, self)((array, out))
+
+    def pack(self, source: HostArray | DeviceArray | Quantized) -> tuple[Any, DeviceArray]:
+        if isinstance(source, Quantized):
+            coded, data = matrix.pack_coded(source)
+            return coded, self.holding(data)
+        layout = matrix.DenseRows((source.shape[0], source.shape[1]), source.dtype)
+        if isinstance(source, DeviceArray):
+            rows = self.zeros(layout.padded, source.dtype)
+            self.copy(source[...], rows[:, : source.shape[1]])
+        else:
+            padding = layout.padded[1] - source.shape[1]
+            rows = self.holding(np.pad(source, ((0, 0), (0, padding))) if padding else source)
+        return layout, rows._view((rows.nbytes,), (1,), matrix.BYTE)
+
+    def synchronize(self) -> None:
+        with self:
+            checked(cu.cuCtxSynchronize())
+
+    def dlpack_stream(self) -> int:
+        return self.stream().handle or 1
+
+    def hand_over(self, array: DeviceArray, dlpack_stream: int | None) -> None:
+        ours, theirs = self.stream(array).handle or 1, dlpack_stream or 1
+        if theirs not in (-1, ours):
+            with self:
+                wait(theirs, ours)

@@ -1,0 +1,101 @@
+"""Plans for linear.cu. Activations are never rounded to 8 bits here, which `activations="int8"` only allows."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from wootz.backends.cuda import matrix
+from wootz.backends.cuda.arguments import Row, Rows, has_vectors, leading, row, rows, tag
+from wootz.backends.cuda.kernels import elementwise
+from wootz.backends.cuda.program import WARP, Gemm, Kernel, Program, count_rows, divide_up, power_of_two, round_up
+from wootz.core.dtypes import bfloat16, float32
+from wootz.core.spec import Spec
+
+_STREAMS = 4
+_FEW_ROWS = 32  # up to here, tiles would be too few to fill a GPU, and streaming the weight again costs less
+_CUBLAS_ROWS, _CUBLAS_SIDE, _CUBLAS_WORKSPACE = 9, 128, 32 << 20
+
+
+class Product(NamedTuple):
+    out: Rows
+    bias: Row
+    m: int
+    n: int
+
+
+def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
+    reader = matrix.reader(weight)
+    x = _arranged(program, x, reader.order)
+    if not _suits_cublas(program, x, weight):
+        return _multiply(program, x, reader, bias, out)
+    with program.only(captured=True):
+        _multiply(program, x, reader, bias, out)
+    with program.only(captured=False):
+        _with_cublas(program, x, matrix.as_array(weight), bias, out)
+
+
+def _as_matrix(spec: Spec) -> Spec | None:
+    axes = leading(spec)
+    return (
+        replace(spec, shape=(axes.size, spec.shape[-1]), strides=(*axes.strides, spec.strides[-1]))
+        if axes.ndim == 1
+        else None
+    )
+
+
+def _arranged(program: Program, x: Spec, order: Spec | None) -> Spec:
+    """As a matrix of whole vectors, with its columns in the weight's order."""
+    if order is None and has_vectors(8, x) and (flat := _as_matrix(x)):
+        return flat
+    copy = program.scratch((count_rows(x), order.size if order else round_up(x.shape[-1], 8)), x.dtype)
+    arguments = rows(x), row(order), rows(copy), copy.shape[0], x.shape[-1], copy.shape[1]
+    program.launch_threads(Kernel("linear", "arrange"), copy.size, *arguments)
+    return copy
+
+
+def _multiply(program: Program, x: Spec, weight: matrix.Reader, bias: Spec | None, out: Spec) -> None:
+    m, n = x.shape[0], out.shape[-1]
+    types, arguments = (
+        (tag(x, True), weight.type),
+        (matrix.dense(x), weight.argument, Product(rows(out), row(bias), m, n)),
+    )
+    if m <= _FEW_ROWS:
+        band = min(8, power_of_two(m))
+        teams, chunks = divide_up(m, band) * divide_up(n, _STREAMS), divide_up(weight.argument.columns, weight.chunk)
+        # A thread's share has to outweigh the sums that its team then adds up.
+        size = program.team_size(teams, chunks, 32 * band // weight.chunk, WARP, 256)
+        program.launch_teams(Kernel("linear", "gemv", (*types, band)), teams, size, *arguments)
+    else:
+        tile = 128 if m > 64 and divide_up(m, 128) * divide_up(n, 128) >= program.traits.processors else 64
+        tiles = divide_up(m, tile) * divide_up(n, tile)
+        program.launch(Kernel("linear", "gemm", (*types, tile)), tiles, 2 * tile, *arguments)
+
+
+def _is_plain(spec: Spec) -> bool:
+    """Whether cuBLAS can address the matrix."""
+    pitch = spec.strides[0] // spec.dtype.itemsize
+    return spec.has_dense_rows and spec.shape[1] <= pitch < 2**31 and spec.shape[0] < 2**31
+
+
+def _suits_cublas(program: Program, x: Spec, weight: Spec) -> bool:
+    array, traits = matrix.as_array(weight), program.traits
+    return (
+        traits.has_cublas
+        and (x.dtype != bfloat16 or traits.architecture >= 80)
+        and (array.layout, array.dtype, array.shape[1]) == (None, x.dtype, x.shape[1])
+        and x.shape[0] >= _CUBLAS_ROWS
+        and min(array.shape) >= _CUBLAS_SIDE
+        and _is_plain(x)
+        and _is_plain(array)
+    )
+
+
+def _with_cublas(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec) -> None:
+    workspace, flat = program.scratch((_CUBLAS_WORKSPACE,), matrix.BYTE), _as_matrix(out)
+    if bias is None and flat and _is_plain(flat) and out.dtype in (x.dtype, float32):
+        return program.add(Gemm(x, weight, flat, workspace))
+    sums = program.scratch(out.shape, float32)  # so that the result is rounded only once
+    program.add(Gemm(x, weight, Spec.dense((x.shape[0], out.shape[-1]), float32, sums.slot, sums.offset), workspace))
+    if bias is None:
+        elementwise.copy(program, sums, out)
+    else:
+        elementwise.add(program, sums, bias, out)

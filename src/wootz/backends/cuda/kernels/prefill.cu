@@ -1,0 +1,139 @@
+// Attention of many queries, with an online softmax. A job is 64 pairs of a query and a head that share a KV head.
+// A block has a job, a KV head and up to 64 × CHUNKS output channels, and takes the keys 64 at a time.
+// A thread has 4 of the pairs; for them 4 keys, 16 apart, and then 4 adjacent channels of each chunk.
+#include "attention.cuh"
+
+constexpr int TILE = 64, THREADS = 256;
+using Tile = Floats<4>[TILE][TILE / 4 + 1];  // the spare vector puts successive rows in other banks
+
+// A row that a thread brings into a tile, eight channels at a time.
+struct Source {
+    Row row;
+    i64 end;  // 0 if it is not to be read
+    bool is_lost;
+
+    // Whether all that it stored is finite.
+    template <class T>
+    bool stage(Tile& tile, int turn, i64 channel) const {
+        const int line = threadIdx.x / 8 + 32 * turn, place = threadIdx.x % 8;
+        Floats<8> values = row.load<T, 8>(channel + 8 * place, end);
+        if (is_lost) values[0] = NOT_A_NUMBER;
+        tile[line][2 * place] = {values[0], values[1], values[2], values[3]};
+        tile[line][2 * place + 1] = {values[4], values[5], values[6], values[7]};
+        float zero = 0;
+        UNROLL for (int e = 0; e < 8; e++) zero += values[e] * 0;
+        return zero == 0;
+    }
+};
+
+// Zero times a NaN or an infinity is not zero, so near one, unseen keys have to be skipped with CARE.
+template <bool CARE>
+void add_values(float (&sums)[4][4], const Tile& weights, const Tile& values, int down, int across) {
+    _Pragma("unroll 2") for (int j = 0; j < TILE / 4; j++) {
+        Floats<4> p[4];
+        UNROLL for (int r = 0; r < 4; r++) p[r] = weights[4 * down + r][j];
+        UNROLL for (int i = 0; i < 4; i++) {
+            const Floats<4> value = values[4 * j + i][across];
+            UNROLL for (int r = 0; r < 4; r++)
+                UNROLL for (int e = 0; e < 4; e++)
+                    if (!CARE || !is_unseen(p[r][i])) sums[r][e] += p[r][i] * value[e];
+        }
+    }
+}
+
+template <class Q, class KV, int CHUNKS>
+__global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, float cap) {
+    __shared__ Tile left, right;  // queries and keys; then weights and values
+    const i64 slices = divide_up(a.dim, TILE * CHUNKS), first_channel = block_number() % slices * TILE * CHUNKS;
+    const i64 kv_head = block_number() / slices % a.kv_heads, turn = block_number() / slices / a.kv_heads;
+    if (turn >= a.jobs) return;
+    const Sequence s = a.sequence_of(a.jobs - 1 - turn);  // late queries see the most keys, so they start first
+    if (!s.queries) return;
+
+    // Past the sequence's last pair, that one is computed again and dropped.
+    const i64 top = s.job * TILE, last_pair = s.queries * a.group - 1;
+    auto token = [&](int line) { return i64(u64(least(top + line, last_pair)) / u64(a.group)); };
+    auto head = [&](int line, i64 t) { return kv_head * a.group + least(top + line, last_pair) - t * a.group; };
+    const int down = threadIdx.x / 16, across = threadIdx.x % 16;
+    Source queries[2];
+    UNROLL for (int n = 0; n < 2; n++) {
+        const int line = threadIdx.x / 8 + 32 * n;
+        queries[n] = {a.query(a.q, s, token(line), head(line, token(line))), a.dim};
+    }
+    i64 tokens[4];
+    float peaks[4], totals[4], sums[CHUNKS][4][4] = {};
+    UNROLL for (int r = 0; r < 4; r++) tokens[r] = token(4 * down + r), peaks[r] = -INFINITE, totals[r] = no_total(s);
+
+    const i64 end = a.visible(s, token(TILE - 1)).last;
+    for (i64 base = a.visible(s, token(0)).first; base < end; base += TILE) {
+        Source keys[2] = {}, values[2] = {};
+        UNROLL for (int n = 0; n < 2; n++) {
+            if (const i64 j = base + threadIdx.x / 8 + 32 * n; j < end) {
+                keys[n].is_lost = !a.locate(s, j, kv_head, keys[n].row, values[n].row);
+                keys[n].end = values[n].end = keys[n].is_lost ? 0 : a.dim;
+            }
+        }
+
+        float scores[4][4] = {};
+        for (i64 channel = 0; channel < a.dim; channel += TILE) {
+            __syncthreads();
+            UNROLL for (int n = 0; n < 2; n++) {
+                queries[n].template stage<Q>(left, n, channel);
+                keys[n].template stage<KV>(right, n, channel);
+            }
+            __syncthreads();
+            const int vectors = least<i64>(TILE, a.dim - channel + 3) / 4;
+            _Pragma("unroll 2") for (int c = 0; c < vectors; c++) {
+                Floats<4> key[4];
+                UNROLL for (int i = 0; i < 4; i++) key[i] = right[across + 16 * i][c];
+                UNROLL for (int r = 0; r < 4; r++) {
+                    const Floats<4> query = left[4 * down + r][c];
+                    UNROLL for (int i = 0; i < 4; i++)
+                        UNROLL for (int e = 0; e < 4; e++) scores[r][i] += query[e] * key[i][e];
+                }
+            }
+        }
+
+        __syncthreads();
+        UNROLL for (int r = 0; r < 4; r++) {
+            const Keys range = a.visible(s, tokens[r]);
+            bool sees[4];
+            float peak = peaks[r];
+            UNROLL for (int i = 0; i < 4; i++) {
+                const i64 j = base + across + 16 * i;
+                sees[i] = range.first <= j && j < range.last && a.allows(s, tokens[r], head(4 * down + r, tokens[r]), j);
+                scores[r][i] = capped(scores[r][i] * scale, cap);
+                if (sees[i]) peak = fmaxf(peak, scores[r][i]);
+            }
+            peak = reduce_lanes(peak, 16, Max());
+            const float fading = weight_of(peaks[r], peak);
+            peaks[r] = peak;
+            totals[r] *= fading;
+            UNROLL for (int c = 0; c < CHUNKS; c++)
+                UNROLL for (int e = 0; e < 4; e++) sums[c][r][e] *= fading;
+            UNROLL for (int i = 0; i < 4; i++) {
+                const float weight = sees[i] ? weight_of(scores[r][i], peak) : UNSEEN;
+                ((float*)left[4 * down + r])[across + 16 * i] = weight;
+                totals[r] += weight;
+            }
+        }
+
+        UNROLL for (int c = 0; c < CHUNKS; c++) {
+            if (c) __syncthreads();
+            bool is_finite = true;
+            UNROLL for (int n = 0; n < 2; n++) is_finite &= values[n].template stage<KV>(right, n, first_channel + c * TILE);
+            if (__syncthreads_or(!is_finite)) add_values<true>(sums[c], left, right, down, across);
+            else add_values<false>(sums[c], left, right, down, across);
+        }
+    }
+
+    UNROLL for (int r = 0; r < 4; r++) {
+        const float total = reduce_lanes(totals[r], 16, Sum());
+        const Row out = a.query(a.out, s, tokens[r], head(4 * down + r, tokens[r]));
+        UNROLL for (int c = 0; c < CHUNKS; c++) {
+            Floats<4> means;
+            UNROLL for (int e = 0; e < 4; e++) means[e] = mean(sums[c][r][e], total);
+            out.store<Q, 4>(first_channel + c * TILE + 4 * across, top + 4 * down + r <= last_pair ? a.dim : 0, means);
+        }
+    }
+}

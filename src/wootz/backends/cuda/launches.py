@@ -1,0 +1,101 @@
+"""Running a Program: its kernels loaded, its arguments packed, and only the addresses left to fill in."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from wootz.backends.cuda.arguments import encode
+from wootz.backends.cuda.driver import checked, cu, is_capturing
+from wootz.backends.cuda.kernels import transfer
+from wootz.backends.cuda.program import Gemm, Launch, Program
+from wootz.core.device import DeviceArray
+from wootz.core.op import Operands
+from wootz.core.spec import Spec
+from wootz.core.weight import Packed
+
+if TYPE_CHECKING:
+    from wootz.backends.cuda.device import CudaDevice
+
+
+class Loaded:
+    """One launch. The driver copies the arguments when it is given them, so one buffer serves every call."""
+
+    def __init__(self, launch: Launch, device: "CudaDevice") -> None:
+        self.function, self.sizes = device.function(launch.kernel), (*launch.grid, 1, *launch.block, 1)
+        words: list[int | Spec] = []
+        starts = []
+        for argument in launch.arguments:
+            starts.append(len(words))
+            words += encode(argument)
+        self._addresses = [(i, word.slot, word.offset) for i, word in enumerate(words) if isinstance(word, Spec)]
+        self.words = (ctypes.c_int64 * len(words))(*(0 if isinstance(word, Spec) else word for word in words))
+        self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.words) + 8 * i for i in starts))
+
+    def parameters(self, addresses: Sequence[int]) -> int:
+        """The `void**` that the driver takes, for arrays at these addresses by slot."""
+        for index, slot, offset in self._addresses:
+            self.words[index] = addresses[slot] + offset
+        return ctypes.addressof(self._pointers)
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        checked(cu.cuLaunchKernel(self.function, *self.sizes, 0, stream, self.parameters(addresses), 0))
+
+
+class Sender:
+    """Writes a fixed number of bytes from the host to the device, in order with the stream and without waiting."""
+
+    def __init__(self, size: int, device: "CudaDevice") -> None:
+        self._pieces = [(start, size, Loaded(launch, device)) for start, size, launch in transfer.fills(size)]
+
+    def __call__(self, data: bytearray, address: int, stream: int) -> None:
+        for start, size, fill in self._pieces:
+            memoryview(fill.words).cast("B")[transfer.PAYLOAD_AT :][:size] = data[start : start + size]
+            fill((address,), stream)
+
+
+class Executable:
+    """The runner of one signature."""
+
+    def __init__(self, program: Program, device: "CudaDevice") -> None:
+        self.program, self.device = program, device
+        self._lock = threading.Lock()
+        self._send = Sender(program.settings_bytes, device)
+        self._steps: dict[bool, list[Any]] = {}
+        self._minds_capture = program.steps[False] != program.steps[True]
+        self._load(captured=False)
+
+    def _load(self, captured: bool) -> list[Any]:
+        steps = self._steps[captured] = [
+            self.device.cublas.runner(step) if isinstance(step, Gemm) else Loaded(step, self.device)
+            for step in self.program.steps[captured]
+        ]
+        return steps
+
+    def __call__(self, operands: Operands) -> None:
+        program, device, arrays = self.program, self.device, on_device(operands)
+        stream = device.stream(*[array for array in arrays if array is not None])
+        # Freed when this returns, but in the order of the stream.
+        size = program.scratch_bytes + program.settings_bytes
+        _temporary, scratch = device.allocate(size, stream) if size else (None, 0)
+        addresses = addresses_of(arrays, scratch + program.scratch_bytes, scratch)
+        with self._lock, device:
+            captured = self._minds_capture and is_capturing(stream.handle)
+            steps = self._steps[captured] if captured in self._steps else self._load(captured)
+            if program.settings_bytes:
+                data = bytearray(program.settings_bytes)
+                for slot, offset in program.settings:
+                    data[offset : offset + operands[slot].nbytes] = operands[slot].tobytes()
+                self._send(data, scratch + program.scratch_bytes, stream.handle)
+            for step in steps:
+                step(addresses, stream.handle)
+
+
+def on_device(operands: Operands) -> list[Any]:
+    """Each operand's DeviceArray, or None."""
+    return [x if type(x) is DeviceArray else x._data if isinstance(x, Packed) else None for x in operands]
+
+
+def addresses_of(arrays: Sequence[DeviceArray | None], settings: int, scratch: int) -> list[int]:
+    """By slot. SETTINGS and SCRATCH count from the end."""
+    return [*[0 if array is None else array._address for array in arrays], settings, scratch]

@@ -1,0 +1,65 @@
+"""From a validated call to its Program."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from wootz.backends.cuda import matrix
+from wootz.backends.cuda.arguments import MAX_AXES, is_aligned
+from wootz.backends.cuda.kernels import attention, cache, elementwise, embedding, linear, rope, rowwise, sampling
+from wootz.backends.cuda.kernels.transfer import as_bytes, move
+from wootz.backends.cuda.program import Program, Traits
+from wootz.core.device import HOST
+from wootz.core.errors import UnsupportedError
+from wootz.core.op import Call
+from wootz.core.spec import Spec
+
+_PLANNERS: dict[str, Callable[..., None]] = {
+    planner.__name__: planner
+    for planner in (
+        *(attention.attention, attention.paged_attention, cache.write_kv, rope.rope),
+        *(elementwise.add, elementwise.mul, elementwise.copy, elementwise.softcap),
+        *(elementwise.silu, elementwise.gelu, elementwise.silu_mul, elementwise.gelu_mul),
+        *(rowwise.rms_norm, rowwise.add_rms_norm, rowwise.softmax, rowwise.log_softmax),
+        *(embedding.embedding, linear.linear, sampling.argmax, sampling.sample),
+    )
+}
+
+
+def refusal(call: Call) -> str | None:
+    if call.is_double:
+        return "does not compute in float64"
+    for name, spec in call.specs.items():
+        if spec and spec.layout and spec.shape[1] > matrix.MAX_COLUMNS:
+            return f"takes a Weight of at most {matrix.MAX_COLUMNS} columns"
+        if spec and name == "logits" and spec.shape[-1] >= np.iinfo(np.uint32).max:
+            return "takes fewer than 2**32 - 1 ids"
+    if call.device != HOST and any(spec and spec.ndim > MAX_AXES for spec in call.specs.values()):
+        try:
+            plan(call, Traits(75, 1, has_cublas=False))
+        except UnsupportedError as reason:
+            return str(reason)
+    return None
+
+
+def plan(call: Call, traits: Traits) -> Program:
+    program = Program(traits)
+    if call.writes_nothing:
+        return program
+    op, specs = call.op, dict(call.specs)
+    # Kernels take it that an element is aligned to its size. The rare array that is not goes through a copy.
+    copies: dict[str, tuple[Spec, Spec]] = {}
+    for name, spec in call.specs.items():
+        if spec and spec.device == HOST:
+            specs[name] = program.setting(spec)
+        elif spec and not spec.layout and not is_aligned(spec.expand_last(), spec.dtype.itemsize):
+            specs[name] = aligned = program.scratch(spec.shape, spec.dtype)
+            copies[name] = as_bytes(spec), as_bytes(aligned)
+    for name, (own, aligned) in copies.items():
+        if name in op.inputs:
+            move(program, own, aligned)
+    _PLANNERS[op.name](program, **specs, **call.options)
+    for name, (own, aligned) in copies.items():
+        if name in op.outputs + op.updates:
+            move(program, aligned, own)
+    return program

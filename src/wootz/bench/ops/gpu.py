@@ -1,0 +1,154 @@
+"""The same ops and shapes on a GPU, beside torch, whose products are cuBLAS's and whose attention is flash."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import wootz as wz
+from wootz.bench.ops import in_torch
+from wootz.bench.ops.attention import HEADS, LENGTHS, Heads
+from wootz.bench.ops.case import ROWS, Case, Setup, bound, is_close, normal, some, torch_peers
+from wootz.bench.ops.linear import SHAPES
+from wootz.bench.ops.rowwise import FAMILIES
+from wootz.bench.ops.sampling import VOCABULARIES, among_best
+from wootz.bench.timing import Contender
+from wootz.core.dtypes import STORAGE, DType, float16, float32
+from wootz.core.weight import unpacked
+from wootz.dispatch.choice import CPU
+from wootz.testing import assert_matches
+from wootz.testing.cases.weights import coded, fitted
+from wootz.testing.matrices import rows_of
+
+MANY_ROWS = 8192  # fewer are done before Python has made the next call, and stay in the L2 cache
+FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "int4", "gptq")
+_BEYOND_CACHE = 384 << 20
+_DRAWS: dict[str, dict[str, Any]] = {
+    "sample": {"temperature": in_torch.TEMPERATURE},
+    "sample with top-k and top-p": {
+        "temperature": in_torch.TEMPERATURE,
+        "top_k": in_torch.TOP_K,
+        "top_p": in_torch.TOP_P,
+    },
+}
+
+
+def cases(device: str) -> Iterator[Case]:
+    def case(family: str, name: str, shape: object, rows: int, kind: object, *build: Any) -> Case:
+        return Case(f"GPU {family}", name, str(shape), rows, str(kind).lower(), partial(build[0], device, *build[1:]))
+
+    for family, (names, widths) in FAMILIES.items():
+        for op, width, rows, dtype in itertools.product(names, widths, (*ROWS, MANY_ROWS), STORAGE):
+            yield case(family, op, width, rows, dtype, _rowwise, op, (rows, width), dtype)
+    for heads, (rows, context), dtype in itertools.product(HEADS, LENGTHS, STORAGE):
+        yield case("RoPE", "rope", heads.over(context), rows, dtype, _rope, heads, rows, context, dtype)
+        yield case("attention", "attention", heads.over(context), rows, dtype, _attention, heads, rows, context, dtype)
+    for name, size, rows, dtype in itertools.product(("argmax", *_DRAWS), VOCABULARIES, ROWS, STORAGE):
+        yield case("sampling", name, size, rows, dtype, _sampling, name, (rows, size), dtype)
+    for (n, k), kind, rows in itertools.product(SHAPES, (*STORAGE, *FORMATS), ROWS):
+        if not isinstance(kind, str) or fitted(kind, n, k) == (n, k):
+            yield case("linear", "linear", f"{n}×{k}", rows, kind, _linear, rows, (n, k), kind)
+
+
+def _copies(device: str, nbytes: int, *arrays: Any) -> list[list[Any]]:
+    """Enough that each has left the cache before its next turn."""
+    return [[wz.to_device(array, device) for array in arrays] for _ in range(-(-_BEYOND_CACHE // nbytes))]
+
+
+def _rows(result: Any, picked: Any) -> Any:
+    return tuple(_rows(part, picked) for part in result) if isinstance(result, tuple) else wz.to_numpy(result)[picked]
+
+
+def _copy_limit(device: str, nbytes: int) -> dict[str, Contender]:
+    """The driver's own copy, of as many bytes read and written in all."""
+    from wootz.backends.cuda.driver import cu
+
+    source, target = (wz.zeros(nbytes // 8, float32, device) for _ in range(2))
+
+    def copy() -> None:
+        with source._device:
+            cu.cuMemcpyDtoDAsync(target._address, source._address, source.nbytes, 0)
+
+    return {"device copy": Contender(copy)}
+
+
+def _rowwise(device: str, op: str, shape: tuple[int, int], dtype: DType) -> Setup:
+    wide = [normal(shape, dtype, seed) for seed in range(1 if op == "rms_norm" else 2)]
+    weight = [normal(shape[1:], dtype, 2)] if "norm" in op else []
+    there, picked = [wz.to_device(array, device) for array in (*wide, *weight)], some(shape[0])
+    moved = wide[0].nbytes * (len(wide) + (2 if op == "add_rms_norm" else 1))
+    return Setup(
+        partial(getattr(wz, op), *there),
+        lambda result: assert_matches(op, _rows(result, picked), *(array[picked] for array in wide), *weight),
+        torch_peers(getattr(in_torch, op), there),
+        limits=_copy_limit(device, moved) if shape[0] == MANY_ROWS else {},
+    )
+
+
+def _rope(device: str, heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
+    x, positions = normal((rows, heads.query + heads.kv, heads.size), dtype, 0), np.arange(context - rows, context)
+    tables, picked = wz.rope_tables(heads.size, context), some(rows)
+    ours = [wz.to_device(array, device) for array in (x, *tables, positions)]
+    theirs = [wz.to_device(table[positions, None].astype(dtype), device) for table in tables]
+    return Setup(
+        partial(wz.rope, *ours),
+        lambda y: assert_matches("rope", _rows(y, picked), x[picked], *tables, positions[picked]),
+        torch_peers(in_torch.rope, [ours[0], *theirs]),
+    )
+
+
+def _attention(device: str, heads: Heads, rows: int, context: int, dtype: DType) -> Setup:
+    q = normal((1, heads.query, rows, heads.size), dtype, 0)
+    k, v = (normal((1, heads.kv, context, heads.size), dtype, seed) for seed in (1, 2))
+    operands = _copies(device, 2 * k.nbytes if rows == 1 else _BEYOND_CACHE, q, k, v)
+
+    def by_token(arrays: Any) -> list[Any]:
+        return [array.transpose(0, 2, 1, 3) for array in arrays]
+
+    def check(y: Any) -> None:
+        for row in some(rows, 3):
+            seen = (array[:, :, : context - rows + row + 1] for array in (k, v))
+            assert_matches("attention", y[:, row : row + 1], *by_token([q[:, :, row : row + 1], *seen]))
+
+    form = in_torch.token_attention if rows == 1 else in_torch.prompt_attention
+    shape = (1, heads.kv, -1, heads.size) if rows == 1 else q.shape
+    return Setup(
+        bound(partial(wz.attention, causal=True), list(map(by_token, operands))),
+        check,
+        torch_peers(form, *([own.reshape(shape), *cache] for own, *cache in operands)),
+        lambda ours, theirs: is_close(ours.swapaxes(1, 2), theirs),
+    )
+
+
+def _sampling(device: str, name: str, shape: tuple[int, int], dtype: DType) -> Setup:
+    logits, picked, op = normal(shape, dtype, 0, scale=3), some(shape[0]), name.split()[0]
+    options, seeds = _DRAWS.get(name, {}), np.arange(shape[0])
+    there = wz.to_device(logits, device)
+    form = in_torch.sample_top if "top_k" in options else getattr(in_torch, op)
+    return Setup(
+        partial(getattr(wz, op), there, **options and options | {"seed": wz.to_device(seeds, device)}),
+        lambda ids: assert_matches(op, _rows(ids, picked), logits[picked], **options and options | {"seed": picked}),
+        torch_peers(form, [there]),
+        among_best(logits, options.get("top_k", shape[1] * 9 // 10 if options else 1)),
+    )
+
+
+def _linear(device: str, rows: int, shape: tuple[int, int], kind: DType | str) -> Setup:
+    """A quantized weight meets float16 activations, and its peer is the float16 product of the same values."""
+    dtype, picked, columns = float16 if isinstance(kind, str) else kind, some(rows), some(shape[0], 64)
+    x = normal((rows, shape[1]), dtype, 0)
+    if isinstance(kind, str):
+        weight = coded(kind, shape).make(np.random.default_rng(1))
+        part, values = wz.Weight(*CPU.pack(rows_of(unpacked(weight), columns))), wz.dequantize(weight).astype(dtype)
+    else:
+        values = normal(shape, dtype, 1, scale=shape[1] ** -0.5)
+        weight, part = wz.pack(values), wz.pack(values[columns])
+    there, first = wz.to_device(x, device), wz.to_device(weight, device)
+    weights = [wz.Weight(first._layout, data) for [data] in _copies(device, first.nbytes, wz.to_numpy(first._data))]
+    return Setup(
+        bound(wz.linear, [(there, own) for own in weights]),
+        lambda y: assert_matches("linear", _rows(y, np.ix_(picked, columns)), x[picked], part),
+        torch_peers(in_torch.linear, *([there, own] for [own] in _copies(device, values.nbytes, values))),
+    )

@@ -1,0 +1,110 @@
+"""The array libraries that have a current CUDA stream and a memory pool of their own. Neither is ever imported here."""
+
+import functools
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wootz.core.arrays import Array, require_no_grad
+from wootz.core.dtypes import DType
+
+
+class Stream(NamedTuple):
+    handle: int  # 0 is the default stream
+    library: "Library | None" = None
+    owner: Any = None  # keeps the handle valid
+
+
+class Library(ABC):
+    @abstractmethod
+    def is_in_use(self) -> bool: ...
+
+    @abstractmethod
+    def stream(self, device: int) -> Stream: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Array, int]:
+        """A new array and its address."""
+
+    @abstractmethod
+    def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
+        """The device's number, the address, the shape, the strides in bytes and the type of argument `name`."""
+
+    def alias(self, array: Array) -> Array:
+        """What keeps the array's memory alive, even if the array is later pointed at other memory."""
+        return array
+
+
+class _Torch(Library):
+    def is_in_use(self) -> bool:
+        return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+
+    def stream(self, device: int) -> Stream:
+        torch = sys.modules["torch"]
+        # The public way builds an object, which takes longer than a launch.
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return Stream(raw(device) if raw else torch.cuda.current_stream(device).cuda_stream, self)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Array, int]:
+        tensor = sys.modules["torch"].empty(shape, dtype=_torch_type(dtype), device=f"cuda:{device}")
+        return tensor, tensor.data_ptr()
+
+    def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
+        require_no_grad(name, array)
+        try:
+            dtype, address, strides = _numpy_type(array.dtype), array.data_ptr(), array.stride()
+            if array.is_neg() or (not address and array.numel()):
+                raise TypeError("its values are not in its memory")
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(f"{name} needs to be a plain strided tensor: {error}") from None
+        return array.get_device(), address, tuple(array.shape), tuple([dtype.itemsize * s for s in strides]), dtype
+
+    def alias(self, array: Array) -> Array:
+        return array.detach()
+
+
+@functools.cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@functools.cache
+def _numpy_type(dtype: Any) -> DType:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+class _CuPy(Library):
+    def is_in_use(self) -> bool:
+        return "cupy" in sys.modules
+
+    def stream(self, device: int) -> Stream:
+        stream = sys.modules["cupy"].cuda.get_current_stream(device)
+        return Stream(stream.ptr, self, stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Array, int]:
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(device):
+            array = cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+    def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
+        device = array.device.id if array.size else sys.modules["cupy"].cuda.Device().id  # else it may have none
+        return device, array.data.ptr, array.shape, array.strides, array.dtype
+
+
+TORCH, CUPY = _Torch(), _CuPy()
+
+
+def current_stream(device: int, library: Library | None = None) -> Stream:
+    """That of the call's library; without one, any stream that the caller has chosen in torch or CuPy."""
+    if library is not None:
+        return library.stream(device)
+    for candidate in (TORCH, CUPY):
+        if candidate.is_in_use() and (stream := candidate.stream(device)).handle:
+            return stream
+    return _DEFAULT
+
+
+_DEFAULT = Stream(0)

@@ -1,0 +1,87 @@
+"""Calls that between them reach every kernel template, planned for a large GPU that need not be there."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import wootz as wz
+from wootz.backends.cuda import matrix, planning
+from wootz.backends.cuda.kernels.transfer import fills
+from wootz.backends.cuda.program import Launch, Traits
+from wootz.core.quantized import Quantized
+from wootz.core.weight import unpacked
+from wootz.dispatch import calls
+from wootz.testing.cases.weights import coded
+
+
+def empty(shape, dtype="float16"):
+    return np.empty(shape, dtype)
+
+
+def _on_device(spec, operand):
+    if spec is None or not spec.layout:
+        return spec and replace(spec, device="cuda:0")
+    plain = unpacked(operand)
+    layout = matrix.pack_coded(plain)[0] if isinstance(plain, Quantized) else matrix.DenseRows(plain.shape, plain.dtype)
+    return replace(spec, device="cuda:0", layout=layout)
+
+
+def launches_of(function, architecture=90):
+    """Those of the ops that `function` calls on host arrays, were these on the device."""
+    found = []
+
+    def note(op, arguments, options, _, out_dtype):
+        call = calls.validate(op, operands := calls.as_operands(op, arguments), options, out_dtype)
+        specs = dict(zip(call.specs, map(_on_device, call.specs.values(), operands), strict=True))
+        program = planning.plan(replace(call, specs=specs, device="cuda:0"), Traits(architecture, 132, False))
+        found.extend(step for step in program.steps[True] if isinstance(step, Launch))
+
+    with calls.intercepted(note):
+        function()
+    return found
+
+
+def _weight(format, rows=256):
+    return coded(format, (rows, 256)).make(np.random.default_rng(0))
+
+
+def hot_calls():
+    """What models spend their time on."""
+    x, wide, brain = (empty((512, 4096), dtype) for dtype in ("float16", "float32", "bfloat16"))
+    wz.rms_norm(x, x[0]), wz.rms_norm(wide, wide[0]), wz.softmax(x), wz.argmax(x)
+    wz.add_rms_norm(brain, brain, brain[0]), wz.add_rms_norm(x, wide, wide[0])
+    wz.silu_mul(brain, brain), wz.gelu(wide), wz.mul(x, 2.0)
+    for weight in (wz.pack(empty((256, 256))), _weight("Q4_0"), _weight("Q4_K"), _weight("Q8_0")):
+        wz.linear(x[:1, :256], weight), wz.linear(x[:8, :256], weight)
+        wz.linear(x[:, :256], weight), wz.linear(empty((16384, 256)), weight)
+    wz.linear(wide[:1], wide), wz.linear(wide, wide), wz.linear(x[:1, :256], _weight("Q6_K"))
+    wz.embedding(_weight("Q5_0"), [0]), wz.embedding(brain, [0], out_dtype="float32")
+    for dim, dtype in ((64, "float16"), (128, "bfloat16"), (256, "float16"), (128, "float32")):
+        q, cache = empty((512, 32, dim), dtype), empty((64, 64, 8, dim), dtype)
+        wz.attention(q[None], cache[:1], cache[:1], causal=True), wz.attention(q[None, :1], cache[:1], cache[:1])
+    (
+        wz.rope(q, wide[:, :64], wide[:, :64], [0]),
+        wz.rope(x.reshape(512, 32, 128), wide[:, :64], wide[:, :64], [0], interleaved=True),
+    )
+    wz.write_kv(q[:1, :8], q[:1, :8], *[empty(cache.shape)] * 2, [0])
+
+
+def other_calls():
+    x, q, odd = empty((70, 50)), empty((40, 4, 50)), empty((8, 64, 4, 50))
+    (
+        wz.add_rms_norm(x, x, x[0]),
+        wz.rms_norm(x, axis=0),
+        wz.softmax(x),
+        wz.log_softmax(x, axis=0),
+        wz.add(x[:, ::2], x[:, ::2]),
+    )
+    wz.linear(x[:2], x), wz.linear(x, x), wz.embedding(x, [0]), wz.argmax(x), wz.sample(x), wz.copy(empty(3, "int32"))
+    wz.rope(q, x[:, :5], x[:, :5], [0]), wz.write_kv(q[:1], q[:1], odd, odd, [0])
+    wz.paged_attention(q, odd, odd, [[0, 1]], [1], [1]), wz.paged_attention(q[:1], odd, odd, [[0, 1]], [1])
+
+
+def catalogue(architecture):
+    """By kernel: a launch of it, and whether it is hot."""
+    others = [*launches_of(other_calls, architecture), *(launch for *_, launch in fills(4096))]
+    hot = launches_of(hot_calls, architecture)
+    return {launch.kernel: (launch, is_hot) for is_hot, some in enumerate((others, hot)) for launch in some}

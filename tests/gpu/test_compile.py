@@ -1,0 +1,153 @@
+"""What NVRTC makes of the kernels for real GPUs. Nothing here runs them."""
+
+import functools
+import re
+import subprocess
+import tempfile
+
+import pytest
+
+pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
+
+from gpu.catalogue import catalogue
+from gpu.emulator import TOOLKIT
+
+import wootz as wz
+from wootz.backends.cuda import arguments, compiler
+from wootz.backends.cuda.kernels import elementwise
+from wootz.backends.cuda.program import Kernel
+from wootz.core import cache
+from wootz.core.spec import Spec
+
+ARCHITECTURES = [75, 80, 90, 120]
+
+
+@functools.cache
+def compiled(architecture):
+    """A launch of each kernel, whether it is hot, and its compilation."""
+    entries = catalogue(architecture).values()
+    return [(launch, is_hot, compiler.Compilation(launch.kernel, architecture)) for launch, is_hot in entries]
+
+
+@functools.cache
+def disassembled(result):
+    """Of that kernel alone: a file's plain kernels are compiled along with any variant."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(result.cubin), file.flush()
+        code = subprocess.check_output([TOOLKIT / "bin/nvdisasm", "-c", "-ndf", file.name], text=True)
+    return code.partition(f"\n.text.{result.symbol.decode()}:")[2].partition("\t.section")[0]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_template_compiles_without_a_warning(architecture):
+    sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
+    names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources)
+    assert len(names) == sources.count("__global__")
+    assert {launch.kernel.name for launch, *_ in compiled(architecture)} == set(names)
+    for launch, _, result in compiled(architecture):
+        assert (result.cubin[:4], result.log) == (b"\x7fELF", ""), launch.kernel
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_hot_variants_have_wide_loads_and_no_spills(architecture):
+    faults = {}
+    for launch, is_hot, result in compiled(architecture):
+        code = disassembled(result) if is_hot else ""
+        # Spills, and arrays that did not fit registers, go through local memory.
+        if local := re.findall(r"\b(?:STL|LDL)\b", code):
+            faults[str(launch.kernel)] = f"{len(local)} local accesses"
+        if is_hot and launch.kernel.name != "merge" and not re.search(r"\bLD(G|GSTS)\.\S*(128|256)", code):
+            faults[str(launch.kernel)] = "no wide load"
+    assert not faults
+
+
+def _type_of(argument):
+    if isinstance(argument, tuple):
+        return type(argument).__name__
+    return (
+        "*"
+        if argument is None or isinstance(argument, Spec)
+        else "float"
+        if isinstance(argument, float)
+        else "long long"
+    )
+
+
+def test_arguments_match_the_compiled_parameters():
+    for launch, _, result in compiled(90):
+        signature = subprocess.run(["c++filt", result.symbol], capture_output=True, text=True, check=True).stdout
+        listed = re.sub(r"<[^<>]*>", "", re.sub(r"<[^<>]*>", "", signature)).partition("(")[2].rstrip(")\n")
+        types = ["*" if name.endswith("*") else name for name in listed.split(", ")]
+        assert types == [_type_of(argument) for argument in launch.arguments], launch.kernel
+
+        entry = result.ptx.decode().partition(f".entry {result.symbol.decode()}(")[2].partition(")")[0]
+        parameters = re.findall(r"\.param .*?\.[bsuf](\d+) [^\[\n]*(?:\[(\d+)\])?", entry)
+        sizes = [4 if isinstance(a, float) else 8 * len(list(arguments.encode(a))) for a in launch.arguments]
+        assert [int(bits) // 8 * int(count or 1) for bits, count in parameters] == sizes, launch.kernel
+
+
+def _field_checks(struct, name):
+    offset = 0
+    for field, value in struct._asdict().items():
+        size = 8 * len(list(arguments.encode(value)))
+        yield f"static_assert(sizeof({name}::{field}) == {size} && __INTADDR__(&(({name}*)0)->{field}) == {offset});"
+        if hasattr(value, "_fields"):
+            yield from _field_checks(value, type(value).__name__)
+        offset += size
+
+
+def compile_with(monkeypatch, kernel, addition):
+    file = f"{kernel.file}.cu".encode()
+    with monkeypatch.context() as patch:
+        patch.setitem(compiler._sources(), file, compiler._sources()[file] + addition.encode())
+        return compiler.binary(kernel, 90)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("WOOTZ_CACHE_DIR", str(tmp_path))
+
+
+def test_structs_and_enums_match_their_twins(monkeypatch, empty_cache):
+    instances = {"Dense": "Dense<f16>", "Coded": "Coded<4, true>", "Payload": None}
+    enums = {"transfer": arguments.TYPES, "elementwise": elementwise._FUNCTIONS}
+    checks = {}
+    for kernel, (launch, _) in catalogue(90).items():
+        _, lines = checks.setdefault(kernel.file, (kernel, set()))
+        lines.update(f"static_assert({name} == {number});" for number, name in enumerate(enums.get(kernel.file, ())))
+        for struct in (argument for argument in launch.arguments if hasattr(argument, "_fields")):
+            if name := instances.get(type(struct).__name__, type(struct).__name__):
+                lines.update(_field_checks(struct, name))
+    for kernel, lines in checks.values():
+        assert lines
+        assert compile_with(monkeypatch, kernel, "\n".join(lines)).code
+
+
+def test_a_compile_error_shows_its_log(monkeypatch, empty_cache):
+    with pytest.raises(
+        wz.BackendError, match=r'(?s)compile move for sm_90.*transfer.cu\(\d+\).*"nonsense" is undefined'
+    ):
+        compile_with(monkeypatch, Kernel("transfer", "move"), "int f() { return nonsense; }")
+
+
+def test_kernels_are_cached_by_architecture(empty_cache):
+    compiles, kernel = [], Kernel("transfer", "fill", (32,))
+    with cache.on_compile(compiles.append):
+        first, again, other = (compiler.binary(kernel, architecture) for architecture in (80, 80, 90))
+    assert (len(compiles), first == again, first == other) == (2, True, False)
+
+
+def test_threads_may_make_the_first_compiles_at_once(run_python, tmp_path):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from wootz.backends.cuda.compiler import Kernel, binary
+with ThreadPoolExecutor(4) as pool:
+    print(len(set(pool.map(lambda size: binary(Kernel("transfer", "fill", (size,)), 80), range(1, 5)))))
+"""
+    assert run_python(script, WOOTZ_CACHE_DIR=tmp_path) == "4"
+
+
+def test_a_gpu_newer_than_the_compiler_gets_ptx(empty_cache):
+    code = compiler.binary(Kernel("transfer", "move"), 990).code
+    assert b".target sm_" in code
+    assert code.endswith(b"\0")

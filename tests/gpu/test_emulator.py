@@ -1,0 +1,92 @@
+"""The emulator has to catch what a GPU would punish, or its passes mean nothing."""
+
+import numpy as np
+import pytest
+
+import wootz as wz
+from wootz.backends.cuda.program import Kernel, Launch, Program
+from wootz.core.device import open_device
+from wootz.core.spec import Spec
+
+
+@pytest.fixture
+def launch(emulator, monkeypatch):
+    """Runs the body of a kernel on `float* x`, 64 floats that count up, and gives them back."""
+    from wootz.backends.cuda.launches import Executable
+
+    def launch(body, grid=(1, 1), block=(64, 1), padding=0):
+        source = f"""
+            #include "teams.cuh"
+            struct Padding {{ i64 words[{padding + 1}]; }};
+            __global__ void probe(float* x, Padding) {{ const int t = threadIdx.x; {body} }}"""
+        monkeypatch.setattr(emulator.compiler, "binary", lambda *kernel: emulator.binary(*kernel, source))
+        x, device = wz.to_device(np.arange(64, dtype=np.float32), "cuda"), open_device("cuda")
+        program = Program(device.traits)
+        program.add(Launch(Kernel(source, "probe"), grid, block, (Spec.dense((64,), x.dtype, 0), (0,) * (padding + 1))))
+        Executable(program, device)((x,))
+        return wz.to_numpy(x)
+
+    yield launch
+    emulator.library().emulator_recover()
+
+
+REVERSE = "__shared__ float s[64]; s[t] = x[t]; {} x[t] = s[63 - t]; {}"
+
+
+def test_a_right_kernel_runs(launch):
+    assert launch(REVERSE.format("__syncthreads();", "")).tolist() == list(range(63, -1, -1))
+    assert set(launch("x[t] = Team<>().reduce(x[t], Sum());")) == {63 * 32}
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (REVERSE.format("", ""), "a barrier is missing"),
+        (REVERSE.format("__syncthreads();", "s[t] = 0;"), "a barrier is missing"),
+        ("if (t == 1) x[0] = (*(Floats<4>*)(x + 2 * t))[3];", "misaligned"),
+        ("if (t == 1) x[0] = Row{(char*)x, 2, F16}.load<f16, 8>(4, 64)[0];", "misaligned"),
+        ("x[t + 1] = 0;", "out-of-bounds write of 4 bytes, in thread 63"),
+        ("x[t] = x[t - 1];", "out-of-bounds read"),
+        ("__shared__ float s[64]; s[t + 1] = 1; __syncthreads(); x[t] = s[t];", "out-of-bounds write"),
+        ("if (t < 40) __syncthreads();", "only part of a block reached a barrier"),
+        ("if (t % 2) x[t] = exchange(x[t], 2);", "only part of a warp reached a shuffle"),
+    ],
+)
+def test_a_faulty_kernel_is_caught(launch, body, message):
+    with pytest.raises(wz.BackendError, match=message):
+        launch(body)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"block": (1025, 1)},
+        {"block": (64, 17)},
+        {"grid": (1, 65536)},
+        {"grid": (2**31, 1)},
+        {"grid": (0, 1)},
+        {"padding": 511},
+        {"body": "__shared__ float s[12289]; s[t] = 1; __syncthreads(); x[t] = s[63 - t];"},
+    ],
+    ids=str,
+)
+def test_launch_limits(launch, limit):
+    with pytest.raises(wz.BackendError, match="CUDA_ERROR_INVALID_VALUE"):
+        launch(**{"body": ""} | limit)
+
+
+def test_shared_memory_is_poisoned_for_each_block(launch):
+    body = "__shared__ float s[32]; x[32 * blockIdx.x + t] = s[t]; s[t] = 1;"
+    assert np.isnan(launch(body, grid=(2, 1), block=(32, 1))).all()
+
+
+def test_the_order_of_threads_and_blocks_varies(launch):
+    assert len({launch("x[0] = t;")[0] for _ in range(20)}) > 5
+    assert len({launch("x[0] = blockIdx.x;", grid=(64, 1))[0] for _ in range(20)}) > 5
+
+
+def test_it_says_what_it_is(emulator, capsys):
+    from wootz.cli import main
+
+    assert main(["info"]) == 0
+    assert "emulator on the CPU, not a GPU" in capsys.readouterr().out

@@ -1,0 +1,165 @@
+"""Other libraries' arrays, the caller's stream, and graphs: ours and theirs."""
+
+import gc
+
+import numpy as np
+import pytest
+from gpu.samples import normal, there
+
+import wootz as wz
+from wootz.core.device import open_device
+from wootz.testing import assert_matches
+
+pytestmark = pytest.mark.usefixtures("is_emulated")
+equal = np.testing.assert_array_equal
+
+
+def fill_late(address, size, stream):
+    """After a delay, fill an array with one positive value. None of this goes through wootz's choice of stream."""
+    from wootz.backends.cuda.driver import checked, cu
+
+    device = open_device("cuda")
+    ballast = device._pool.allocate(32 << 20)
+    with device:
+        for _ in range(20):
+            checked(cu.cuMemsetD8Async(ballast.address, 0, 32 << 20, stream))
+        checked(cu.cuMemsetD8Async(address, 0x40, size, stream))
+    return ballast
+
+
+def finish(*streams):
+    from wootz.backends.cuda.driver import checked, cu
+
+    with open_device("cuda"):
+        for stream in streams:
+            checked(cu.cuStreamSynchronize(stream))
+
+
+def test_results_are_of_the_first_arrays_kind(library):
+    x, weight = normal((3, 32), "float16"), wz.quantize(normal((5, 32)), "q4_0")
+    theirs = library.put(x)
+    result = wz.linear(theirs, there(weight))
+    assert isinstance(result, library.kind)
+    assert_matches("linear", library.get(result), x, weight)
+    assert isinstance(wz.add(there(x), theirs), wz.DeviceArray)
+    assert isinstance(wz.embedding(there(weight), library.put(np.array([1]))), library.kind)
+    assert wz.to_device(theirs, "cuda")._address == library.address(theirs)
+    assert wz.mul(theirs, 2.0, out=theirs) is theirs
+    equal(wz.to_numpy(theirs), 2 * x)
+
+
+@pytest.mark.parametrize("how", ["their array", "our array", "our graph"])
+def test_work_goes_on_the_callers_stream(library, how):
+    theirs = library.put(np.zeros((4, 64), np.float32))
+    x = theirs if how == "their array" else wz.to_device(theirs, "cuda")
+    with wz.capture() as graph:  # which also loads the kernel, so that the delay outlasts the call
+        out = wz.rms_norm(x)
+    wz.synchronize()
+    with library.side_stream() as stream:
+        _ballast = fill_late(library.address(theirs), 4 * 64 * 4, stream)
+        graph.replay() if how == "our graph" else (out := wz.rms_norm(x))
+    finish(0, stream)
+    np.testing.assert_allclose(wz.to_numpy(out), 1, rtol=1e-6)
+
+
+def test_dlpack_orders_the_consumers_stream(library):
+    x = wz.zeros((4, 64), "float32", "cuda")
+    _ballast = fill_late(x._address, x.nbytes, 0)
+    with library.side_stream() as stream:
+        pass
+    x.__dlpack__(stream=stream)
+    finish(stream)
+    with library.side_stream():
+        assert wz.to_numpy(x).min() > 3
+
+
+def test_memory_outlasts_its_use_on_another_stream(library):
+    x = there(normal((4, 64)))
+    with library.side_stream() as stream:
+        out = wz.silu(x)
+    del x
+    finish(0, stream)
+    assert_matches("silu", out, normal((4, 64)))
+
+
+def test_ops_inside_the_librarys_own_capture(library):
+    x, weight = library.put(np.zeros((16, 128), np.float32)), normal((128, 128), seed=1)
+    theirs, inner_out = library.put(weight), library.put(np.zeros(128, np.float32))
+    with wz.capture() as inner:
+        wz.add(wz.embedding(x, 0), 1.0, out=inner_out)
+
+    def work():
+        inner.replay()
+        return wz.embedding(wz.linear(wz.mul(x, 2.0), theirs), [5, 1])
+
+    result, replay = library.capture(work)
+    for seed in (2, 3):
+        wz.copy(values := normal((16, 128), seed=seed), out=x)
+        replay()
+        assert_matches("linear", library.get(result), 2 * values[[5, 1]], weight)
+        equal(library.get(inner_out), values[0] + 1)
+
+
+def test_no_op_waits_or_copies_to_the_host(emulator):
+    x, weight = there(normal((16, 128))), there(wz.pack(normal((128, 128))))
+    q, caches = x.reshape(16, 2, 64), wz.zeros((2, 4, 16, 1, 64), "float32", "cuda")
+    tables = [there(table) for table in wz.rope_tables(64, 16)]
+    wz.synchronize()
+    before = emulator.count("waits"), emulator.count("bytes to the host")
+    wz.write_kv(q[:, :1], q[:, 1:], caches[0], caches[1], range(16))
+    wz.paged_attention(wz.rope(q, *tables, np.arange(16)), caches[0], caches[1], [[0]], [16], [16])
+    wz.sample(wz.softmax(wz.linear(wz.rms_norm(wz.mul(x, 2.0)), weight)), top_k=5, temperature=0.5)
+    wz.zeros(100, "float32", "cuda")
+    gc.collect()
+    assert (emulator.count("waits"), emulator.count("bytes to the host")) == before
+
+
+def test_a_replay_reads_device_and_host_arrays_afresh():
+    table, ids = there(np.zeros((5, 8), np.float32)), np.array([0, 0])
+    with wz.capture() as graph:
+        rows = wz.embedding(table, ids)
+        result = wz.add(wz.mul(rows, 2.0), wz.embedding(table, ids[::-1]))
+    for seed, chosen in enumerate([(1, 4), (3, 2)]):
+        wz.copy(values := normal((5, 8), seed=seed), out=table)
+        ids[:] = chosen
+        graph.replay()
+        ids[:] = 0  # the replay may still be queued
+        equal(wz.to_numpy(result), 2 * values[[*chosen]] + values[[*chosen[::-1]]])
+
+
+def test_a_replay_is_one_graph_launch(emulator):
+    x = there(normal((2, 8)))
+    with wz.capture() as graph:
+        for _ in range(20):
+            wz.silu(x, out=x)
+    before = emulator.count("launches"), emulator.count("graph launches"), emulator.count("waits")
+    graph.replay()
+    after = emulator.count("launches"), emulator.count("graph launches"), emulator.count("waits")
+    assert np.subtract(after, before).tolist() == [0, 1, 0]
+
+
+def test_a_graph_keeps_its_arrays_and_may_cross_to_the_host():
+    source, weight = normal((2, 8)), there(normal(8, seed=1))
+    with wz.capture() as graph:
+        x = wz.copy(wz.mul(source, 2.0), out=wz.zeros((2, 8), "float32", "cuda"))
+        result = wz.add(wz.copy(wz.mul(x, weight), out=np.zeros((2, 8), np.float32)), 1.0)
+    del x, weight
+    gc.collect()
+    wz.synchronize()
+    source += 1
+    graph.replay()
+    equal(result, 2 * source * normal(8, seed=1) + 1)
+
+
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_replayed_sampling_follows_its_step(is_on_device):
+    logits, step = there(normal((1, 300))), wz.zeros((), "int64", "cuda" if is_on_device else "cpu")
+    with wz.capture() as graph:
+        seeded, fresh = wz.sample(logits, seed=7, step=step), wz.sample(logits)
+    draws = []
+    for number in range(12):
+        wz.copy(np.array(number), out=step)
+        graph.replay()
+        draws.append((wz.to_numpy(seeded).item(), wz.to_numpy(fresh).item()))
+    assert [draw for draw, _ in draws] == [wz.to_numpy(wz.sample(logits, seed=7, step=n)).item() for n in range(12)]
+    assert min(len(set(column)) for column in zip(*draws, strict=True)) > 3
