@@ -55,6 +55,9 @@ def hot_calls():
         wz.linear(x[:1, :256], weight), wz.linear(x[:8, :256], weight)
         wz.linear(x[:, :256], weight), wz.linear(empty((16384, 256)), weight)
     wz.linear(wide[:1], wide), wz.linear(wide, wide), wz.linear(x[:1, :256], _weight("Q6_K"))
+    for format, rows in (("gptq", 16), ("Q6_K", 16), ("awq", 512), ("Q8_0", 16), ("Q5_K", 512), ("Q6_K", 512)):
+        wz.linear(brain[:rows, :256], _weight(format))
+    wz.linear(brain[:16], brain), wz.linear(brain[:64], brain)
     wz.embedding(_weight("Q5_0"), [0]), wz.embedding(brain, [0], out_dtype="float32")
     for dim, dtype in ((64, "float16"), (128, "bfloat16"), (256, "float16"), (128, "float32")):
         q, cache = empty((512, 32, dim), dtype), empty((64, 64, 8, dim), dtype)

@@ -1,10 +1,15 @@
 """These tests run on a GPU where there is one, and else on the emulator."""
 
 import shutil
+import zlib
 
 import pytest
 
 import wootz as wz
+from wootz.backends.cuda.program import Kernel, Launch, Program, Traits
+from wootz.core.device import open_device
+from wootz.core.spec import Spec
+from wootz.dispatch.state import plans
 
 
 def _has_gpu():
@@ -33,6 +38,51 @@ def emulator(is_emulated):
     from gpu import emulator
 
     return emulator
+
+
+@pytest.fixture
+def turing(is_emulated, monkeypatch):
+    """Plans calls as for a GPU without tensor cores."""
+    monkeypatch.setattr(Traits, "has_tensor_cores", False)
+    plans.clear()
+    yield
+    plans.clear()
+
+
+@pytest.fixture
+def launched(is_emulated, monkeypatch):
+    """The kernels that are loaded for the calls made from now on."""
+    kernels, device = [], open_device("cuda")
+    load = device.function
+    monkeypatch.setattr(device, "function", lambda kernel, shared: kernels.append(kernel) or load(kernel, shared))
+    plans.clear()
+    return kernels
+
+
+@pytest.fixture
+def probe(is_emulated, monkeypatch):
+    """Runs the body of a kernel on `x`, a pointer to a copy of these values, and gives them back."""
+    from wootz.backends.cuda import compiler
+    from wootz.backends.cuda.launches import Executable
+
+    def probe(body, values, grid=(1, 1), block=(32, 1), shared=0, padding=0):
+        source = f"""
+            #include "fragments.cuh"
+            struct Padding {{ i64 words[{padding + 1}]; }};
+            __global__ void probe({"float" if values.dtype == "f" else "u32"}* x, Padding) {{
+                const int t = threadIdx.x;
+                {body}
+            }}"""
+        name = f"probe{zlib.crc32(source.encode())}"
+        monkeypatch.setitem(compiler._sources(), f"{name}.cu".encode(), source.encode())
+        x, device = wz.to_device(values, "cuda"), open_device("cuda")
+        program, arguments = Program(device.traits), (Spec.dense(x.shape, x.dtype, 0), (0,) * (padding + 1))
+        program.add(Launch(Kernel(name, "probe"), grid, block, arguments, shared))
+        Executable(program, device)((x,))
+        return wz.to_numpy(x)
+
+    compiler._fingerprint()  # of the shipped sources alone
+    return probe
 
 
 @pytest.fixture(params=["torch", "cupy"])

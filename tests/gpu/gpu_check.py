@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import wootz as wz
 
 HERE = Path(__file__).parent
-TESTS = [str(HERE / f"test_{name}.py") for name in ("kernels", "arrays", "streams", "decoder")]
+TESTS = [str(HERE / f"test_{name}.py") for name in ("kernels", "tensor_cores", "arrays", "streams", "decoder")]
 # `wootz bench --device cuda` has the other types, and torch.compile, which takes seconds for each case.
 BENCH = ["--without", "torch.compile", "--type", "float16", "--type", "q4_0", "--type", "int4"]
 SECONDS = 470

@@ -20,6 +20,7 @@ from wootz.core import cache
 from wootz.core.spec import Spec
 
 ARCHITECTURES = [75, 80, 90, 120]
+ON_TENSOR_CORES = {"tensor_gemm", "flash"}
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def test_every_template_compiles_without_a_warning(architecture):
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources)
     assert len(names) == sources.count("__global__")
-    assert {launch.kernel.name for launch, *_ in compiled(architecture)} == set(names)
+    expected = set(names) - ({"add_splits", *ON_TENSOR_CORES} if architecture < 80 else set())
+    assert {launch.kernel.name for launch, *_ in compiled(architecture)} == expected
     for launch, _, result in compiled(architecture):
         assert (result.cubin[:4], result.log) == (b"\x7fELF", ""), launch.kernel
 
@@ -56,9 +58,24 @@ def test_hot_variants_have_wide_loads_and_no_spills(architecture):
         # Spills, and arrays that did not fit registers, go through local memory.
         if local := re.findall(r"\b(?:STL|LDL)\b", code):
             faults[str(launch.kernel)] = f"{len(local)} local accesses"
-        if is_hot and launch.kernel.name != "merge" and not re.search(r"\bLD(G|GSTS)\.\S*(128|256)", code):
+        if is_hot and launch.kernel.name not in ("merge", "add_splits") and not re.search(r"\bLDG\S*\.(128|256)", code):
             faults[str(launch.kernel)] = "no wide load"
     assert not faults
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_tensor_core_kernels_hold_their_instructions_and_fit_the_smallest_gpu(architecture):
+    chosen = [(launch, result) for launch, _, result in compiled(architecture) if launch.kernel.name in ON_TENSOR_CORES]
+    assert {launch.kernel.variant[1] for launch, _ in chosen if launch.kernel.name == "flash"} == {64, 128, 256}
+    for launch, result in chosen:
+        words = set(re.findall(r"\b[A-Z][A-Z0-9_.]+", disassembled(result)))
+        product = "HMMA.16816.F32" + ".BF16" * (launch.kernel.variant[0] == "bf16")
+        assert {product, "LDSM.16.M88.4"} <= words, launch.kernel
+        assert any(word.startswith("LDGSTS") for word in words), launch.kernel
+        assert not any(word.startswith(("STL", "LDL")) for word in words), launch.kernel
+        # With compute capability 8.6 a block may have 99 KiB. All of it is asked for at the launch.
+        assert not re.search(rb"\.shared \.align \d+ \.b8 \w+\[\d", result.ptx), launch.kernel
+        assert 0 < launch.shared <= 99 * 1024, launch.kernel
 
 
 def _type_of(argument):
@@ -109,7 +126,7 @@ def empty_cache(monkeypatch, tmp_path):
 
 
 def test_structs_and_enums_match_their_twins(monkeypatch, empty_cache):
-    instances = {"Dense": "Dense<f16>", "Coded": "Coded<4, true>", "Payload": None}
+    instances = {"Dense": "Dense<f16>", "Coded": "Coded<4, SCALES>", "Payload": None}
     enums = {"transfer": arguments.TYPES, "elementwise": elementwise._FUNCTIONS}
     checks = {}
     for kernel, (launch, _) in catalogue(90).items():

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 import wootz as wz
 from wootz.cli import main
+from wootz.core.device import open_device
 
 pytestmark = pytest.mark.usefixtures("is_emulated")
 WIDTH, MLP, VOCABULARY = 128, 160, 200
@@ -80,6 +81,23 @@ def test_a_decode_step_copies_only_the_token_back(folder, emulator):
     before = [emulator.count(name) for name in names]
     generation.step()
     assert [emulator.count(name) - count for name, count in zip(names, before, strict=True)] == [8, 1, 1, 1]
+
+
+@pytest.mark.parametrize("quantize", [None, "q4_0"])
+def test_a_prefill_and_a_batch_of_16_run_on_tensor_cores(folder, launched, quantize):
+    if not (traits := open_device("cuda").traits).has_tensor_cores:
+        pytest.skip("this GPU has none")
+    model = wz.llm.load(folder, device="cuda", quantize=quantize)
+    generation = model._generation([IDS[:8]] * 16, 3, temperature=0)
+    generation.step()
+    in_prefill = {kernel.name for kernel in launched}
+    launched.clear()
+    generation.step()
+    in_decode = {kernel.name for kernel in launched}
+    # Outside a graph, large dense products are cuBLAS's.
+    assert in_prefill >= ({"flash"} if traits.has_cublas and not quantize else {"flash", "tensor_gemm"})
+    assert "tensor_gemm" in in_decode
+    assert not (in_prefill | in_decode) & {"gemv", "gemm", "prefill"}
 
 
 def test_the_command(folder, capsys):

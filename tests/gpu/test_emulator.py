@@ -4,29 +4,12 @@ import numpy as np
 import pytest
 
 import wootz as wz
-from wootz.backends.cuda.program import Kernel, Launch, Program
-from wootz.core.device import open_device
-from wootz.core.spec import Spec
 
 
 @pytest.fixture
-def launch(emulator, monkeypatch):
-    """Runs the body of a kernel on `float* x`, 64 floats that count up, and gives them back."""
-    from wootz.backends.cuda.launches import Executable
-
-    def launch(body, grid=(1, 1), block=(64, 1), padding=0):
-        source = f"""
-            #include "teams.cuh"
-            struct Padding {{ i64 words[{padding + 1}]; }};
-            __global__ void probe(float* x, Padding) {{ const int t = threadIdx.x; {body} }}"""
-        monkeypatch.setattr(emulator.compiler, "binary", lambda *kernel: emulator.binary(*kernel, source))
-        x, device = wz.to_device(np.arange(64, dtype=np.float32), "cuda"), open_device("cuda")
-        program = Program(device.traits)
-        program.add(Launch(Kernel(source, "probe"), grid, block, (Spec.dense((64,), x.dtype, 0), (0,) * (padding + 1))))
-        Executable(program, device)((x,))
-        return wz.to_numpy(x)
-
-    yield launch
+def launch(emulator, probe):
+    """On `float* x`, 64 floats that count up."""
+    yield lambda body, block=(64, 1), **options: probe(body, np.arange(64, dtype=np.float32), block=block, **options)
     emulator.library().emulator_recover()
 
 
@@ -49,7 +32,7 @@ def test_a_right_kernel_runs(launch):
         ("x[t] = x[t - 1];", "out-of-bounds read"),
         ("__shared__ float s[64]; s[t + 1] = 1; __syncthreads(); x[t] = s[t];", "out-of-bounds write"),
         ("if (t < 40) __syncthreads();", "only part of a block reached a barrier"),
-        ("if (t % 2) x[t] = exchange(x[t], 2);", "only part of a warp reached a shuffle"),
+        ("if (t % 2) x[t] = exchange(x[t], 2);", "only part of a warp"),
     ],
 )
 def test_a_faulty_kernel_is_caught(launch, body, message):
@@ -66,6 +49,7 @@ def test_a_faulty_kernel_is_caught(launch, body, message):
         {"grid": (2**31, 1)},
         {"grid": (0, 1)},
         {"padding": 511},
+        {"shared": 99 * 1024 + 16},
         {"body": "__shared__ float s[12289]; s[t] = 1; __syncthreads(); x[t] = s[63 - t];"},
     ],
     ids=str,
@@ -73,6 +57,40 @@ def test_a_faulty_kernel_is_caught(launch, body, message):
 def test_launch_limits(launch, limit):
     with pytest.raises(wz.BackendError, match="CUDA_ERROR_INVALID_VALUE"):
         launch(**{"body": ""} | limit)
+
+
+COPY = """
+    float* s = (float*)dynamic_shared();
+    if (t < 8) copy_async(s + 4 * t, x + 4 * t, true);
+    commit_copies();
+    if (t < 8) copy_async(s + 32 + 4 * t, x + 32 + 4 * t, t < 7);
+    commit_copies();
+    {}
+    const float value = s[{}];
+    __syncthreads();
+    wait_for_copies<0>();
+    x[t] = value;"""
+
+
+def test_an_asynchronous_copy_lands_when_it_is_waited_for(launch):
+    copied = launch(COPY.format("wait_for_copies<0>(); __syncthreads();", "63 - t"), shared=256)
+    assert copied.tolist() == [0] * 4 + list(range(59, -1, -1))
+    assert launch(COPY.format("wait_for_copies<1>(); __syncthreads();", "t % 32"), shared=256).max() == 31
+
+
+@pytest.mark.parametrize(
+    ("between", "index", "shared", "message"),
+    [
+        ("__syncthreads();", "t % 32", 256, "not been waited for"),
+        ("wait_for_copies<1>(); __syncthreads();", "t", 256, "not been waited for"),
+        ("__syncthreads(); wait_for_copies<0>();", "t", 256, "not been waited for|a barrier is missing"),
+        ("wait_for_copies<0>(); __syncthreads();", "t", 240, "out-of-bounds"),
+        ("u32 pairs[4]; load_matrices<false>(pairs, s + 2);", "0", 256, "misaligned"),
+    ],
+)
+def test_a_faulty_pipeline_is_caught(launch, between, index, shared, message):
+    with pytest.raises(wz.BackendError, match=message):
+        launch(COPY.format(between, index), shared=shared)
 
 
 def test_shared_memory_is_poisoned_for_each_block(launch):

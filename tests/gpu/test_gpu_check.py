@@ -52,6 +52,7 @@ def test_the_benchmarks_cases_check_out_and_agree_with_torch(emulator, monkeypat
     from wootz.core.arrays import to_torch
 
     monkeypatch.setattr(gpu, "_BEYOND_CACHE", 1)
+    monkeypatch.setattr(gpu, "ROWS", (16,))
     monkeypatch.setattr(gpu, "MANY_ROWS", case.rows)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "from_dlpack", lambda array: to_torch(gpu.wz.to_numpy(array)))

@@ -21,7 +21,7 @@ def test_rows_of_any_length(shape, axis):
 
 @pytest.mark.parametrize("rows", [2, 4, 19, 40, 130])
 @pytest.mark.parametrize("format", ["bfloat16", "q4_0"])
-def test_every_shape_of_product(rows, format):
+def test_every_shape_of_product(turing, rows, format):
     weight = normal((300, 96), seed=1)
     weight = wz.pack(weight.astype(format)) if format == "bfloat16" else wz.quantize(weight, format)
     assert_right(wz.linear, normal((rows, 96), "bfloat16"), weight, normal(300, seed=2))
@@ -55,7 +55,7 @@ def test_cublas_runs_large_dense_products_but_never_in_a_graph(emulator):
 
 
 @pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 700, 64), (3, 200, 128), (70, 150, 128), (5, 70, 300)])
-def test_attention_in_parts_and_tiles(queries, keys, dim):
+def test_attention_in_parts_and_tiles(turing, queries, keys, dim):
     q, k, v = normal((1, queries, 6, dim), "float16"), *normal((2, 1, keys, 1, dim), "float16", 1)
     assert_right(wz.attention, q, k, v, causal=True, window=keys - 9)
 

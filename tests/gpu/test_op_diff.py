@@ -8,6 +8,11 @@ import wootz as wz
 from wootz.core.op import OPS
 
 
+@pytest.mark.parametrize("op", ["attention", "linear", "paged_attention"])
+def test_without_tensor_cores(is_emulated, turing, op):
+    test_cuda(is_emulated, op)
+
+
 @pytest.mark.parametrize("op", sorted(OPS))
 def test_cuda(is_emulated, op):
     report = wz.testing.check(op, "cuda", small=is_emulated and not os.environ.get("WOOTZ_SOAK"))

@@ -105,7 +105,22 @@ def _gpu_targets() -> Iterator[Target]:
     families = tuple(f"GPU {family}" for family in (*_FAMILIES, "attention", "linear"))
     text = f"Norms and activations at {MANY_ROWS} rows, share of a copy's speed"
     yield Target(text, 0.9, {"group": families[:2], "rows": (MANY_ROWS,)}, lambda case: case.share, SHARE)
-    yield Target("Each op, shape and type, against torch", 1, {"group": families}, lambda case: case.speedup(TORCH))
+    wheres: list[tuple[str, float, dict[str, tuple[object, ...]]]] = [
+        ("Each op, shape and type, against torch", 1, {"group": families}),
+        (
+            "4-bit `linear` of up to 16 rows, against cuBLAS in float16",
+            3,
+            {"group": ("GPU linear",), "rows": (1, 16), "type": ("q4_0", "q4_k", "int4", "gptq")},
+        ),
+        ("Our own dense GEMM, against cuBLAS", 0.7, {"group": ("GPU own GEMM",)}),
+        (
+            "Attention of a prompt in 16 bits, against torch's flash kernel",
+            0.8,
+            {"group": ("GPU attention",), "rows": (512, 2048), "type": ("float16", "bfloat16")},
+        ),
+    ]
+    for text, goal, where in wheres:
+        yield Target(text, goal, where, lambda case: case.speedup(TORCH))
 
 
 def _seconds(measurement: Measurement) -> float | None:

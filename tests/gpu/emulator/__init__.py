@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 TOOLKIT = next(path for folder in nvidia.__path__ if (path := Path(folder, "cu13")).is_dir())
 _COMMON = ["g++", "-std=c++17", "-shared", "-fPIC", "-march=native", "-fno-strict-aliasing", "-w", "-pipe"]
 _MACHINE = [
-    "-O2",
+    "-O3",
     "-U_FORTIFY_SOURCE",
     "-fno-semantic-interposition",
     f"-I{TOOLKIT}/include",
@@ -66,9 +66,9 @@ def library():
     return loaded
 
 
-def binary(kernel, architecture, source=None):
+def binary(kernel, architecture):
     """In the place of `compiler.binary`."""
-    source = source or (compiler.SOURCES / f"{kernel.file}.cu").read_text()
+    source = compiler._sources()[f"{kernel.file}.cu".encode()].decode()
     headers = [path.read_bytes() for path in sorted(compiler.SOURCES.glob("*.cuh"))]
     path = _build("kernel.so", _KERNEL, f"{source}\nEXPORT_KERNEL(::{kernel})", headers)
     return compiler.Binary(b"", bytes(path) + b"\0")

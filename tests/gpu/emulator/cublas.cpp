@@ -10,7 +10,10 @@ CUresult submit_library_call(CUstream stream, std::function<void()> work);
 
 namespace {
 enum Status { SUCCESS = 0, INVALID_VALUE = 7, EXECUTION_FAILED = 13, NOT_SUPPORTED = 15 };
-struct Handle { CUstream stream = nullptr; int math = 0; };
+struct Handle {
+    CUstream stream = nullptr;
+    int math = 0;
+};
 
 struct Matrix {
     void* data;
@@ -18,14 +21,14 @@ struct Matrix {
     long leading;
 
     bool fits(long rows, long columns) const {
-        return leading >= rows && emulator::is_allocated(data, ((columns - 1) * leading + rows) * (type == CUDA_R_32F ? 4 : 2));
+        return leading >= rows &&
+               emulator::is_allocated(data, ((columns - 1) * leading + rows) * (type == CUDA_R_32F ? 4 : 2));
     }
 
     float at(long row, long column) const {
         const long i = column * leading + row;
         if (type == CUDA_R_32F) return ((float*)data)[i];
-        const unsigned short bits = ((unsigned short*)data)[i];
-        return type == CUDA_R_16F ? widen_f16(bits) : __builtin_bit_cast(float, unsigned(bits) << 16);
+        return widen(type == CUDA_R_16BF, ((unsigned short*)data)[i]);
     }
 
     void set(long row, long column, float value) const {
@@ -47,9 +50,9 @@ Status cublasSetWorkspace_v2(Handle*, void* start, size_t size) {
 }
 
 Status cublasGemmEx(
-    Handle* handle, int transposes_a, int transposes_b, int m, int n, int k, const float* alpha,
-    void* a_data, cudaDataType a_type, int lda, void* b_data, cudaDataType b_type, int ldb, const float* beta,
-    void* c_data, cudaDataType c_type, int ldc, int compute, int
+    Handle* handle, int transposes_a, int transposes_b, int m, int n, int k, const float* alpha, void* a_data,
+    cudaDataType a_type, int lda, void* b_data, cudaDataType b_type, int ldb, const float* beta, void* c_data,
+    cudaDataType c_type, int ldc, int compute, int
 ) {
     const Matrix a{a_data, a_type, lda}, b{b_data, b_type, ldb}, c{c_data, c_type, ldc};
     // Only float32 sums are modelled, so any setting that allows less is refused.

@@ -16,9 +16,17 @@
 using namespace emulator;
 using Work = std::function<void()>;
 
-struct CUctx_st { int device; };
-struct CUmod_st { const Module* module; CUcontext context; };
-struct CUgraph_st { std::vector<Work> nodes; };
+struct CUctx_st {
+    int device;
+};
+struct CUmod_st {
+    const Module* module;
+    CUcontext context;
+    size_t allowed_shared = 0;
+};
+struct CUgraph_st {
+    std::vector<Work> nodes;
+};
 
 struct CUstream_st {
     CUcontext context;
@@ -36,7 +44,10 @@ struct CUstream_st {
     size_t queued() const { return done + queue.size(); }
 };
 
-struct CUevent_st { CUstream stream = nullptr; size_t count = 0; };
+struct CUevent_st {
+    CUstream stream = nullptr;
+    size_t count = 0;
+};
 
 namespace {
 constexpr int DEVICES = 2;
@@ -45,10 +56,11 @@ std::deque<CUstream_st> streams = {{&contexts[0]}, {&contexts[1]}};  // the defa
 thread_local std::vector<CUcontext> current;
 std::recursive_mutex mutex;
 std::map<std::string, long> counts;
-int architecture = 75;
 Fault sticky;
 
-CUstream stream_of(CUstream handle) { return handle && handle != CU_STREAM_LEGACY ? handle : &streams[current.back()->device]; }
+CUstream stream_of(CUstream handle) {
+    return handle && handle != CU_STREAM_LEGACY ? handle : &streams[current.back()->device];
+}
 
 CUresult submit(CUstream handle, Work work) {
     const CUstream stream = stream_of(handle);
@@ -66,14 +78,14 @@ CUresult finish(CUstream stream) {
 
 CUresult prepare(CUfunction function, Dim grid, Dim block, unsigned shared, void** parameters, Work& work) {
     const CUmodule loaded = (CUmodule)function;
-    auto launch = std::make_shared<Launch>(Launch{loaded->module, grid, block});
+    auto launch = std::make_shared<Launch>(Launch{loaded->module, grid, block, shared});
     for (int i = 0; loaded->module->sizes[i]; i++)
         launch->parameters.emplace_back((char*)parameters[i], (char*)parameters[i] + loaded->module->sizes[i]);
     work = [launch] {
         if (!sticky.status) sticky = execute(*launch);
     };
     if (loaded->context != current.back()) return CUDA_ERROR_INVALID_HANDLE;
-    return is_within_limits(*launch) && !shared ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    return is_within_limits(*launch, loaded->allowed_shared) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult take(CUdeviceptr* address, size_t size) {
@@ -91,16 +103,22 @@ CUresult take(CUdeviceptr* address, size_t size) {
 extern "C" {
 CUresult cuInit(unsigned) { return getenv("EMULATE_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return OK(*version = getenv("EMULATE_OLD_DRIVER") ? 12040 : CUDA_VERSION); }
-CUresult cuGetErrorString(CUresult, const char** text) { return OK(*text = sticky.status ? sticky.reason.c_str() : "refused"); }
+CUresult cuGetErrorString(CUresult, const char** text) {
+    return OK(*text = sticky.status ? sticky.reason.c_str() : "refused");
+}
 
 CUresult cuDeviceGetCount(int* count) { return OK(*count = DEVICES); }
-CUresult cuDeviceGet(CUdevice* device, int number) { return number < DEVICES ? OK(*device = number) : CUDA_ERROR_INVALID_DEVICE; }
-CUresult cuDeviceGetName(char* name, int size, CUdevice) { return OK(strncpy(name, "emulator on the CPU, not a GPU", size)); }
+CUresult cuDeviceGet(CUdevice* device, int number) {
+    return number < DEVICES ? OK(*device = number) : CUDA_ERROR_INVALID_DEVICE;
+}
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+    return OK(strncpy(name, "emulator on the CPU, not a GPU", size));
+}
 CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return OK(*size = CAPACITY); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
     switch (attribute) {
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return OK(*value = architecture / 10);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return OK(*value = architecture % 10);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return OK(*value = 8);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return OK(*value = 6);
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return OK(*value = 4);
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return OK(*value = device == 0);
         default: return CUDA_ERROR_NOT_SUPPORTED;
@@ -122,12 +140,19 @@ CUresult cuCtxSynchronize() {
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* wanted) {
-    const bool fits = wanted->allocType == CU_MEM_ALLOCATION_TYPE_PINNED && wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
+    const bool fits =
+        wanted->allocType == CU_MEM_ALLOCATION_TYPE_PINNED && wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
     return fits && wanted->location.id == 0 ? OK(*pool = (CUmemoryPool)contexts) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }
-CUresult cuMemGetInfo(size_t* free, size_t* total) { IN_CONTEXT; return OK(*free = CAPACITY - allocated(), *total = CAPACITY); }
-CUresult cuMemAlloc(CUdeviceptr* address, size_t size) { IN_CONTEXT; return take(address, size); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+    IN_CONTEXT;
+    return OK(*free = CAPACITY - allocated(), *total = CAPACITY);
+}
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+    IN_CONTEXT;
+    return take(address, size);
+}
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool, CUstream handle) {
     IN_CONTEXT;
     // A real pool hands out memory whose release is queued on the same stream.
@@ -139,23 +164,30 @@ CUresult cuMemFree(CUdeviceptr address) {
     cuCtxSynchronize();
     return release((char*)address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { IN_CONTEXT; return submit(stream, [=] { release((char*)address); }); }
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    IN_CONTEXT;
+    return submit(stream, [=] { release((char*)address); });
+}
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, CUstream stream) {
     IN_CONTEXT;
-    return is_allocated((void*)target, size) ? submit(stream, [=] { memset((void*)target, value, size); }) : CUDA_ERROR_INVALID_VALUE;
+    return is_allocated((void*)target, size) ? submit(stream, [=] { memset((void*)target, value, size); })
+                                             : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
     IN_CONTEXT;
-    return is_allocated((void*)target, size) ? submit(stream, [=] { memcpy((void*)target, source, size); }) : CUDA_ERROR_INVALID_VALUE;
+    return is_allocated((void*)target, size) ? submit(stream, [=] { memcpy((void*)target, source, size); })
+                                             : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
-    return is_allocated((void*)source, size) ? cuMemcpyHtoDAsync(target, (void*)source, size, stream) : CUDA_ERROR_INVALID_VALUE;
+    return is_allocated((void*)source, size) ? cuMemcpyHtoDAsync(target, (void*)source, size, stream)
+                                             : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
     IN_CONTEXT;
     counts["bytes to the host"] += size;
-    return is_allocated((void*)source, size) ? submit(stream, [=] { memcpy(target, (void*)source, size); }) : CUDA_ERROR_INVALID_VALUE;
+    return is_allocated((void*)source, size) ? submit(stream, [=] { memcpy(target, (void*)source, size); })
+                                             : CUDA_ERROR_INVALID_VALUE;
 }
 
 // The "image" is the path of a library that the host's compiler made.
@@ -165,7 +197,14 @@ CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
     if (!library) return fprintf(stderr, "%s\n", dlerror()), CUDA_ERROR_INVALID_IMAGE;
     return OK(*loaded = new CUmod_st{(const Module*)dlsym(library, "module"), current.back()});
 }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule loaded, const char*) { IN_CONTEXT; return OK(*function = (CUfunction)loaded); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule loaded, const char*) {
+    IN_CONTEXT;
+    return OK(*function = (CUfunction)loaded);
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    const bool fits = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && size_t(value) <= MOST_SHARED;
+    return fits ? OK(((CUmodule)function)->allowed_shared = value) : CUDA_ERROR_INVALID_VALUE;
+}
 CUresult cuLaunchKernel(
     CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,
     CUstream stream, void** parameters, void**
@@ -177,22 +216,40 @@ CUresult cuLaunchKernel(
     return status ? status : submit(stream, work);
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) { IN_CONTEXT; return OK(*stream = &streams.emplace_back(CUstream_st{current.back()})); }
-CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; return finish(stream_of(stream)); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    IN_CONTEXT;
+    return OK(*stream = &streams.emplace_back(CUstream_st{current.back()}));
+}
+CUresult cuStreamSynchronize(CUstream stream) {
+    IN_CONTEXT;
+    return finish(stream_of(stream));
+}
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     IN_CONTEXT;
     return OK(*status = stream_of(stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) { IN_CONTEXT; return OK(stream->capture = new CUgraph_st); }
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { IN_CONTEXT; return OK(*graph = stream->capture, stream->capture = nullptr); }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    IN_CONTEXT;
+    return OK(stream->capture = new CUgraph_st);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    IN_CONTEXT;
+    return OK(*graph = stream->capture, stream->capture = nullptr);
+}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
     thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
     return OK(std::swap(own, *mode));
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) { IN_CONTEXT; return OK(*event = new CUevent_st); }
+CUresult cuEventCreate(CUevent* event, unsigned) {
+    IN_CONTEXT;
+    return OK(*event = new CUevent_st);
+}
 CUresult cuEventDestroy(CUevent event) { return OK(delete event); }
-CUresult cuEventRecord(CUevent event, CUstream stream) { IN_CONTEXT; return OK(*event = {stream_of(stream), stream_of(stream)->queued()}); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    IN_CONTEXT;
+    return OK(*event = {stream_of(stream), stream_of(stream)->queued()});
+}
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
     IN_CONTEXT;
     return submit(stream, [awaited = *event] { awaited.stream->run_until(awaited.count); });
@@ -200,7 +257,9 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) { return OK(*graph = new CUgraph_st); }
 CUresult cuGraphDestroy(CUgraph graph) { return OK(delete graph); }
-CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count, const CUDA_KERNEL_NODE_PARAMS* p) {
+CUresult cuGraphAddKernelNode(
+    CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count, const CUDA_KERNEL_NODE_PARAMS* p
+) {
     IN_CONTEXT;
     Work work;
     const Dim grid{p->gridDimX, p->gridDimY, p->gridDimZ}, block{p->blockDimX, p->blockDimY, p->blockDimZ};
@@ -210,30 +269,68 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
     graph->nodes.insert(follows ? graph->nodes.end() : graph->nodes.begin(), work);
     return OK(*node = CUgraphNode(graph->nodes.size()));
 }
-CUresult cuGraphInstantiate(CUgraphExec* ready, CUgraph graph, unsigned long long) { IN_CONTEXT; return OK(*ready = (CUgraphExec) new CUgraph_st(*graph)); }
+CUresult cuGraphInstantiate(CUgraphExec* ready, CUgraph graph, unsigned long long) {
+    IN_CONTEXT;
+    return OK(*ready = (CUgraphExec) new CUgraph_st(*graph));
+}
 CUresult cuGraphExecDestroy(CUgraphExec ready) { return OK(delete (CUgraph)ready); }
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
     IN_CONTEXT;
     if (stream_of(stream)->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     counts["graph launches"]++;
-    return submit(stream, [nodes = ((CUgraph)ready)->nodes] { for (const Work& work : nodes) work(); });
+    return submit(stream, [nodes = ((CUgraph)ready)->nodes] {
+        for (const Work& work : nodes) work();
+    });
 }
 
 // The header renames each function to its current version, and the bindings ask by the plain name.
 #define ENTRY(name) {#name, (void*)name}
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t, CUdriverProcAddressQueryResult*) {
     static const std::map<std::string, void*> entries = {
-        ENTRY(cuInit), ENTRY(cuDriverGetVersion), ENTRY(cuGetErrorString), ENTRY(cuDeviceGetCount), ENTRY(cuDeviceGet),
-        ENTRY(cuDeviceGetName), ENTRY(cuDeviceTotalMem), ENTRY(cuDeviceGetAttribute), ENTRY(cuDevicePrimaryCtxRetain),
-        ENTRY(cuCtxPushCurrent), ENTRY(cuCtxGetCurrent), ENTRY(cuCtxPopCurrent), ENTRY(cuCtxSynchronize),
-        ENTRY(cuMemPoolCreate), ENTRY(cuMemPoolSetAttribute), ENTRY(cuMemGetInfo), ENTRY(cuMemAlloc),
-        ENTRY(cuMemAllocFromPoolAsync), ENTRY(cuMemFree), ENTRY(cuMemFreeAsync), ENTRY(cuMemsetD8Async),
-        ENTRY(cuMemcpyHtoDAsync), ENTRY(cuMemcpyDtoHAsync), ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction),
-        ENTRY(cuLaunchKernel), ENTRY(cuStreamCreate), ENTRY(cuStreamSynchronize), ENTRY(cuStreamIsCapturing),
-        ENTRY(cuStreamBeginCapture), ENTRY(cuStreamEndCapture), ENTRY(cuThreadExchangeStreamCaptureMode),
-        ENTRY(cuEventCreate), ENTRY(cuEventDestroy), ENTRY(cuEventRecord), ENTRY(cuStreamWaitEvent),
-        ENTRY(cuGraphCreate), ENTRY(cuGraphDestroy), ENTRY(cuGraphAddKernelNode), ENTRY(cuGraphInstantiateWithFlags),
-        ENTRY(cuMemcpyDtoDAsync), ENTRY(cuGraphExecDestroy), ENTRY(cuGraphLaunch),
+        ENTRY(cuInit),
+        ENTRY(cuDriverGetVersion),
+        ENTRY(cuGetErrorString),
+        ENTRY(cuDeviceGetCount),
+        ENTRY(cuDeviceGet),
+        ENTRY(cuDeviceGetName),
+        ENTRY(cuDeviceTotalMem),
+        ENTRY(cuDeviceGetAttribute),
+        ENTRY(cuDevicePrimaryCtxRetain),
+        ENTRY(cuCtxPushCurrent),
+        ENTRY(cuCtxGetCurrent),
+        ENTRY(cuCtxPopCurrent),
+        ENTRY(cuCtxSynchronize),
+        ENTRY(cuMemPoolCreate),
+        ENTRY(cuMemPoolSetAttribute),
+        ENTRY(cuMemGetInfo),
+        ENTRY(cuMemAlloc),
+        ENTRY(cuMemAllocFromPoolAsync),
+        ENTRY(cuMemFree),
+        ENTRY(cuMemFreeAsync),
+        ENTRY(cuMemsetD8Async),
+        ENTRY(cuMemcpyHtoDAsync),
+        ENTRY(cuMemcpyDtoHAsync),
+        ENTRY(cuModuleLoadData),
+        ENTRY(cuModuleGetFunction),
+        ENTRY(cuLaunchKernel),
+        ENTRY(cuStreamCreate),
+        ENTRY(cuStreamSynchronize),
+        ENTRY(cuStreamIsCapturing),
+        ENTRY(cuStreamBeginCapture),
+        ENTRY(cuStreamEndCapture),
+        ENTRY(cuThreadExchangeStreamCaptureMode),
+        ENTRY(cuEventCreate),
+        ENTRY(cuEventDestroy),
+        ENTRY(cuEventRecord),
+        ENTRY(cuStreamWaitEvent),
+        ENTRY(cuGraphCreate),
+        ENTRY(cuGraphDestroy),
+        ENTRY(cuGraphAddKernelNode),
+        ENTRY(cuGraphInstantiateWithFlags),
+        ENTRY(cuMemcpyDtoDAsync),
+        ENTRY(cuFuncSetAttribute),
+        ENTRY(cuGraphExecDestroy),
+        ENTRY(cuGraphLaunch),
     };
     const auto found = entries.find(name);
     return OK(*function = found == entries.end() ? nullptr : found->second);
@@ -242,7 +339,9 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
 // For the tests, and for cublas.cpp.
 long emulator_count(const char* name) { return counts[name]; }
 void emulator_recover() { sticky = {}; }
-void emulator_set_architecture(int number) { architecture = number; }
 }
 
-CUresult submit_library_call(CUstream stream, Work work) { IN_CONTEXT; return counts["cuBLAS calls"]++, submit(stream, work); }
+CUresult submit_library_call(CUstream stream, Work work) {
+    IN_CONTEXT;
+    return counts["cuBLAS calls"]++, submit(stream, work);
+}

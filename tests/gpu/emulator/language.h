@@ -7,12 +7,24 @@
 #define __shared__ static
 
 namespace emulator {
-struct Dim { unsigned x, y, z; };
+struct Dim {
+    unsigned x, y, z;
+};
 enum Builtin { THREAD, BLOCK, BLOCK_SIZE, GRID_SIZE };
 
 Dim builtin(Builtin which);
 bool barrier(bool vote, int line);
-unsigned shuffle(unsigned mask, unsigned value, int lane_bits);
+unsigned shuffle(unsigned mask, unsigned value, int lane);
+int lane();
+bool any(unsigned mask, bool vote);
+
+// For ptx.cuh.
+void multiply(bool is_bf16, float* sums, const unsigned* a, unsigned b_left, unsigned b_right);
+void load_matrices(bool transposed, unsigned* pairs, const void* row);
+void copy_async(void* target, const void* source, bool wanted);
+void commit_copies();
+void wait_for_copies(int pending);
+char* dynamic_shared();
 
 // What a module gives the driver.
 struct Module {
@@ -32,9 +44,10 @@ struct Entry<KERNEL> {
 }  // namespace emulator
 
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
-#define EXPORT_KERNEL(...)                                                     \
-    extern "C" __attribute__((visibility("default"))) const emulator::Module module{ \
-        emulator::Entry<__VA_ARGS__>::run, emulator::Entry<__VA_ARGS__>::sizes, __bss_start, _end};
+#define EXPORT_KERNEL(...)                                                                        \
+    extern "C" __attribute__((visibility("default"))) const emulator::Module module{              \
+        emulator::Entry<__VA_ARGS__>::run, emulator::Entry<__VA_ARGS__>::sizes, __bss_start, _end \
+    };
 
 #ifndef IS_MACHINE
 #define threadIdx emulator::builtin(emulator::THREAD)
@@ -43,7 +56,9 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define gridDim emulator::builtin(emulator::GRID_SIZE)
 #define __syncthreads() emulator::barrier(false, __LINE__)
 #define __syncthreads_or(vote) emulator::barrier(vote, __LINE__)
-#define __shfl_xor_sync emulator::shuffle
+#define __shfl_sync emulator::shuffle
+#define __shfl_xor_sync(mask, value, bits) emulator::shuffle(mask, value, emulator::lane() ^ (bits))
+#define __any_sync emulator::any
 
 #define memcpy __builtin_memcpy
 #define expf __builtin_expf

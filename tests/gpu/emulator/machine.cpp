@@ -15,10 +15,12 @@
 #include <numeric>
 #include <random>
 
+#include "warp.h"
+
 namespace emulator {
 namespace {
-constexpr int WARP = 32, MOST_THREADS = 1024;
-constexpr size_t STACK = 64 << 10, MOST_SHARED = 48 << 10, MOST_PARAMETERS = 4096, MOST_POISONED = 8 << 20;
+constexpr int MOST_THREADS = 1024;
+constexpr size_t STACK = 64 << 10, MOST_PARAMETERS = 4096, MOST_POISONED = 8 << 20;
 constexpr int POISON = 0xFF;  // NaN in every float type
 
 struct Range {
@@ -34,23 +36,35 @@ Range allocation_at(const char* at) {
     return after == allocations.begin() ? Range{} : (--after, Range{after->first, after->first + after->second});
 }
 
-enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
+enum State { WITH_WARP, AT_BARRIER, DONE };
+
+struct Copy {
+    char* target;
+    const void* source;  // null for zeros
+    size_t commit;
+};
 
 struct Fiber {
     jmp_buf context;
     State state;
-    unsigned value, result;  // of a shuffle or a vote
-    int detail;              // a shuffle's lane bits, or a barrier's line
+    Instruction instruction;
+    int line;  // of its barrier
+    bool vote;
+    std::vector<Copy> copies;  // in flight
+    size_t commits;
 } fibers[MOST_THREADS];
+Operands operands[MOST_THREADS];
 
 // The latest accesses to a word of shared memory. A phase lasts from one barrier to the next.
 struct Shadow {
     unsigned long written = 0, read = 0;
     int writer = 0, reader = 0;  // the reader is -1 if there were several
+    bool is_in_flight = false;
 } shadows[MOST_SHARED / 4];
+alignas(16) char dynamic_memory[MOST_SHARED];
 
 jmp_buf scheduler;
-Range stacks, shared, image, recent[4];
+Range stacks, shared, dynamic, image, recent[4];
 Launch* launch;
 std::vector<void*> parameters;
 Dim block_index;
@@ -69,18 +83,32 @@ void resume(int number) {
     if (!_setjmp(scheduler)) _longjmp(fibers[number].context, 1);
 }
 
+[[noreturn]] void fail(CUresult status, const std::string& reason) {
+    fault = {status, reason + ", in thread " + std::to_string(thread) + " of block " + std::to_string(block_index.x)};
+    _longjmp(scheduler, 1);
+}
+
+Operands& with_warp(Instruction instruction, const Operands& own) {
+    fibers[thread].instruction = instruction, operands[thread] = own;
+    pause(WITH_WARP);
+    return operands[thread];
+}
+
 void fiber_main() {
     for (;;) {
         pause(DONE);
         launch->module->run(parameters.data());
+        if (!fibers[thread].copies.empty()) fail(CUDA_ERROR_LAUNCH_FAILED, "an asynchronous copy outlives its thread");
     }
 }
 
 // Also after a fault, which leaves fibers in the middle of a kernel.
 void start_fibers() {
-    static char* memory = (char*)mmap(nullptr, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    static char* memory =
+        (char*)mmap(nullptr, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     stacks = {memory, memory + MOST_THREADS * STACK};
     for (thread = 0; thread < MOST_THREADS; thread++) {
+        fibers[thread].copies.clear();
         static ucontext_t context;
         getcontext(&context);
         // Stacks a power of two apart would all compete for the same cache sets.
@@ -88,11 +116,7 @@ void start_fibers() {
         makecontext(&context, fiber_main, 0);
         if (!_setjmp(scheduler)) setcontext(&context);
     }
-}
-
-[[noreturn]] void fail(CUresult status, const std::string& reason) {
-    fault = {status, reason + ", in thread " + std::to_string(thread) + " of block " + std::to_string(block_index.x)};
-    _longjmp(scheduler, 1);
+    std::fill(std::begin(shadows), std::end(shadows), Shadow{});
 }
 
 std::vector<int> shuffled(size_t count) {
@@ -109,17 +133,19 @@ void run_warp(int first, const std::vector<int>& lanes) {
             if (first + lane >= threads) continue;
             resume(first + lane);
             if (fault.status) return;
-            waiting += fibers[first + lane].state == AT_SHUFFLE;
+            waiting += fibers[first + lane].state == WITH_WARP;
         }
         if (!waiting) return;
-        if (waiting < WARP) return void(fault = {CUDA_ERROR_ILLEGAL_INSTRUCTION, "only part of a warp reached a shuffle"});
-        for (int lane = 0; lane < WARP; lane++)
-            fibers[first + lane].result = fibers[first + (lane ^ fibers[first + lane].detail)].value;
+        auto differs = [&](const Fiber& other) { return other.instruction != fibers[first].instruction; };
+        if (waiting < WARP || std::any_of(fibers + first, fibers + first + WARP, differs))
+            return void(fault = {CUDA_ERROR_ILLEGAL_INSTRUCTION, "only part of a warp reached an instruction for all"});
+        fibers[first].instruction(operands + first);
     }
 }
 
 void run_block() {
-    memset(const_cast<char*>(shared.start), POISON, shared.end - shared.start);
+    for (const Range& range : {shared, dynamic})
+        memset(const_cast<char*>(range.start), POISON, range.end - range.start);
     for (;;) {
         phase++;
         const std::vector<int> lanes = shuffled(WARP);
@@ -128,19 +154,25 @@ void run_block() {
         bool vote = false;
         for (int other = 0; other < threads; other++) {
             const Fiber &a = fibers[0], &b = fibers[other];
-            if (a.state != b.state || (a.state == AT_BARRIER && a.detail != b.detail))
+            if (a.state != b.state || (a.state == AT_BARRIER && a.line != b.line))
                 return void(fault = {CUDA_ERROR_ILLEGAL_INSTRUCTION, "only part of a block reached a barrier"});
-            vote |= b.value;
+            vote |= b.vote;
         }
         if (fibers[0].state == DONE) return;
-        for (int other = 0; other < threads; other++) fibers[other].result = vote;
+        for (int other = 0; other < threads; other++) fibers[other].vote = vote;
     }
 }
 
+Shadow* shadow_of(const char* at) {
+    return &shadows[(shared.holds(at, 1) ? at - shared.start : at - dynamic.start + (shared.end - shared.start)) / 4];
+}
+
 void check_shared(const char* at, size_t size, bool writes) {
-    for (size_t word = (at - shared.start) / 4; word <= (at + size - 1 - shared.start) / 4; word++) {
-        Shadow& shadow = shadows[word];
-        if ((shadow.written == phase && shadow.writer != thread) || (writes && shadow.read == phase && shadow.reader != thread))
+    for (Shadow *word = shadow_of(at), *last = shadow_of(at + size - 1); word <= last; word++) {
+        Shadow& shadow = *word;
+        if (shadow.is_in_flight) fail(CUDA_ERROR_LAUNCH_FAILED, "an access to a copy that has not been waited for");
+        if ((shadow.written == phase && shadow.writer != thread) ||
+            (writes && shadow.read == phase && shadow.reader != thread))
             fail(CUDA_ERROR_LAUNCH_FAILED, "a race in shared memory, where a barrier is missing");
         if (writes) {
             shadow.written = phase, shadow.writer = thread;
@@ -152,29 +184,40 @@ void check_shared(const char* at, size_t size, bool writes) {
 }
 
 void check_elsewhere(const char* at, size_t size, bool writes) {
-    if (shared.holds(at, size)) return check_shared(at, size, writes);
+    if (shared.holds(at, size) || dynamic.holds(at, size)) return check_shared(at, size, writes);
     for (const Range& range : recent)
         if (range.holds(at, size)) return;
     if (!writes) {
-        if (image.holds(at, size) || Range{(char*)&parameters.front(), (char*)(&parameters.back() + 1)}.holds(at, size)) return;
+        if (image.holds(at, size) || Range{(char*)&parameters.front(), (char*)(&parameters.back() + 1)}.holds(at, size))
+            return;
         for (const auto& bytes : launch->parameters)
             if (Range{bytes.data(), bytes.data() + bytes.size()}.holds(at, size)) return;
     }
     static unsigned oldest = 0;
     if (!(recent[oldest++ % 4] = allocation_at(at)).holds(at, size))
-        fail(CUDA_ERROR_ILLEGAL_ADDRESS, std::string("an out-of-bounds ") + (writes ? "write" : "read") + " of " + std::to_string(size) + " bytes");
+        fail(
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+            std::string("an out-of-bounds ") + (writes ? "write" : "read") + " of " + std::to_string(size) + " bytes"
+        );
 }
 
 inline void check(const void* at, size_t size, bool writes) {
     if (!stacks.holds((const char*)at, size)) check_elsewhere((const char*)at, size, writes);
+}
+
+void check_piece(const void* at, bool is_shared, bool writes) {
+    if (size_t(at) % 16) fail(CUDA_ERROR_MISALIGNED_ADDRESS, "a misaligned access");
+    if (is_shared != (shared.holds((const char*)at, 16) || dynamic.holds((const char*)at, 16)))
+        fail(CUDA_ERROR_ILLEGAL_ADDRESS, "an out-of-bounds access, or one to the wrong kind of memory");
+    check_elsewhere((const char*)at, 16, writes);
 }
 }  // namespace
 
 char* allocate(size_t size) {
     if (size > CAPACITY - in_use) return nullptr;
     void* start = size > MOST_POISONED
-        ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-        : memset(aligned_alloc(256, size / 256 * 256 + 512), POISON, size);
+                      ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                      : memset(aligned_alloc(256, size / 256 * 256 + 512), POISON, size);
     if (start == MAP_FAILED) return nullptr;
     in_use += allocations[(char*)start] = size;
     return (char*)start;
@@ -190,15 +233,20 @@ bool release(char* start) {
 }
 
 size_t allocated() { return in_use; }
-bool is_allocated(const void* start, size_t size) { return allocation_at((const char*)start).holds((const char*)start, size); }
+bool is_allocated(const void* start, size_t size) {
+    return allocation_at((const char*)start).holds((const char*)start, size);
+}
 
-bool is_within_limits(const Launch& launch) {
-    const auto &[module, grid, block, values] = launch;
+bool is_within_limits(const Launch& launch, size_t allowed_dynamic_shared) {
+    const auto& [module, grid, block, dynamic_shared, values] = launch;
+    const size_t own = module->shared_end - module->shared;
+    if (own > USUAL_SHARED || own + dynamic_shared > MOST_SHARED) return false;
+    if (dynamic_shared > (allowed_dynamic_shared ? allowed_dynamic_shared : USUAL_SHARED - own)) return false;
     size_t bytes = 0;
     for (const auto& value : values) bytes += (value.size() + 7) / 8 * 8;
     const size_t count = size_t(block.x) * block.y * block.z;
     return 0 < count && count <= MOST_THREADS && block.z <= 64 && grid.x && grid.y && grid.z && grid.x < 1u << 31 &&
-           grid.y <= 65535 && grid.z <= 65535 && bytes <= MOST_PARAMETERS && size_t(module->shared_end - module->shared) <= MOST_SHARED;
+           grid.y <= 65535 && grid.z <= 65535 && bytes <= MOST_PARAMETERS;
 }
 
 Fault execute(Launch& given) {
@@ -209,6 +257,7 @@ Fault execute(Launch& given) {
     Dl_info library;
     dladdr(given.module, &library);
     image = {(char*)library.dli_fbase, given.module->shared}, shared = {given.module->shared, given.module->shared_end};
+    dynamic = {dynamic_memory, dynamic_memory + given.dynamic_shared};
     std::fill(std::begin(recent), std::end(recent), Range{});
     const Dim grid = given.grid;
     for (unsigned number : shuffled(size_t(grid.x) * grid.y * grid.z)) {
@@ -224,28 +273,67 @@ Dim builtin(Builtin which) {
     return which == BLOCK ? block_index : which == BLOCK_SIZE ? size : launch->grid;
 }
 
+int lane() { return thread % WARP; }
+char* dynamic_shared() { return dynamic_memory; }
+
 bool barrier(bool vote, int line) {
-    fibers[thread].value = vote, fibers[thread].detail = line;
+    fibers[thread].vote = vote, fibers[thread].line = line;
     pause(AT_BARRIER);
-    return fibers[thread].result;
+    return fibers[thread].vote;
 }
 
-unsigned shuffle(unsigned mask, unsigned value, int lane_bits) {
-    if (mask != ~0u || unsigned(lane_bits) >= WARP) fail(CUDA_ERROR_NOT_SUPPORTED, "a shuffle of less than a warp");
-    fibers[thread].value = value, fibers[thread].detail = lane_bits;
-    pause(AT_SHUFFLE);
-    return fibers[thread].result;
+unsigned shuffle(unsigned mask, unsigned value, int lane) {
+    if (mask != ~0u || unsigned(lane) >= WARP) fail(CUDA_ERROR_NOT_SUPPORTED, "a shuffle of less than a warp");
+    return with_warp(shuffle_words, {{value, unsigned(lane)}}).words[0];
+}
+
+bool any(unsigned mask, bool vote) {
+    if (mask != ~0u) fail(CUDA_ERROR_NOT_SUPPORTED, "a vote of less than a warp");
+    return with_warp(vote_any, {{vote}}).words[0];
+}
+
+void multiply(bool is_bf16, float* sums, const unsigned* a, unsigned b_left, unsigned b_right) {
+    const Operands own{{a[0], a[1], a[2], a[3], b_left, b_right}, {sums[0], sums[1], sums[2], sums[3]}};
+    std::copy_n(with_warp(is_bf16 ? mma_m16n8k16<true> : mma_m16n8k16<false>, own).sums, 4, sums);
+}
+
+void load_matrices(bool transposed, unsigned* pairs, const void* row) {
+    check_piece(row, true, false);
+    std::copy_n(with_warp(transposed ? ldmatrix_x4<true> : ldmatrix_x4<false>, {{}, {}, row}).words, 4, pairs);
+}
+
+// A copy counts as a write both when it starts and when it lands, and nothing may touch its target in between.
+void copy_async(void* target, const void* source, bool wanted) {
+    check_piece(source, false, false), check_piece(target, true, true);
+    for (int word = 0; word < 4; word++) shadow_of((char*)target)[word].is_in_flight = true;
+    fibers[thread].copies.push_back({(char*)target, wanted ? source : nullptr, fibers[thread].commits});
+}
+
+void commit_copies() { fibers[thread].commits++; }
+
+void wait_for_copies(int pending) {
+    auto& copies = fibers[thread].copies;
+    auto copy = copies.begin();
+    for (; copy != copies.end() && copy->commit + pending < fibers[thread].commits; ++copy) {
+        for (int word = 0; word < 4; word++) shadow_of(copy->target)[word].is_in_flight = false;
+        check_shared(copy->target, 16, true);
+        copy->source ? memcpy(copy->target, copy->source, 16) : memset(copy->target, 0, 16);
+    }
+    copies.erase(copies.begin(), copy);
 }
 }  // namespace emulator
 
-#define HOOKS(size)                                                                     \
-    void __tsan_read##size(void* at) { emulator::check(at, size, false); }              \
+#define HOOKS(size)                                                        \
+    void __tsan_read##size(void* at) { emulator::check(at, size, false); } \
     void __tsan_write##size(void* at) { emulator::check(at, size, true); }
 
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(void* at, size_t size) { emulator::check(at, size, false); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(void* at, size_t size) {
+    emulator::check(at, size, false);
+}
 void __tsan_write_range(void* at, size_t size) { emulator::check(at, size, true); }
 void __tsan_init() {}
-void __ubsan_handle_type_mismatch_v1_abort(void*, void*) { emulator::fail(CUDA_ERROR_MISALIGNED_ADDRESS, "a misaligned access"); }
+void __ubsan_handle_type_mismatch_v1_abort(void*, void*) {
+    emulator::fail(CUDA_ERROR_MISALIGNED_ADDRESS, "a misaligned access");
+}
 }

@@ -19,6 +19,7 @@ bool is_allocated(const void* start, size_t size);
 struct Launch {
     const Module* module;
     Dim grid, block;
+    size_t dynamic_shared;
     std::vector<std::vector<char>> parameters;
 };
 
@@ -27,6 +28,9 @@ struct Fault {
     std::string reason;
 };
 
-bool is_within_limits(const Launch& launch);
+// Bytes for a block: unless a kernel is allowed more, and then at most, as with compute capability 8.6.
+constexpr size_t USUAL_SHARED = 48 << 10, MOST_SHARED = 99 << 10;
+
+bool is_within_limits(const Launch& launch, size_t allowed_dynamic_shared);
 Fault execute(Launch& launch);
 }  // namespace emulator

@@ -10,5 +10,35 @@ using Half = _Float16;
 inline float widen_f16(unsigned short bits) { return __builtin_bit_cast(Half, bits); }
 
 inline unsigned f16_pair(float first, float second) {
-    return __builtin_bit_cast(unsigned short, Half(first)) | unsigned(__builtin_bit_cast(unsigned short, Half(second))) << 16;
+    return __builtin_bit_cast(unsigned short, Half(first)) | unsigned(__builtin_bit_cast(unsigned short, Half(second)))
+                                                                 << 16;
 }
+
+inline float widen(bool is_bf16, unsigned short bits) {
+    return is_bf16 ? __builtin_bit_cast(float, unsigned(bits) << 16) : widen_f16(bits);
+}
+
+#ifndef IS_MACHINE
+template <bool IS_BF16>
+void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b_left, unsigned b_right) {
+    emulator::multiply(IS_BF16, sums, a, b_left, b_right);
+}
+
+template <bool TRANSPOSED>
+void load_matrices(unsigned (&pairs)[4], const void* row) {
+    emulator::load_matrices(TRANSPOSED, pairs, row);
+}
+
+// Kernels only subtract where that is exact, so a bfloat16 difference needs no rounding.
+template <bool IS_BF16>
+unsigned subtract_pairs(unsigned a, unsigned b) {
+    const float first = widen(IS_BF16, a) - widen(IS_BF16, b),
+                second = widen(IS_BF16, a >> 16) - widen(IS_BF16, b >> 16);
+    return IS_BF16 ? __float_as_uint(first) >> 16 | (__float_as_uint(second) & 0xFFFF0000) : f16_pair(first, second);
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+
+using emulator::commit_copies, emulator::copy_async, emulator::dynamic_shared;
+template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDING); }
+#endif

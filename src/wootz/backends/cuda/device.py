@@ -1,7 +1,6 @@
 """One GPU: its context, memory and loaded kernels."""
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,6 @@ class CudaDevice(Device):
         self.traits = Traits(architecture, driver.attribute(number, "MULTIPROCESSOR_COUNT"), cublas.is_installed())
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(number))))
         self._functions: dict[Kernel, Any] = {}
-        self._loading = threading.Lock()
         self.cublas = cublas.Handle()
         self._pool = Pool(self)
 
@@ -46,14 +44,16 @@ class CudaDevice(Device):
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
 
-    def function(self, kernel: Kernel) -> Any:
+    def function(self, kernel: Kernel, shared: int) -> Any:
+        """Every launch of a variant asks for the same `shared` bytes."""
         if kernel not in self._functions:
             symbol, code = compiler.binary(kernel, self.traits.architecture)
-            with self._loading, self:
-                if kernel not in self._functions:
-                    self._functions[kernel] = checked(
-                        cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(code)), symbol)
-                    )
+            with self:
+                function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(code)), symbol))
+                if shared:
+                    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    checked(cu.cuFuncSetAttribute(function, limit, shared))
+            self._functions[kernel] = function
         return self._functions[kernel]
 
     def stream(self, *used: DeviceArray) -> Stream:

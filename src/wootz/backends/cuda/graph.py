@@ -63,9 +63,8 @@ class Recording:
             for launch, addresses in self._launches:
                 node = cu.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.kernelParams = launch.function, launch.parameters(addresses)
-                node.gridDimX, node.gridDimY, node.gridDimZ, node.blockDimX, node.blockDimY, node.blockDimZ = (
-                    launch.sizes
-                )
+                node.gridDimX, node.gridDimY, node.gridDimZ = launch.sizes[:3]
+                node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = launch.sizes[3:]
                 before = [checked(cu.cuGraphAddKernelNode(graph, before, len(before), node))]
             return checked(cu.cuGraphInstantiate(graph, 0))
         finally:

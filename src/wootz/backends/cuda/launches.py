@@ -22,7 +22,8 @@ class Loaded:
     """One launch. The driver copies the arguments when it is given them, so one buffer serves every call."""
 
     def __init__(self, launch: Launch, device: "CudaDevice") -> None:
-        self.function, self.sizes = device.function(launch.kernel), (*launch.grid, 1, *launch.block, 1)
+        self.function = device.function(launch.kernel, launch.shared)
+        self.sizes = (*launch.grid, 1, *launch.block, 1, launch.shared)
         words: list[int | Spec] = []
         starts = []
         for argument in launch.arguments:
@@ -39,7 +40,7 @@ class Loaded:
         return ctypes.addressof(self._pointers)
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        checked(cu.cuLaunchKernel(self.function, *self.sizes, 0, stream, self.parameters(addresses), 0))
+        checked(cu.cuLaunchKernel(self.function, *self.sizes, stream, self.parameters(addresses), 0))
 
 
 class Sender:

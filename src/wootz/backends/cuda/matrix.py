@@ -43,9 +43,10 @@ class Plane(NamedTuple):
 class CodedRows(NamedTuple):
     """One plane after another: the arrays of a `Quantized`, of which only the codes are rearranged.
 
-    8-bit codes stay bytes. Of narrower ones, `codes` has the low nibbles: 16 bytes a block, where word n holds the
-    quad of columns 8n to 8n + 3 in its bytes' low halves, and the next quad in the high ones. `high_bits` has a
-    word a block for each further bit, and quad after quad fills its bytes from the lowest bit up.
+    A block's codes are in the order of a tensor core's fragments, as eight quads. Quad 2q + h is what lane q holds
+    of half h: its columns 2q, 2q + 1, 2q + 8 and 2q + 9. 8-bit codes stay bytes. Of narrower ones, `codes` has the
+    low nibbles, with a lane's two quads in one word. `high_bits` has a word a block for each further bit, and quad
+    after quad fills its bytes from the lowest bit up.
     """
 
     shape: tuple[int, int]
@@ -67,16 +68,17 @@ class CodedRows(NamedTuple):
             arrays["codes"] = _spread(arrays["codes"], 4)
         if "high_bits" in arrays:
             arrays["codes"] |= _spread(arrays.pop("high_bits"), self.scheme.bits - 4) << 4
+        arrays["codes"] = _permuted(arrays["codes"])
         return Quantized(self.scheme, self.shape[1], **arrays)
 
 
 def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
     arrays, bits = matrix.arrays(), matrix.scheme.bits
     arrays["scales"] = matrix.scales if matrix.scales.dtype == float16 else matrix.scales.astype(float32)
-    if bits < 8:
-        arrays["codes"] = _squeeze(matrix.codes & 15, 4)
+    codes = _permuted(matrix.codes)
+    arrays["codes"] = codes if bits == 8 else _squeeze(codes & 15, 4)
     if 4 < bits < 8:
-        arrays["high_bits"] = _squeeze(matrix.codes >> 4, bits - 4)
+        arrays["high_bits"] = _squeeze(codes >> 4, bits - 4)
     planes, size = [], 0
     for name, array in arrays.items():
         planes.append(Plane(name, array.shape, array.dtype, size))
@@ -85,6 +87,12 @@ def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
     for name, shape, dtype, offset in planes:
         np.ndarray(shape, dtype, data, offset)[...] = arrays[name]
     return CodedRows(matrix.shape, matrix.scheme, matrix.codes.shape[1], tuple(planes)), data
+
+
+def _permuted(codes: HostArray) -> HostArray:
+    """Into the order of fragments, or back: that transposes a block as 4 × 4 pairs of codes."""
+    pairs = np.ascontiguousarray(codes).view(np.uint16).reshape(-1, 4, 4)
+    return pairs.swapaxes(1, 2).copy().view(BYTE).reshape(codes.shape)
 
 
 def _squeeze(codes: HostArray, bits: int) -> HostArray:
@@ -121,7 +129,6 @@ class Coded(NamedTuple):
     columns: int
     spans: int
     span_inverse: int
-    groups: int
     zero: int
 
 
@@ -129,6 +136,7 @@ class Reader(NamedTuple):
     type: str  # in C++
     argument: Dense | Coded
     chunk: int  # columns
+    bits: int  # of an element, apart from its high bits
     order: Spec | None = None
 
 
@@ -146,14 +154,15 @@ def reader(weight: Spec) -> Reader:
     layout = weight.layout
     if not isinstance(layout, CodedRows):
         array = as_array(weight)
-        return Reader(f"Dense<{tag(array, has_vectors(8, array))}>", dense(array), 8)
+        return Reader(f"Dense<{tag(array, has_vectors(8, array))}>", dense(array), 8, 8 * array.dtype.itemsize)
     planes = {name: Spec.dense(shape, dtype, weight.slot, offset) for name, shape, dtype, offset in layout.planes}
     order, scheme, spans = planes.pop("order", None), layout.scheme, planes["scales"].shape[1]
     if planes["scales"].dtype != float16:
         planes["wide_scales"] = planes.pop("scales")
-    is_plain = planes.keys() <= {"codes", "high_bits", "scales"}
+    extras = (
+        "SCALES" if planes.keys() <= {"codes", "high_bits", "scales"} else "MINS" if "mins" in planes else "NO_MINS"
+    )
     inverse = divide_up(2**32, scheme.span // BLOCK)
     fields: dict[str, Any] = dict.fromkeys(Coded._fields) | planes
-    fields |= {"columns": layout.stored, "spans": spans, "span_inverse": inverse}
-    fields |= {"groups": BLOCK // scheme.group, "zero": scheme.zero}
-    return Reader(f"Coded<{scheme.bits}, {str(is_plain).lower()}>", Coded(**fields), BLOCK, order)
+    fields |= {"columns": layout.stored, "spans": spans, "span_inverse": inverse, "zero": scheme.zero}
+    return Reader(f"Coded<{scheme.bits}, {extras}>", Coded(**fields), BLOCK, 8 if scheme.bits == 8 else 4, order)

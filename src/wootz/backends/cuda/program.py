@@ -12,6 +12,7 @@ from wootz.core.spec import Shape, Spec
 SCRATCH, SETTINGS = -1, -2  # slots after the operands': temporaries, and the settings that came from the host
 WARP = 32
 MAX_GRID_X = 2**31 - 1
+MAX_SHARED = 99 << 10  # bytes for a block, on the least of the GPUs with tensor cores
 _ALIGNMENT = 256  # of a temporary, as cuBLAS wants
 
 
@@ -21,6 +22,11 @@ class Traits(NamedTuple):
     architecture: int  # the compute capability, such as 90
     processors: int
     has_cublas: bool
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """With asynchronous copies and bfloat16, which Turing's lack."""
+        return self.architecture >= 80
 
 
 class Kernel(NamedTuple):
@@ -38,6 +44,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     block: tuple[int, int]
     arguments: tuple[Any, ...]  # as `arguments.encode` takes them
+    shared: int = 0  # bytes of dynamic shared memory
 
 
 class Gemm(NamedTuple):
@@ -68,11 +75,13 @@ class Program:
         self.settings_bytes += round_up(spec.size * spec.dtype.itemsize, 16)
         return replace(Spec.dense(spec.shape, spec.dtype, SETTINGS, self.settings[-1][1]), device=spec.device)
 
-    def launch(self, kernel: Kernel, blocks: int, block: int | tuple[int, int], *arguments: Any) -> None:
+    def launch(
+        self, kernel: Kernel, blocks: int, block: int | tuple[int, int], *arguments: Any, shared: int = 0
+    ) -> None:
         if blocks:
             folds = divide_up(blocks, MAX_GRID_X)
             shape = (block, 1) if isinstance(block, int) else block
-            self.add(Launch(kernel, (divide_up(blocks, folds), folds), shape, arguments))
+            self.add(Launch(kernel, (divide_up(blocks, folds), folds), shape, arguments, shared))
 
     def launch_threads(self, kernel: Kernel, threads: int, *arguments: Any) -> None:
         """For a kernel whose threads work alone."""
@@ -115,6 +124,11 @@ def round_up(size: int, step: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
+
+
+def tile_bytes(rows: int, row_bytes: int) -> int:
+    """Of a `Tile` of fragments.cuh."""
+    return rows * (row_bytes + 16)
 
 
 def count_rows(spec: Spec) -> int:

@@ -1,7 +1,7 @@
 """The same ops and shapes on a GPU, beside torch, whose products are cuBLAS's and whose attention is flash."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 import wootz as wz
 from wootz.bench.ops import in_torch
 from wootz.bench.ops.attention import HEADS, LENGTHS, Heads
-from wootz.bench.ops.case import ROWS, Case, Setup, bound, is_close, normal, some, torch_peers
+from wootz.bench.ops.case import ROWS, Call, Case, Setup, bound, is_close, normal, some, torch_peers
 from wootz.bench.ops.linear import SHAPES
 from wootz.bench.ops.rowwise import FAMILIES
 from wootz.bench.ops.sampling import VOCABULARIES, among_best
 from wootz.bench.timing import Contender
-from wootz.core.dtypes import STORAGE, DType, float16, float32
+from wootz.core.dtypes import STORAGE, DType, bfloat16, float16, float32
 from wootz.core.weight import unpacked
 from wootz.dispatch.choice import CPU
 from wootz.testing import assert_matches
@@ -25,6 +25,7 @@ from wootz.testing.matrices import rows_of
 MANY_ROWS = 8192  # fewer are done before Python has made the next call, and stay in the L2 cache
 FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "int4", "gptq")
 _BEYOND_CACHE = 384 << 20
+_IN_A_GRAPH = 4
 _DRAWS: dict[str, dict[str, Any]] = {
     "sample": {"temperature": in_torch.TEMPERATURE},
     "sample with top-k and top-p": {
@@ -50,6 +51,17 @@ def cases(device: str) -> Iterator[Case]:
     for (n, k), kind, rows in itertools.product(SHAPES, (*STORAGE, *FORMATS), ROWS):
         if not isinstance(kind, str) or fitted(kind, n, k) == (n, k):
             yield case("linear", "linear", f"{n}×{k}", rows, kind, _linear, rows, (n, k), kind)
+    for (n, k), dtype in itertools.product(SHAPES, (float16, bfloat16)):
+        yield case(
+            "own GEMM",
+            f"linear {_IN_A_GRAPH}× in a graph",
+            f"{n}×{k}",
+            ROWS[-1],
+            dtype,
+            _replayed_linear,
+            (n, k),
+            dtype,
+        )
 
 
 def _copies(device: str, nbytes: int, *arrays: Any) -> list[list[Any]]:
@@ -152,3 +164,25 @@ def _linear(device: str, rows: int, shape: tuple[int, int], kind: DType | str) -
         lambda y: assert_matches("linear", _rows(y, np.ix_(picked, columns)), x[picked], part),
         torch_peers(in_torch.linear, *([there, own] for [own] in _copies(device, values.nbytes, values))),
     )
+
+
+def _replayed_linear(device: str, shape: tuple[int, int], dtype: DType) -> Setup:
+    """In a graph, a dense product is ours and not cuBLAS's."""
+    eager = _linear(device, ROWS[-1], shape, dtype)
+    with wz.capture() as graph:
+        results = [eager.ours() for _ in range(_IN_A_GRAPH)]
+
+    def ours() -> Any:
+        graph.replay()
+        return results[0]
+
+    def as_often(build: Callable[[], Call]) -> Call:
+        call = build()
+
+        def calls() -> Any:
+            first, *_ = (call() for _ in results)
+            return first
+
+        return calls
+
+    return Setup(ours, eager.check, {name: partial(as_often, build) for name, build in eager.peers.items()})

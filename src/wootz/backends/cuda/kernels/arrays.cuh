@@ -69,7 +69,7 @@ struct Rows {
     Row operator[](i64 row) const {
         i64 bytes = 0;
         int axis = 0;
-        _Pragma("unroll 1") for (; axis + 1 < axes; axis++) {
+        UNROLL_BY(1) for (; axis + 1 < axes; axis++) {
             const i64 above = u64(row) / u64(sizes[axis]);
             bytes += (row - above * sizes[axis]) * strides[axis];
             row = above;

@@ -12,6 +12,20 @@ struct Sequence {
 };
 
 struct Keys { i64 first, last; };
+struct Pair { i64 token, head; };
+
+// A run of a sequence's pairs that share a KV head. Past the last pair, that one is computed again and dropped.
+struct Job {
+    Sequence sequence;
+    i64 kv_head, group, top;
+
+    bool has(int line) const { return top + line < sequence.queries * group; }
+
+    Pair pair(int line) const {
+        const i64 number = least(top + line, sequence.queries * group - 1), token = u64(number) / u64(group);
+        return {token, kv_head * group + number - token * group};
+    }
+};
 
 struct Attention {
     Heads q, k, v, out;
@@ -51,8 +65,15 @@ struct Attention {
         return {low, start.token, starts[low + 1].token - start.token, start.keys, job - start.job};
     }
 
-    Row query(const Heads& array, const Sequence& s, i64 t, i64 head) const {
-        return array.at(s.number, s.first_token + t, head);
+    // Numbered through the KV heads and then backwards: late queries see the most keys, so they start first.
+    Job job_of(i64 number, int pairs) const {
+        const i64 turn = number / kv_heads;
+        const Sequence s = turn < jobs ? sequence_of(jobs - 1 - turn) : Sequence{};
+        return {s, number % kv_heads, group, s.job * pairs};
+    }
+
+    Row query(const Heads& array, const Sequence& s, Pair pair) const {
+        return array.at(s.number, s.first_token + pair.token, pair.head);
     }
 
     // The keys that query t can see, but for the mask.
@@ -61,8 +82,8 @@ struct Attention {
         return {most(0LL, last - window), last};
     }
 
-    bool allows(const Sequence& s, i64 t, i64 head, i64 key) const {
-        return !mask.first || mask.at(s.number, t, head).element<i8>(key);
+    bool allows(const Sequence& s, Pair pair, i64 key) const {
+        return !mask.first || mask.at(s.number, pair.token, pair.head).element<i8>(key);
     }
 
     // Finds a key and its value. False if their page is out of range.
@@ -85,7 +106,8 @@ inline float capped(float score, float cap) { return cap ? cap * tanhf(score / c
 constexpr float UNSEEN = -0.0f;
 inline bool is_unseen(float weight) { return __float_as_uint(weight) == 0x80000000; }
 
-// exp(score - peak), which is 0 where both are -inf.
-inline float weight_of(float score, float peak) { return expf(score - (peak == -INFINITE ? 0 : peak)); }
+// What to take off scores with this peak: while all are -inf, their weights are 0 and not NaN.
+inline float shift_for(float peak) { return peak == -INFINITE ? 0 : peak; }
+inline float weight_of(float score, float peak) { return expf(score - shift_for(peak)); }
 inline float no_total(const Sequence& s) { return s.keys < 0 ? NOT_A_NUMBER : UNSEEN; }
 inline float mean(float sum, float total) { return is_unseen(total) ? 0 : sum / total; }

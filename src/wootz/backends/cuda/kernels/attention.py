@@ -1,10 +1,10 @@
-"""Plans for prefill.cu, decode.cu and sequences.cu."""
+"""Plans for flash.cu, prefill.cu, decode.cu and sequences.cu."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wootz.backends.cuda.arguments import Heads, Row, has_vectors, heads, row, tag
-from wootz.backends.cuda.program import WARP, Kernel, Program, divide_up, power_of_two
+from wootz.backends.cuda.program import WARP, Kernel, Program, divide_up, power_of_two, tile_bytes
 from wootz.core.dtypes import float32, int64
 from wootz.core.spec import Spec
 
@@ -102,14 +102,18 @@ def _attend(
         program.launch(Kernel("sequences", "list_starts"), 1, WARP, problem, row(q_lens))
     numbers = dim**-0.5 if scale is None else scale, softcap or 0.0
     cache_type = tag(k, k.dtype == v.dtype and has_vectors(8, k, v))
+    query_type = tag(q, q.dtype == out.dtype and has_vectors(8, q, out))
+    chunks = min(4, power_of_two(divide_up(dim, _TILE)))
+    padded = _TILE * chunks
     if is_decode:
         _decode(program, problem, cache_type, numbers)
+    elif program.traits.has_tensor_cores and query_type == cache_type in ("f16", "bf16") and dim <= padded:
+        keys = 32 if padded == 256 else 64  # a step's scores share the registers with the sums
+        kernel, shared = Kernel("flash", "flash", (query_type, padded, keys)), tile_bytes(_TILE + 2 * keys, 2 * padded)
+        program.launch(kernel, jobs * kv_heads, 4 * WARP, problem, *numbers, shared=shared)
     else:
-        chunks = min(4, power_of_two(divide_up(dim, _TILE)))
-        kernel = Kernel(
-            "prefill", "prefill", (tag(q, q.dtype == out.dtype and has_vectors(8, q, out)), cache_type, chunks)
-        )
-        program.launch(kernel, jobs * kv_heads * divide_up(dim, _TILE * chunks), 256, problem, *numbers)
+        kernel = Kernel("prefill", "prefill", (query_type, cache_type, chunks))
+        program.launch(kernel, jobs * kv_heads * divide_up(dim, padded), 256, problem, *numbers)
 
 
 def _decode(program: Program, problem: Attention, cache_type: str, numbers: tuple[float, float]) -> None:

@@ -21,13 +21,13 @@ __global__ void __launch_bounds__(128) decode(Attention a, Parts parts, i64 lane
     const i64 part = warp / teams % parts.splits, job = warp / teams / parts.splits;
     const Sequence s = a.sequence_of(job);
     if (!s.queries) return;
-    const int runs = WARP / int(lanes), run = threadIdx.x % WARP / int(lanes), channel = threadIdx.x % int(lanes) * 8;
-    auto head = [&](int h) { return kv_head * a.group + least(member + h, a.group - 1); };
+    const int runs = WARP / int(lanes), run = lane() / int(lanes), channel = lane() % int(lanes) * 8;
+    auto pair = [&](int h) { return Pair{s.job, kv_head * a.group + least(member + h, a.group - 1)}; };
 
     Floats<8> queries[HEADS], sums[HEADS] = {};
     float peaks[HEADS], totals[HEADS];
     UNROLL for (int h = 0; h < HEADS; h++) {
-        queries[h] = a.query(a.q, s, s.job, head(h)).template load<Any, 8>(channel, a.dim);
+        queries[h] = a.query(a.q, s, pair(h)).template load<Any, 8>(channel, a.dim);
         peaks[h] = -INFINITE, totals[h] = no_total(s);
     }
     auto raise_peak = [&](int h, float peak) {
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(128) decode(Attention a, Parts parts, i64 lane
             float peak = peaks[h];
             UNROLL for (int n = 0; n < AHEAD; n++) {
                 const i64 j = base + n * runs + run;
-                sees[n] = j < end && a.allows(s, s.job, head(h), j);
+                sees[n] = j < end && a.allows(s, pair(h), j);
                 scores[h * AHEAD + n] = capped(scores[h * AHEAD + n] * scale, cap);
                 if (sees[n]) peak = fmaxf(peak, scores[h * AHEAD + n]);
             }
@@ -93,9 +93,9 @@ __global__ void __launch_bounds__(128) decode(Attention a, Parts parts, i64 lane
         if (run || member + h >= a.group) continue;
         if (parts.splits == 1) {
             UNROLL for (int e = 0; e < 8; e++) sums[h][e] = mean(sums[h][e], totals[h]);
-            a.query(a.out, s, s.job, head(h)).template store<Any, 8>(channel, a.dim, sums[h]);
+            a.query(a.out, s, pair(h)).template store<Any, 8>(channel, a.dim, sums[h]);
         } else {
-            float* result = parts.at(a, job, head(h), part);
+            float* result = parts.at(a, job, pair(h).head, part);
             UNROLL for (int e = 0; e < 8; e++)
                 if (channel + e < a.dim) result[channel + e] = sums[h][e];
             if (!channel) result[a.dim] = peak, result[a.dim + 1] = totals[h];
@@ -122,5 +122,5 @@ __global__ void __launch_bounds__(512) merge(Attention a, Parts parts) {
         sum_and_total[1] += result[a.dim + 1] * fading;
     }
     sum_and_total = team.reduce(sum_and_total, Sum());
-    if (count && !team.rank) a.query(a.out, s, s.job, head).set(channel, mean(sum_and_total[0], sum_and_total[1]));
+    if (count && !team.rank) a.query(a.out, s, {s.job, head}).set(channel, mean(sum_and_total[0], sum_and_total[1]));
 }

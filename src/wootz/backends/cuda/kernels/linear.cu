@@ -1,16 +1,7 @@
-// linear: out[M, N] = x[M, K] weight[N, K]^T + bias. Both products take x in whole, aligned vectors.
+// linear without tensor cores. Every product takes x in whole, aligned vectors.
 #include "matrices.cuh"
+#include "product.cuh"
 #include "teams.cuh"
-
-struct Product {
-    Rows out;
-    Row bias;
-    i64 m, n;
-
-    void write(const Row& row, i64 column, float sum) const {
-        if (column < n) row.set(column, bias ? sum + bias.number(column) : sum);
-    }
-};
 
 // Makes such an x: padded with zeros, and in the weight's order of columns if it has one. A thread has an element.
 __global__ void arrange(Rows xs, Row order, Rows outs, i64 rows, i64 width, i64 padded) {
@@ -66,7 +57,8 @@ template <class X, class Weight, int TILE>
 __global__ void __launch_bounds__(2 * TILE, 256 / TILE) gemm(Dense<X> x, Weight weight, Product product) {
     constexpr int GROUPS = TILE / 64;
     __shared__ Floats<4> xs[BLOCK][TILE / 4], weights[BLOCK][TILE / 4];
-    const i64 bands = divide_up(product.m, TILE), top = block_number() % bands * TILE, left = block_number() / bands * TILE;
+    const i64 bands = divide_up(product.m, TILE);
+    const i64 top = block_number() % bands * TILE, left = block_number() / bands * TILE;
     if (left >= product.n) return;
     const int line = threadIdx.x % TILE, across = threadIdx.x % 16, down = threadIdx.x / 16;
 
@@ -75,7 +67,7 @@ __global__ void __launch_bounds__(2 * TILE, 256 / TILE) gemm(Dense<X> x, Weight 
         if (threadIdx.x < TILE) stage(x, least(top + line, product.m - 1), k, (float*)xs + line, TILE);
         else stage(weight, least(left + line, product.n - 1), k, (float*)weights + line, TILE);
         __syncthreads();
-        _Pragma("unroll 8") for (int i = 0; i < BLOCK; i++) {
+        UNROLL_BY(8) for (int i = 0; i < BLOCK; i++) {
             const Floats<4> a[2] = {xs[i][2 * down], xs[i][2 * down + 1]};
             UNROLL for (int g = 0; g < GROUPS; g++) {
                 const Floats<4> b = weights[i][16 * g + across];

@@ -1,4 +1,4 @@
-"""Plans for linear.cu. Activations are never rounded to 8 bits here, which `activations="int8"` only allows."""
+"""Plans for linear.cu and tensor_linear.cu. They never round x to 8 bits, which `activations="int8"` only allows."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,12 +6,25 @@ from typing import NamedTuple
 from wootz.backends.cuda import matrix
 from wootz.backends.cuda.arguments import Row, Rows, has_vectors, leading, row, rows, tag
 from wootz.backends.cuda.kernels import elementwise
-from wootz.backends.cuda.program import WARP, Gemm, Kernel, Program, count_rows, divide_up, power_of_two, round_up
+from wootz.backends.cuda.program import (
+    MAX_SHARED,
+    WARP,
+    Gemm,
+    Kernel,
+    Program,
+    count_rows,
+    divide_up,
+    power_of_two,
+    round_up,
+    tile_bytes,
+)
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.spec import Spec
 
 _STREAMS = 4
 _FEW_ROWS = 32  # up to here, tiles would be too few to fill a GPU, and streaming the weight again costs less
+_WIDTH, _LEAST_SPLIT = 128, 256  # of a tile on tensor cores; columns of K
+_LARGE_WEIGHT = 1 << 22  # elements, from which decoding them for a GEMV costs more than a second launch
 _CUBLAS_ROWS, _CUBLAS_SIDE, _CUBLAS_WORKSPACE = 9, 128, 32 << 20
 
 
@@ -35,11 +48,8 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
 
 def _as_matrix(spec: Spec) -> Spec | None:
     axes = leading(spec)
-    return (
-        replace(spec, shape=(axes.size, spec.shape[-1]), strides=(*axes.strides, spec.strides[-1]))
-        if axes.ndim == 1
-        else None
-    )
+    flat = replace(spec, shape=(*axes.shape, spec.shape[-1]), strides=(*axes.strides, spec.strides[-1]))
+    return flat if flat.ndim == 2 else None
 
 
 def _arranged(program: Program, x: Spec, order: Spec | None) -> Spec:
@@ -53,21 +63,49 @@ def _arranged(program: Program, x: Spec, order: Spec | None) -> Spec:
 
 
 def _multiply(program: Program, x: Spec, weight: matrix.Reader, bias: Spec | None, out: Spec) -> None:
-    m, n = x.shape[0], out.shape[-1]
-    types, arguments = (
-        (tag(x, True), weight.type),
-        (matrix.dense(x), weight.argument, Product(rows(out), row(bias), m, n)),
-    )
-    if m <= _FEW_ROWS:
+    m, n, k = x.shape[0], out.shape[-1], weight.argument.columns
+    product = Product(rows(out), row(bias), m, n)
+    types, matrices = (tag(x, True), weight.type), (matrix.dense(x), weight.argument)
+    if _suits_tensor_cores(program, x, weight, n):
+        _on_tensor_cores(program, x, weight, product)
+    elif m <= _FEW_ROWS:
         band = min(8, power_of_two(m))
-        teams, chunks = divide_up(m, band) * divide_up(n, _STREAMS), divide_up(weight.argument.columns, weight.chunk)
+        teams = divide_up(m, band) * divide_up(n, _STREAMS)
         # A thread's share has to outweigh the sums that its team then adds up.
-        size = program.team_size(teams, chunks, 32 * band // weight.chunk, WARP, 256)
-        program.launch_teams(Kernel("linear", "gemv", (*types, band)), teams, size, *arguments)
+        size = program.team_size(teams, divide_up(k, weight.chunk), 32 * band // weight.chunk, WARP, 256)
+        program.launch_teams(Kernel("linear", "gemv", (*types, band)), teams, size, *matrices, product)
     else:
         tile = 128 if m > 64 and divide_up(m, 128) * divide_up(n, 128) >= program.traits.processors else 64
         tiles = divide_up(m, tile) * divide_up(n, tile)
-        program.launch(Kernel("linear", "gemm", (*types, tile)), tiles, 2 * tile, *arguments)
+        program.launch(Kernel("linear", "gemm", (*types, tile)), tiles, 2 * tile, *matrices, product)
+
+
+def _suits_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, n: int) -> bool:
+    m, k = x.shape
+    if not program.traits.has_tensor_cores or x.dtype == float32 or not k:
+        return False
+    if isinstance(weight.argument, matrix.Dense):
+        return weight.type == f"Dense<{tag(x, True)}>" and m > 4  # below that, the GEMV waits only for memory
+    return m > 2 or n * k >= _LARGE_WEIGHT
+
+
+def _on_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, product: Product) -> None:
+    m, n, is_dense = product.m, product.n, isinstance(weight.argument, matrix.Dense)
+    # The more a block's header holds, the fewer registers are left for sums.
+    band = min(max(8, power_of_two(m)), 128 if is_dense else 64 if weight.type.endswith("SCALES>") else 32)
+    depth = 128 if not is_dense else 32 if band == 128 else 64
+    stage = tile_bytes(band, 2 * depth) + tile_bytes(_WIDTH, depth * weight.bits // 8)
+    stages = min(MAX_SHARED // stage, 4 if depth == 32 else 3)
+    kernel = Kernel("tensor_linear", "tensor_gemm", (tag(x, True), weight.type, band, depth, stages))
+    shared = max(stages * stage, tile_bytes(band, 4 * _WIDTH))  # the results pass through it too
+
+    tiles = divide_up(m, band) * divide_up(n, _WIDTH)
+    splits = max(1, min(2 * program.traits.processors // tiles, weight.argument.columns // _LEAST_SPLIT))
+    parts = program.scratch((splits * m, n), float32) if splits > 1 else None
+    target = Product(rows(parts), row(None), m, n) if parts else product
+    program.launch(kernel, tiles * splits, 128, matrix.dense(x), weight.argument, target, splits, shared=shared)
+    if parts:
+        program.launch_threads(Kernel("tensor_linear", "add_splits"), m * n, parts, product, splits)
 
 
 def _is_plain(spec: Spec) -> bool:

@@ -35,19 +35,23 @@ __global__ void __launch_bounds__(512, 1) rms_norm(
     share.for_the_rest([&](i64 i) { count(i, summed(i)); });
 
     const float scale = 1 / sqrtf(share.reduce(squares, Sum()) / width + eps);
-    auto normed = [&](i64 i, Floats<V> values) {
-        const Floats<V> factors = weight.load<W, V>(i, weight ? end : 0);
+    auto normed = [&](Floats<V> values) {
         UNROLL for (int e = 0; e < V; e++) values[e] *= scale;
         if (round_normed != F32) {
             UNROLL for (int e = 0; e < V; e++) values[e] = rounded(Type(round_normed), values[e]);
         }
+        return values;
+    };
+    auto weighted = [&](i64 i, Floats<V> values) {
+        const Floats<V> factors = weight.load<W, V>(i, weight ? end : 0);
         UNROLL for (int e = 0; e < V; e++) values[e] *= factors[e] + weight_offset;  // 0 + 1 without a weight
         return values;
     };
-    UNROLL for (int n = 0; n < HELD; n++) held[n] = normed(share.held(n), held[n]);
+    UNROLL for (int n = 0; n < HELD; n++) held[n] = normed(held[n]);
+    UNROLL for (int n = 0; n < HELD; n++) held[n] = weighted(share.held(n), held[n]);
     UNROLL for (int n = 0; n < HELD; n++) out.store<O, V>(share.held(n), end, held[n]);
     share.for_the_rest([&](i64 i) {
-        if constexpr (ADDS) out.store<O, V>(i, end, normed(i, sum.load<R, V>(i, end)));
-        else out.store<O, V>(i, end, normed(i, x.load<X, V>(i, end)));
+        if constexpr (ADDS) out.store<O, V>(i, end, weighted(i, normed(sum.load<R, V>(i, end))));
+        else out.store<O, V>(i, end, weighted(i, normed(x.load<X, V>(i, end))));
     });
 }

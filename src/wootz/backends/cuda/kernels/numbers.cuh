@@ -2,7 +2,9 @@
 #pragma once
 #include <ptx.cuh>
 
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
 #define INFINITE __uint_as_float(0x7F800000)
 #define NOT_A_NUMBER __uint_as_float(0x7FFFFFFF)
 
@@ -70,8 +72,8 @@ struct Packet {
     Floats<V> widen() const {
         Floats<V> values;
         UNROLL for (int i = 0; i < V; i++) {
-            if constexpr (IS_NARROW) values[i] = i % 2 ? second_of(T::type, words[i / 2]) : first_of(T::type, words[i / 2]);
-            else values[i] = __uint_as_float(words[i]);
+            if constexpr (!IS_NARROW) values[i] = __uint_as_float(words[i]);
+            else values[i] = i % 2 ? second_of(T::type, words[i / 2]) : first_of(T::type, words[i / 2]);
         }
         return values;
     }

@@ -1,4 +1,4 @@
-// Attention of many queries, with an online softmax. A job is 64 pairs of a query and a head that share a KV head.
+// Attention of many queries without tensor cores. A job is 64 pairs of a query and a head that share a KV head.
 // A block has a job, a KV head and up to 64 × CHUNKS output channels, and takes the keys 64 at a time.
 // A thread has 4 of the pairs; for them 4 keys, 16 apart, and then 4 adjacent channels of each chunk.
 #include "attention.cuh"
@@ -29,7 +29,7 @@ struct Source {
 // Zero times a NaN or an infinity is not zero, so near one, unseen keys have to be skipped with CARE.
 template <bool CARE>
 void add_values(float (&sums)[4][4], const Tile& weights, const Tile& values, int down, int across) {
-    _Pragma("unroll 2") for (int j = 0; j < TILE / 4; j++) {
+    UNROLL_BY(2) for (int j = 0; j < TILE / 4; j++) {
         Floats<4> p[4];
         UNROLL for (int r = 0; r < 4; r++) p[r] = weights[4 * down + r][j];
         UNROLL for (int i = 0; i < 4; i++) {
@@ -45,31 +45,23 @@ template <class Q, class KV, int CHUNKS>
 __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, float cap) {
     __shared__ Tile left, right;  // queries and keys; then weights and values
     const i64 slices = divide_up(a.dim, TILE * CHUNKS), first_channel = block_number() % slices * TILE * CHUNKS;
-    const i64 kv_head = block_number() / slices % a.kv_heads, turn = block_number() / slices / a.kv_heads;
-    if (turn >= a.jobs) return;
-    const Sequence s = a.sequence_of(a.jobs - 1 - turn);  // late queries see the most keys, so they start first
+    const Job job = a.job_of(block_number() / slices, TILE);
+    const Sequence& s = job.sequence;
     if (!s.queries) return;
 
-    // Past the sequence's last pair, that one is computed again and dropped.
-    const i64 top = s.job * TILE, last_pair = s.queries * a.group - 1;
-    auto token = [&](int line) { return i64(u64(least(top + line, last_pair)) / u64(a.group)); };
-    auto head = [&](int line, i64 t) { return kv_head * a.group + least(top + line, last_pair) - t * a.group; };
     const int down = threadIdx.x / 16, across = threadIdx.x % 16;
     Source queries[2];
-    UNROLL for (int n = 0; n < 2; n++) {
-        const int line = threadIdx.x / 8 + 32 * n;
-        queries[n] = {a.query(a.q, s, token(line), head(line, token(line))), a.dim};
-    }
-    i64 tokens[4];
+    UNROLL for (int n = 0; n < 2; n++) queries[n] = {a.query(a.q, s, job.pair(threadIdx.x / 8 + 32 * n)), a.dim};
+    Pair pairs[4];
     float peaks[4], totals[4], sums[CHUNKS][4][4] = {};
-    UNROLL for (int r = 0; r < 4; r++) tokens[r] = token(4 * down + r), peaks[r] = -INFINITE, totals[r] = no_total(s);
+    UNROLL for (int r = 0; r < 4; r++) pairs[r] = job.pair(4 * down + r), peaks[r] = -INFINITE, totals[r] = no_total(s);
 
-    const i64 end = a.visible(s, token(TILE - 1)).last;
-    for (i64 base = a.visible(s, token(0)).first; base < end; base += TILE) {
+    const i64 end = a.visible(s, job.pair(TILE - 1).token).last;
+    for (i64 base = a.visible(s, job.pair(0).token).first; base < end; base += TILE) {
         Source keys[2] = {}, values[2] = {};
         UNROLL for (int n = 0; n < 2; n++) {
             if (const i64 j = base + threadIdx.x / 8 + 32 * n; j < end) {
-                keys[n].is_lost = !a.locate(s, j, kv_head, keys[n].row, values[n].row);
+                keys[n].is_lost = !a.locate(s, j, job.kv_head, keys[n].row, values[n].row);
                 keys[n].end = values[n].end = keys[n].is_lost ? 0 : a.dim;
             }
         }
@@ -83,7 +75,7 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
             }
             __syncthreads();
             const int vectors = least<i64>(TILE, a.dim - channel + 3) / 4;
-            _Pragma("unroll 2") for (int c = 0; c < vectors; c++) {
+            UNROLL_BY(2) for (int c = 0; c < vectors; c++) {
                 Floats<4> key[4];
                 UNROLL for (int i = 0; i < 4; i++) key[i] = right[across + 16 * i][c];
                 UNROLL for (int r = 0; r < 4; r++) {
@@ -96,12 +88,12 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
 
         __syncthreads();
         UNROLL for (int r = 0; r < 4; r++) {
-            const Keys range = a.visible(s, tokens[r]);
+            const Keys range = a.visible(s, pairs[r].token);
             bool sees[4];
             float peak = peaks[r];
             UNROLL for (int i = 0; i < 4; i++) {
                 const i64 j = base + across + 16 * i;
-                sees[i] = range.first <= j && j < range.last && a.allows(s, tokens[r], head(4 * down + r, tokens[r]), j);
+                sees[i] = range.first <= j && j < range.last && a.allows(s, pairs[r], j);
                 scores[r][i] = capped(scores[r][i] * scale, cap);
                 if (sees[i]) peak = fmaxf(peak, scores[r][i]);
             }
@@ -121,7 +113,8 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
         UNROLL for (int c = 0; c < CHUNKS; c++) {
             if (c) __syncthreads();
             bool is_finite = true;
-            UNROLL for (int n = 0; n < 2; n++) is_finite &= values[n].template stage<KV>(right, n, first_channel + c * TILE);
+            UNROLL for (int n = 0; n < 2; n++)
+                is_finite &= values[n].template stage<KV>(right, n, first_channel + c * TILE);
             if (__syncthreads_or(!is_finite)) add_values<true>(sums[c], left, right, down, across);
             else add_values<false>(sums[c], left, right, down, across);
         }
@@ -129,11 +122,11 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
 
     UNROLL for (int r = 0; r < 4; r++) {
         const float total = reduce_lanes(totals[r], 16, Sum());
-        const Row out = a.query(a.out, s, tokens[r], head(4 * down + r, tokens[r]));
+        const Row out = a.query(a.out, s, pairs[r]);
         UNROLL for (int c = 0; c < CHUNKS; c++) {
             Floats<4> means;
             UNROLL for (int e = 0; e < 4; e++) means[e] = mean(sums[c][r][e], total);
-            out.store<Q, 4>(first_channel + c * TILE + 4 * across, top + 4 * down + r <= last_pair ? a.dim : 0, means);
+            out.store<Q, 4>(first_channel + c * TILE + 4 * across, job.has(4 * down + r) ? a.dim : 0, means);
         }
     }
 }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(1024) argmax(Rows logits, Rows outs, i64 rows,
     const i64 end = team.row < rows ? size : 0;
     float peak = -INFINITE;
     u32 id = 0;
-    _Pragma("unroll 4") for (i64 i = team.rank * V; i < end; i += team.size * V) {
+    UNROLL_BY(4) for (i64 i = team.rank * V; i < end; i += team.size * V) {
         const Floats<V> values = row.load<X, V>(i, end);
         UNROLL for (int e = 0; e < V; e++)
             if (values[e] > peak) peak = values[e], id = i + e;
@@ -47,7 +47,8 @@ struct Sides {
 
     static Sides none() { return {0, ~0ULL, 0}; }
     static Sides join(const Sides& a, const Sides& b) {
-        return {a.mass_above + b.mass_above, least(a.lowest_above, b.lowest_above), most(a.highest_below, b.highest_below)};
+        const double mass = a.mass_above + b.mass_above;
+        return {mass, least(a.lowest_above, b.lowest_above), most(a.highest_below, b.highest_below)};
     }
 };
 
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(1024) sample(
         auto integer = [&](const Rows& values) { return values ? values[row].index(0) : 0; };
         const Row given = logits[row];
         __syncthreads();
-        _Pragma("unroll 4") for (i64 id = team.rank; id < size; id += team.size) own_logits[id] = ranked(given.number(id));
+        UNROLL_BY(4) for (i64 id = team.rank; id < size; id += team.size) own_logits[id] = ranked(given.number(id));
         __syncthreads();
         if (const float penalty = number(settings.penalty, 1); penalty > 0) {
             // An id that repeats is given the same value again.
@@ -170,12 +171,13 @@ __global__ void __launch_bounds__(1024) sample(
         const double temperature = number(settings.temperature, 1), top_p = number(settings.top_p, 1);
         i64 drawn = id_of(best);
         if (temperature > 0 && logit_of(best) > -INFINITE) {
-            const Candidates candidates{own_logits, all_survivors + blockIdx.x * size, size, logit_of(best), float(temperature)};
+            u32* survivors = all_survivors + blockIdx.x * size;
+            const Candidates candidates{own_logits, survivors, size, logit_of(best), float(temperature)};
             Key low = ends.lowest_above;
             if (const i64 top_k = integer(settings.top_k); 0 < top_k && top_k < size)
                 low = candidates.cut(low, best, top_k, [](Key) { return 1.0f; });
-            if (top_p < 1)
-                low = candidates.cut(low, best, top_p * candidates.mass_from(low), [&](Key key) { return candidates.weight(key); });
+            auto weight = [&](Key key) { return candidates.weight(key); };
+            if (top_p < 1) low = candidates.cut(low, best, top_p * candidates.mass_from(low), weight);
             const double u = uniform(integer(settings.seed), integer(settings.step), settings.seed_is_shared ? row : 0);
             drawn = candidates.draw(low, fminf(number(settings.min_p, 0), 1), u);
         }

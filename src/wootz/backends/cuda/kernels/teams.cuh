@@ -19,14 +19,26 @@ struct Max {
     float operator()(float a, float b) const { return fmaxf(a, b); }  // passes over NaN
 };
 
+inline int lane() { return threadIdx.x % WARP; }  // in a block of one axis
+
+template <class T, class Shuffle>
+T word_by_word(T value, Shuffle shuffle) {
+    u32 words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+    UNROLL for (u32& word : words) word = shuffle(word);
+    memcpy(&value, words, sizeof(T));
+    return value;
+}
+
+template <class T>
+T from_lane(T value, int lane) {
+    return word_by_word(value, [=](u32 word) { return __shfl_sync(WHOLE_WARP, word, lane); });
+}
+
 // The value of the lane whose number differs from ours in these bits.
 template <class T>
 T exchange(T value, int bits) {
-    u32 words[sizeof(T) / 4];
-    memcpy(words, &value, sizeof(T));
-    UNROLL for (u32& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, bits);
-    memcpy(&value, words, sizeof(T));
-    return value;
+    return word_by_word(value, [=](u32 word) { return __shfl_xor_sync(WHOLE_WARP, word, bits); });
 }
 
 // Within each run of `lanes` lanes, a power of two. The whole warp calls it, and each lane gets its run's result.
@@ -81,6 +93,6 @@ struct Share : Team<ACROSS> {
     // For the vectors of a row too long for the registers.
     template <class Visit>
     void for_the_rest(Visit visit) const {
-        _Pragma("unroll 2") for (i64 i = held(HELD); i < end; i += this->size * V) visit(i);
+        UNROLL_BY(2) for (i64 i = held(HELD); i < end; i += this->size * V) visit(i);
     }
 };

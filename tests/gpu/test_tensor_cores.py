@@ -1,0 +1,131 @@
+"""The kernels on tensor cores, and the layouts of fragments that they and the emulator both rely on."""
+
+import numpy as np
+import pytest
+from gpu.samples import assert_right, normal, run, there
+
+import wootz as wz
+from wootz.core.device import open_device
+from wootz.testing.cases.weights import coded
+
+DTYPES = ["float16", "bfloat16"]
+
+
+@pytest.fixture(autouse=True)
+def _tensor_cores(is_emulated):
+    if not open_device("cuda").traits.has_tensor_cores:
+        pytest.skip("this GPU has none")
+
+
+def layout(threads, values):
+    """The offsets `[thread, value]` of a CuTe layout, from (size, stride) pairs, the fastest first."""
+
+    def offsets(modes):
+        sizes, strides = zip(*modes, strict=True)
+        return np.array(np.unravel_index(np.arange(np.prod(sizes)), sizes, order="F")).T @ strides
+
+    return offsets(threads)[:, None] + offsets(values)
+
+
+# The shapes and strides that NVIDIA's CUTLASS 4.2 publishes in cute/atom/mma_traits_sm80.hpp, for
+# SM80_16x8x16_F32F16F16F32_TN. An offset counts down the columns of A[16, 16], B[8, 16] and C[16, 8].
+A = layout([(4, 32), (8, 1)], [(2, 16), (2, 8), (2, 128)])
+B = layout([(4, 16), (8, 1)], [(2, 8), (2, 64)])
+C = layout([(4, 32), (8, 1)], [(2, 16), (2, 8)])
+# And in copy_traits_sm75.hpp, for SM75_U32x4_LDSM_N and SM75_U16x8_LDSM_T. An offset counts the bits of the rows
+# that the threads name, end to end.
+LOADED = {
+    "false": layout([(32, 32)], [(32, 1), (4, 1024)]),
+    "true": layout([(4, 256), (8, 16)], [(16, 1), (2, 128), (4, 1024)]),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_product_has_cutlass_layouts(probe, dtype):
+    a, b, c = (np.random.default_rng(n).integers(-9, 10, shape) for n, shape in enumerate([(16, 16), (8, 16), (16, 8)]))
+    pairs = [matrix.ravel("F")[places].astype(dtype) for matrix, places in ((a, A), (b, B))]
+    registers = np.hstack([part.view(np.uint32) for part in (*pairs, c.ravel("F")[C].astype(np.float32))])
+    body = f"""
+        u32* own = x + 10 * t;
+        const u32 a[4] = {{own[0], own[1], own[2], own[3]}};
+        float sums[4];
+        memcpy(sums, own + 6, 16);
+        multiply<{str(dtype == "bfloat16").lower()}>(sums, a, own[4], own[5]);
+        memcpy(own + 6, sums, 16);"""
+    np.testing.assert_array_equal(probe(body, registers)[:, 6:].view(np.float32), (a @ b.T + c).ravel("F")[C])
+
+
+@pytest.mark.parametrize("transposed", LOADED)
+def test_loaded_matrices_have_cutlass_layouts(probe, transposed):
+    rows = np.random.default_rng(0).integers(0, 2**32, (32, 4), np.uint32)
+    body = f"""
+        __shared__ Piece rows[32];
+        rows[31 - t] = ((Piece*)x)[t];
+        __syncthreads();
+        load_matrices<{transposed}>(((Piece*)x)[t].at, &rows[31 - t]);"""
+    given, loaded = (np.unpackbits(words.view(np.uint8), 1, bitorder="little") for words in (rows, probe(body, rows)))
+    np.testing.assert_array_equal(loaded, given.ravel()[LOADED[transposed]])
+
+
+FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "int4", "gptq", "awq"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format(launched, format, dtype):
+    weight = coded(format, (136, 768)).make(np.random.default_rng(0))
+    assert_right(wz.linear, normal((11, 768), dtype), weight, normal(136, seed=1), out_dtype="float32")
+    assert [kernel.name for kernel in launched][-2:] == ["tensor_gemm", "add_splits"]
+
+
+@pytest.mark.parametrize("rows", [5, 16, 17, 33, 65, 130])
+@pytest.mark.parametrize(("format", "columns"), [("float16", 40), ("float16", 616), ("q4_0", 24), ("q8_0", 616)])
+def test_any_rows_and_columns(launched, rows, format, columns):
+    # Small integers, so that one term too many or too few shows.
+    x, weight = (np.random.default_rng(n).integers(-3, 4, (n, columns)).astype("float16") for n in (rows, 131))
+    weight = wz.pack(weight) if format == "float16" else wz.quantize(weight, format)
+    operands = there(x), there(weight)
+    with wz.capture() as graph:  # where no product is cuBLAS's
+        result = wz.linear(*operands, out_dtype="float32")
+    graph.replay()
+    wz.testing.assert_matches("linear", result, x, weight, out_dtype="float32")
+    assert "tensor_gemm" in {kernel.name for kernel in launched}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dim", [64, 80, 128, 256])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "window": 70, "softcap": 4.0},
+        {"causal": True, "kv_lens": np.array([10]), "scale": -0.1},
+        {"mask": np.random.default_rng(0).random((3, 25, 150)) < 0.3},
+        {"mask": np.arange(150) // 64 != 1},
+    ],
+    ids=" ".join,
+)
+def test_flash_attention(launched, dtype, dim, options):
+    q, k, v = normal((1, 25, 3, dim), dtype), *normal((2, 1, 150, 1, dim), dtype, 1)
+    assert_right(wz.attention, q, k, v, **options)
+    assert [kernel.name for kernel in launched] == ["flash"]
+
+
+def test_paged_flash_attention_skips_what_it_cannot_see(launched):
+    q, caches = normal((50, 4, 64), "float16"), normal((2, 9, 48, 2, 64), "float16", 1)
+    table = np.array([[-1, 10**6, 4, 1, 7], [2, -1, -1, -1, -1]])
+    assert_right(wz.paged_attention, q, *caches, table, np.array([230, 7]), np.array([40, 7]), window=90)
+    assert launched[-1].name == "flash"
+    lost = run(wz.paged_attention, q, *caches, table, np.array([230, 50]), np.array([40, 7]), window=90)
+    assert np.flatnonzero(np.isnan(lost).any((1, 2))).tolist() == [45, 46]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("wild", [np.nan, np.inf])
+def test_a_wild_value_reaches_only_the_queries_that_see_it(dtype, wild):
+    q, k, v = normal((3, 1, 20, 1, 64), dtype)
+    v[0, 12, 0, 37] = wild
+    expected = np.zeros(q.shape, bool)
+    expected[0, 12:, 0, 37] = True
+    np.testing.assert_array_equal(~np.isfinite(run(wz.attention, q, k, v, causal=True)), expected)
+    assert_right(wz.attention, q, k, v, causal=True)
