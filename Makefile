@@ -11,13 +11,13 @@ run: .venv/installed
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-# What takes too long for CI: the checker on 20 seeds, and its model-sized cases on the CUDA emulator.
+# What takes too long for CI: the checker on 20 seeds, and its model-sized cases on the CUDA emulator and WebGPU.
 soak: .venv/installed-test
-	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto tests/testing/test_no_false_alarms.py tests/gpu/test_op_diff.py
+	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto tests/testing/test_no_false_alarms.py tests/gpu/*op_diff.py
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
 gpu-check:
-	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu/gpu_check.py gpu-check.json
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu/gpu_check.py gpu-check.json $(DEVICE)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -42,7 +42,10 @@ def calls():
 
 def test_backends_lists_the_default_chain(calls):
     listed = [(info.name, set(info.ops)) for info in wz.backends()]
-    assert listed == [("norm-only", {"rms_norm"}), *((name, set(OPS)) for name in ("cpu", "cuda", "reference"))]
+    assert listed == [
+        ("norm-only", {"rms_norm"}),
+        *((name, set(OPS)) for name in ("cpu", "cuda", "webgpu", "reference")),
+    ]
     assert all(info.available == (info.reason is None) for info in wz.backends())
     assert {info.name for info in wz.backends() if info.available} >= {"norm-only", "cpu", "reference"}
 

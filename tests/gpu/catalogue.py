@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 import wootz as wz
-from wootz.backends.cuda import matrix, planning
+from wootz.backends.cuda import planning
 from wootz.backends.cuda.kernels.transfer import fills
 from wootz.backends.cuda.program import Launch, Traits
+from wootz.backends.gpu import layouts
 from wootz.core.quantized import Quantized
 from wootz.core.weight import unpacked
 from wootz.dispatch import calls
@@ -22,7 +23,9 @@ def _on_device(spec, operand):
     if spec is None or not spec.layout:
         return spec and replace(spec, device="cuda:0")
     plain = unpacked(operand)
-    layout = matrix.pack_coded(plain)[0] if isinstance(plain, Quantized) else matrix.DenseRows(plain.shape, plain.dtype)
+    layout = (
+        layouts.pack_coded(plain)[0] if isinstance(plain, Quantized) else layouts.DenseRows(plain.shape, plain.dtype)
+    )
     return replace(spec, device="cuda:0", layout=layout)
 
 

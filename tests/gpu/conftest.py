@@ -1,9 +1,10 @@
-"""These tests run on a GPU where there is one, and else on the emulator."""
+"""These tests run on a GPU where there is one. Else CUDA runs on the emulator, and WebGPU on a software adapter."""
 
 import shutil
 import zlib
 
 import pytest
+from gpu import samples
 
 import wootz as wz
 from wootz.backends.cuda.program import Kernel, Launch, Program, Traits
@@ -31,6 +32,25 @@ def is_emulated():
 
 
 @pytest.fixture
+def webgpu(monkeypatch):
+    if reason := next(info.reason for info in wz.backends() if info.name == "webgpu"):
+        pytest.skip(reason)
+    monkeypatch.setattr(samples, "DEVICE", "webgpu")
+    return open_device("webgpu")
+
+
+@pytest.fixture(params=["cuda", "webgpu"])
+def device(request):
+    request.getfixturevalue("is_emulated" if request.param == "cuda" else "webgpu")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return samples.save_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture
 def emulator(is_emulated):
     """For a test that counts the driver's calls, or makes a kernel fault."""
     if not is_emulated:
@@ -41,7 +61,7 @@ def emulator(is_emulated):
 
 
 @pytest.fixture
-def turing(is_emulated, monkeypatch):
+def turing(monkeypatch):
     """Plans calls as for a GPU without tensor cores."""
     monkeypatch.setattr(Traits, "has_tensor_cores", False)
     plans.clear()

@@ -1,71 +1,97 @@
-"""`make gpu-check`: all that needs a real GPU, with the results in one JSON file. Each stage has its own process."""
+"""`make gpu-check`: all that needs a real GPU, with the results in one JSON file.
+
+Each stage has its own processes and share of the time, so that no fault or delay in one costs another's results.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
 import wootz as wz
+from wootz.core.op import OPS
+from wootz.dispatch.choice import BACKENDS
 
 HERE = Path(__file__).parent
-TESTS = [str(HERE / f"test_{name}.py") for name in ("kernels", "tensor_cores", "arrays", "streams", "decoder")]
-# `wootz bench --device cuda` has the other types, and torch.compile, which takes seconds for each case.
-BENCH = ["--without", "torch.compile", "--type", "float16", "--type", "q4_0", "--type", "int4"]
-SECONDS = 470
+TESTS = ["kernels", "arrays", "graphs", "decoder"]
+OWN_TESTS = {"cuda": ["cuda", "tensor_cores", "streams"], "webgpu": []}
+# `wootz bench --device` has the other types, and torch.compile, which takes seconds for each case.
+BENCH = ["--without", "torch.compile", "--type", "float16", "--type", "q4_0", "--rounds", "5"]
+SECONDS = 465
 
 
 def python(*arguments, deadline):
-    return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, timeout=deadline - time.monotonic())
-
-
-def op_diff(folder, deadline, *options):
-    done = python("-m", "wootz", "check", "--backend", "cuda", "--json", *options, deadline=deadline)
-    reports = json.loads(done.stdout or "{}").get("reports", [])
-    for report in reports:
-        report["results"] = [result for result in report["results"] if result["outcome"] != "passed"]
-    return {"passed": done.returncode == 0, "reports": reports}
-
-
-def tests(folder, deadline, *options):
-    done = python("-m", "pytest", "-q", f"--junitxml={folder / 'tests.xml'}", *options, deadline=deadline)
-    sys.stderr.buffer.write(done.stdout)
-    cases = ElementTree.parse(folder / "tests.xml").iter("testcase")
-    outcomes = {case.get("name"): [f"{note.tag}: {note.get('message')}" for note in case] or "passed" for case in cases}
-    return {"passed": done.returncode == 0, "tests": outcomes}
-
-
-def benchmark(folder, deadline, *options):
-    saved = folder / "bench.json"
+    """Its exit status, which is None if it ran out of time, and what it printed."""
     try:
-        done = python("-m", "wootz", "bench", "--device", "cuda", "--save", saved, *options, deadline=deadline)
-        sys.stderr.buffer.write(done.stdout)
-    except subprocess.TimeoutExpired:
-        done = None  # what it measured so far is saved
-    return {"passed": bool(done and done.returncode == 0), "run": json.loads(saved.read_text())}
+        done = subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, timeout=deadline - time.monotonic())
+    except subprocess.TimeoutExpired as error:
+        return None, error.stdout or b""
+    return done.returncode, done.stdout
 
 
-def main(path, stages):
+def tests(device, folder, deadline, *options):
+    files, report = [HERE / f"test_{name}.py" for name in TESTS + OWN_TESTS[device]], folder / f"{device}.xml"
+    others = " and ".join(f"not {other}" for other in OWN_TESTS if other != device)
+    status, printed = python("-m", "pytest", f"--junitxml={report}", "-k", others, *files, *options, deadline=deadline)
+    sys.stderr.buffer.write(printed)
+    cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+    outcomes = {case.get("name"): [f"{note.tag}: {note.get('message')}" for note in case] or "passed" for case in cases}
+    return {"status": status, "tests": outcomes}
+
+
+def op_diff(device, folder, deadline, *ops):
+    def check(op):
+        status, printed = python("-m", "wootz", "check", "--backend", device, "--op", op, "--json", deadline=deadline)
+        [report] = json.loads(printed)["reports"] if status in (0, 1) and printed else [{"op": op, "results": []}]
+        return report | {
+            "status": status,
+            "results": [case for case in report["results"] if case["outcome"] != "passed"],
+        }
+
+    with ThreadPoolExecutor(4) as pool:  # most of the time goes to compiling, and to the float64 reference
+        reports = list(pool.map(check, sorted(ops or OPS, key=lambda op: op not in ("linear", "attention"))))
+    return {"status": next((report["status"] for report in reports if report["status"] != 0), 0), "reports": reports}
+
+
+def benchmark(device, folder, deadline, *options):
+    saved = folder / f"{device}.json"
+    status, printed = python(
+        "-m", "wootz", "bench", "--device", device, "--save", saved, *BENCH, *options, deadline=deadline
+    )
+    sys.stderr.buffer.write(printed)
+    return {"status": status, "run": json.loads(saved.read_text()) if saved.exists() else None}
+
+
+def gpus():
+    """The backends that have real hardware here."""
+    found = [info.name for info in wz.backends() if info.name in OWN_TESTS and info.available]
+    return [name for name in found if "in software" not in BACKENDS[name].describe().get("webgpu adapter", "")]
+
+
+def main(path, devices, stages):
     """Gives the exit status."""
-    if reason := next(info.reason for info in wz.backends() if info.name == "cuda"):
-        print(f"gpu-check needs a GPU: {reason}", file=sys.stderr)
+    if not devices:
+        reasons = "; ".join(f"{i.name}: {i.reason or 'only in software'}" for i in wz.backends() if i.name in OWN_TESTS)
+        print(f"gpu-check needs a GPU ({reasons})", file=sys.stderr)
         return 1
-    results, deadline = {}, time.monotonic() + SECONDS
+    results, end = {device: {} for device in devices}, time.monotonic() + SECONDS
+    work = [(device, *stage) for device in devices for stage in stages.items()]
     with tempfile.TemporaryDirectory() as folder:
-        for stage, options in stages.items():
+        for done, (device, stage, options) in enumerate(work):
             start = time.monotonic()
-            try:
-                result = stage(Path(folder), deadline, *options)
-            except (subprocess.TimeoutExpired, OSError) as error:
-                result = {"passed": False, "error": str(error)}
-            results[stage.__name__] = result | {"seconds": round(time.monotonic() - start)}
+            result = stage(device, Path(folder), start + (end - start) / (len(work) - done), *options)
+            results[device][stage.__name__] = result | {"seconds": round(time.monotonic() - start)}
             Path(path).write_text(json.dumps(results, indent=1))
-    for name, result in results.items():
-        print(f"{name}: {'passed' if result['passed'] else 'FAILED'} in {result['seconds']} s")
-    return int(not all(result["passed"] for result in results.values()))
+    statuses = {(device, name): result["status"] for device in devices for name, result in results[device].items()}
+    for (device, name), status in statuses.items():
+        print(f"{device}, {name}: { {0: 'passed', None: 'OUT OF TIME'}.get(status, 'FAILED') }")
+    return int(any(status != 0 for status in statuses.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], {op_diff: [], tests: TESTS, benchmark: BENCH}))
+    chosen = [name for name in gpus() if name in sys.argv[2:] or not sys.argv[2:]]
+    sys.exit(main(sys.argv[1], chosen, {tests: [], op_diff: [], benchmark: []}))

@@ -57,13 +57,6 @@ class CuPy:
         with self._streams[-1] as stream:
             yield stream.ptr
 
-    def capture(self, function):
-        with self.side_stream():
-            self._streams[-1].begin_capture()
-            result = function()
-            graph = self._streams[-1].end_capture()
-        return result, graph.launch
-
 
 class _StandIn:
     """Has a current stream, and memory that it never frees."""

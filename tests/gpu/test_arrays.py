@@ -1,11 +1,11 @@
 """DeviceArrays, Weights on a device, and calls that involve the host or two devices."""
 
-import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from gpu import samples
 from gpu.samples import normal, there
 
 import wootz as wz
@@ -14,20 +14,20 @@ from wootz.dispatch.state import plans
 from wootz.testing import assert_matches
 from wootz.testing.cases.weights import coded
 
-pytestmark = pytest.mark.usefixtures("is_emulated")
+pytestmark = pytest.mark.usefixtures("device")
 equal = np.testing.assert_array_equal
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int32", "bool"])
-def test_views_are_numpys(dtype):
+def test_views_are_numpys(device, dtype):
     x = (3 * normal((4, 6, 10))).astype(dtype)
     array = there(x)
-    assert (array.shape, array.dtype, array.device, len(array)) == (x.shape, x.dtype, "cuda:0", 4)
+    assert (array.shape, array.dtype, array.device, len(array)) == (x.shape, x.dtype, there(np.ones(1)).device, 4)
     for index in (np.s_[1], np.s_[1, 2, -3], np.s_[..., ::-3], np.s_[None, 1:3, :, 4], np.s_[2:2], ()):
         equal(wz.to_numpy(array[index]), x[index], strict=True)
     equal(wz.to_numpy(array[1:].reshape(-1, 5, 2).transpose(2, 0, 1)), x[1:].reshape(-1, 5, 2).transpose(2, 0, 1))
     equal(wz.to_numpy(there(x.T)), x.T)
-    equal(wz.to_numpy(wz.zeros((3, 5), dtype, "cuda")), np.zeros((3, 5), dtype), strict=True)
+    equal(wz.to_numpy(wz.zeros((3, 5), dtype, device)), np.zeros((3, 5), dtype), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -41,15 +41,15 @@ def test_views_are_numpys(dtype):
         (pickle.dumps, TypeError, "cannot be pickled"),
         (lambda x: wz.silu(x[1:], out=x[:3]), ValueError, "out needs to be x itself or to share no memory"),
         (lambda x: wz.linear(x, x, out=x), ValueError, "out needs to share no memory"),
-        (lambda x: wz.add(x, normal((4, 4))), ValueError, "add: b needs to be on cuda:0 like a, got an array on cpu"),
-        (lambda x: wz.silu(x, out=normal((4, 4))), ValueError, "out needs to be on cuda:0 like x"),
-        (lambda x: wz.linear(x, wz.pack(normal((4, 4)))), ValueError, "weight needs to be on cuda:0 like x"),
+        (lambda x: wz.add(x, normal((4, 4))), ValueError, "add: b needs to be on \\S+ like a, got an array on cpu"),
+        (lambda x: wz.silu(x, out=normal((4, 4))), ValueError, "out needs to be on \\S+ like x"),
+        (lambda x: wz.linear(x, wz.pack(normal((4, 4)))), ValueError, "weight needs to be on \\S+ like x"),
         (lambda x: wz.embedding(normal((4, 4)), there(np.array([1]))), ValueError, "ids needs to be on cpu"),
         (lambda x: wz.embedding(x, np.array([4])), ValueError, "ids needs values from 0 to 3"),
-        (lambda x: wz.silu(x, backend="cpu"), wz.UnsupportedError, "cpu does not read data on cuda:0"),
-        (lambda x: wz.silu(there(np.ones(3))), wz.UnsupportedError, "^silu: cuda does not compute in float64$"),
-        (lambda x: wz.zeros(1, "float32", "cuda:99"), wz.UnsupportedError, "there is no cuda:99"),
-        (lambda x: wz.zeros(2**45, "float32", "cuda"), wz.BackendError, "cuda:0 is out of memory: an array needs"),
+        (lambda x: wz.silu(x, backend="cpu"), wz.UnsupportedError, "cpu does not read data on"),
+        (lambda x: wz.silu(there(np.ones(3))), wz.UnsupportedError, "^silu: \\w+ does not compute in float64$"),
+        (lambda x: wz.zeros(1, "float32", samples.DEVICE + ":99"), wz.UnsupportedError, "there is no \\w+:99"),
+        (lambda x: wz.zeros(2**45, "float32", x.device), wz.BackendError, "an array needs 134,217,728 MiB"),
         (lambda x: there(np.array([None])), TypeError, "needs to hold numbers"),
     ],
 )
@@ -67,38 +67,27 @@ def test_column_slices_share_nothing():
     assert_matches("silu", right, values[:, :8])
 
 
-def test_two_devices(emulator):
-    values = normal((2, 8))
-    second = wz.to_device(there(values), "cuda:1")
-    result = wz.rms_norm(second)
-    assert result.device == "cuda:1"
-    assert_matches("rms_norm", result, values)
-    with pytest.raises(ValueError, match="b needs to be on cuda:1 like a, got an array on cuda:0"):
-        wz.add(second, there(values))
-    assert emulator.driver.checked(emulator.driver.cu.cuCtxGetCurrent()) == emulator.driver.cu.CUcontext(0)
-
-
-def test_the_named_backend_copies_host_arrays_there_and_back():
+def test_the_named_backend_copies_host_arrays_there_and_back(device):
     x, residual, weight = normal((3, 32)), normal((32, 3), seed=1).T, wz.quantize(normal((5, 32)), "q8_0")
     before = residual.copy()
-    pair = wz.add_rms_norm(x, residual, sum_out=residual, backend="cuda")
+    pair = wz.add_rms_norm(x, residual, sum_out=residual, backend=device)
     assert (type(pair[0]), pair[1] is residual) == (np.ndarray, True)
     assert_matches("add_rms_norm", pair, x, before)
-    assert_matches("linear", wz.linear(x, weight, backend="cuda"), x, weight)
-    equal(wz.mul(x, 2.0, backend="cuda"), 2 * x)
+    assert_matches("linear", wz.linear(x, weight, backend=device), x, weight)
+    equal(wz.mul(x, 2.0, backend=device), 2 * x)
     caches = np.ones((2, 2, 2, 1, 32), np.float32)
-    wz.write_kv(x[:1, None], x[1:2, None], *caches, [2], backend="cuda")
+    wz.write_kv(x[:1, None], x[1:2, None], *caches, [2], backend=device)
     equal(caches[:, 1, :, 0], [[x[0], np.ones(32)], [x[1], np.ones(32)]])
     assert wz.explain("silu", x) == wz.Choice("cpu", {})
-    assert wz.explain("silu", there(x)) == wz.Choice("cuda", {})
+    assert wz.explain("silu", there(x)) == wz.Choice(device, {})
 
 
-def test_copy_crosses_between_host_and_device():
-    x, array, back = normal((3, 8)), wz.zeros((3, 16), "float16", "cuda"), np.zeros((8, 3), np.float32).T
+def test_copy_crosses_between_host_and_device(device):
+    x, array, back = normal((3, 8)), wz.zeros((3, 16), "float16", device), np.zeros((8, 3), np.float32).T
     wz.copy(x, out=array[:, ::2])
     assert wz.copy(array[:, ::2], out=back) is back
     equal(back, x.astype(np.float16))
-    equal(wz.to_numpy(wz.copy(np.arange(5), out=wz.zeros(5, "int32", "cuda"))), np.arange(5))
+    equal(wz.to_numpy(wz.copy(np.arange(5), out=wz.zeros(5, "int32", device))), np.arange(5))
 
 
 def test_settings_may_stay_on_the_host():
@@ -108,73 +97,23 @@ def test_settings_may_stay_on_the_host():
 
 
 @pytest.mark.parametrize("format", ["Q4_1", "Q5_K", "Q6_K", "Q8_0", "gptq", "awq", "float16"])
-def test_a_weight_keeps_its_values(format):
+def test_a_weight_keeps_its_values(device, format):
     dense = wz.pack(normal((16, 251), "float16"))
     weight = dense if format == "float16" else coded(format, (16, 256)).make(np.random.default_rng(0))
     moved = there(weight)
-    assert (moved.device, moved.format, moved.shape) == ("cuda:0", weight.format, weight.shape)
+    assert (moved.device, moved.format, moved.shape) == (there(np.ones(1)).device, weight.format, weight.shape)
     assert there(moved) is moved
     for other in (moved, wz.to_device(moved, "cpu"), pickle.loads(pickle.dumps(moved))):
         equal(wz.dequantize(other), wz.dequantize(weight))
 
 
-def test_weights_made_on_a_device_stay_there(emulator):
-    values = normal((37, 6), "bfloat16")
-    before = emulator.count("bytes to the host")
-    packed = wz.pack(there(values).transpose())
-    assert emulator.count("bytes to the host") == before
-    quantized = wz.quantize(packed, "q4_0")
-    assert packed.device == quantized.device == "cuda:0"
-    equal(wz.dequantize(packed), values.T.astype(np.float32))
-    equal(wz.dequantize(quantized), wz.dequantize(wz.quantize(values.T, "q4_0")))
-
-
-class Foreign:
-    """An array of a library that wootz knows only through DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-    def __array_namespace__(self):
-        return self
-
-    def from_dlpack(self, array):
-        return Foreign(array)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_dlpack_shares_memory_both_ways(dtype):
-    values = normal((4, 8), dtype)
-    own = there(values)
-    shared = wz.to_device(Foreign(own[1:, ::2]), "cuda")
-    assert (shared._address, shared.strides, shared.dtype) == (own[1]._address, own[1:, ::2].strides, own.dtype)
-    del own
-    gc.collect()
-    result = wz.silu(Foreign(shared))
-    assert isinstance(result, Foreign)
-    assert_matches("silu", result, values[1:, ::2])
-
-
-def test_real_libraries_take_a_device_array(library, is_emulated):
-    values = normal((4, 8))
-    own = there(values)[1:]
-    if is_emulated:  # no stand-in can tell what its library would accept, so this reads the capsule as NumPy does
-        with pytest.raises((RuntimeError, BufferError), match="device"):
-            np.from_dlpack(own)
-        assert own.__dlpack_device__() == (2, 0)
-    else:
-        theirs = getattr(library, "torch", None) or library.cupy
-        assert library.address(theirs.from_dlpack(own)) == own._address
-        equal(library.get(theirs.from_dlpack(own)), values[1:])
-
-
-def test_a_registered_backend_on_the_device():
+def test_a_registered_backend_on_the_device(device):
     known, x = dict(BACKENDS), normal((2, 8))
     try:
-        wz.register_backend("mine", {"silu": lambda x: wz.mul(x, 2.0)}, device="cuda")
+        wz.register_backend("mine", {"silu": lambda x: wz.mul(x, 2.0)}, device=device)
         assert wz.explain("silu", x).backend == "cpu"
         with wz.capture() as graph:
-            result = wz.add(wz.silu(there_x := wz.add(wz.zeros((2, 8), "float32", "cuda"), 3.0)), there_x)
+            result = wz.add(wz.silu(there_x := wz.add(wz.zeros((2, 8), "float32", device), 3.0)), there_x)
         graph.replay()
         equal(wz.to_numpy(result), np.full((2, 8), 9))
         equal(wz.silu(x, backend="mine"), 2 * x)

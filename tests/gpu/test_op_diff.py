@@ -1,4 +1,4 @@
-"""The checker's tables. The emulator takes the small cases, and in `make soak` all."""
+"""The checker's tables on CUDA. The emulator takes the small cases, and in `make soak` all."""
 
 import os
 

@@ -1,10 +1,11 @@
-"""Other libraries' arrays, the caller's stream, and graphs: ours and theirs."""
+"""On CUDA: other libraries' arrays, the caller's stream, and graphs, ours and theirs."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
-from gpu.samples import normal, there
+from gpu.samples import Foreign, normal, there
 
 import wootz as wz
 from wootz.core.device import open_device
@@ -19,10 +20,10 @@ def fill_late(address, size, stream):
     from wootz.backends.cuda.driver import checked, cu
 
     device = open_device("cuda")
-    ballast = device._pool.allocate(32 << 20)
+    ballast = device._pool.allocate(device.traits.processors << 23)
     with device:
         for _ in range(20):
-            checked(cu.cuMemsetD8Async(ballast.address, 0, 32 << 20, stream))
+            checked(cu.cuMemsetD8Async(ballast.address, 0, ballast.size, stream))
         checked(cu.cuMemsetD8Async(address, 0x40, size, stream))
     return ballast
 
@@ -66,10 +67,7 @@ def test_dlpack_orders_the_consumers_stream(library):
     x = wz.zeros((4, 64), "float32", "cuda")
     _ballast = fill_late(x._address, x.nbytes, 0)
     with library.side_stream() as stream:
-        pass
-    x.__dlpack__(stream=stream)
-    finish(stream)
-    with library.side_stream():
+        x.__dlpack__(stream=stream)
         assert wz.to_numpy(x).min() > 3
 
 
@@ -82,7 +80,8 @@ def test_memory_outlasts_its_use_on_another_stream(library):
     assert_matches("silu", out, normal((4, 64)))
 
 
-def test_ops_inside_the_librarys_own_capture(library):
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+def test_ops_inside_torchs_own_capture(library):
     x, weight = library.put(np.zeros((16, 128), np.float32)), normal((128, 128), seed=1)
     theirs, inner_out = library.put(weight), library.put(np.zeros(128, np.float32))
     with wz.capture() as inner:
@@ -100,6 +99,17 @@ def test_ops_inside_the_librarys_own_capture(library):
         equal(library.get(inner_out), values[0] + 1)
 
 
+def test_an_array_from_dlpack_is_held_until_its_work_is_done(emulator):
+    own = there(normal((4, 64)))
+    lent = wz.to_device(Foreign(own), "cuda")
+    watched = weakref.ref(lent._owner)
+    wz.silu(lent)
+    del lent
+    assert watched() is not None
+    wz.synchronize()
+    assert watched() is None
+
+
 def test_no_op_waits_or_copies_to_the_host(emulator):
     x, weight = there(normal((16, 128))), there(wz.pack(normal((128, 128))))
     q, caches = x.reshape(16, 2, 64), wz.zeros((2, 4, 16, 1, 64), "float32", "cuda")
@@ -114,19 +124,6 @@ def test_no_op_waits_or_copies_to_the_host(emulator):
     assert (emulator.count("waits"), emulator.count("bytes to the host")) == before
 
 
-def test_a_replay_reads_device_and_host_arrays_afresh():
-    table, ids = there(np.zeros((5, 8), np.float32)), np.array([0, 0])
-    with wz.capture() as graph:
-        rows = wz.embedding(table, ids)
-        result = wz.add(wz.mul(rows, 2.0), wz.embedding(table, ids[::-1]))
-    for seed, chosen in enumerate([(1, 4), (3, 2)]):
-        wz.copy(values := normal((5, 8), seed=seed), out=table)
-        ids[:] = chosen
-        graph.replay()
-        ids[:] = 0  # the replay may still be queued
-        equal(wz.to_numpy(result), 2 * values[[*chosen]] + values[[*chosen[::-1]]])
-
-
 def test_a_replay_is_one_graph_launch(emulator):
     x = there(normal((2, 8)))
     with wz.capture() as graph:
@@ -136,30 +133,3 @@ def test_a_replay_is_one_graph_launch(emulator):
     graph.replay()
     after = emulator.count("launches"), emulator.count("graph launches"), emulator.count("waits")
     assert np.subtract(after, before).tolist() == [0, 1, 0]
-
-
-def test_a_graph_keeps_its_arrays_and_may_cross_to_the_host():
-    source, weight = normal((2, 8)), there(normal(8, seed=1))
-    with wz.capture() as graph:
-        x = wz.copy(wz.mul(source, 2.0), out=wz.zeros((2, 8), "float32", "cuda"))
-        result = wz.add(wz.copy(wz.mul(x, weight), out=np.zeros((2, 8), np.float32)), 1.0)
-    del x, weight
-    gc.collect()
-    wz.synchronize()
-    source += 1
-    graph.replay()
-    equal(result, 2 * source * normal(8, seed=1) + 1)
-
-
-@pytest.mark.parametrize("is_on_device", [False, True])
-def test_replayed_sampling_follows_its_step(is_on_device):
-    logits, step = there(normal((1, 300))), wz.zeros((), "int64", "cuda" if is_on_device else "cpu")
-    with wz.capture() as graph:
-        seeded, fresh = wz.sample(logits, seed=7, step=step), wz.sample(logits)
-    draws = []
-    for number in range(12):
-        wz.copy(np.array(number), out=step)
-        graph.replay()
-        draws.append((wz.to_numpy(seeded).item(), wz.to_numpy(fresh).item()))
-    assert [draw for draw, _ in draws] == [wz.to_numpy(wz.sample(logits, seed=7, step=n)).item() for n in range(12)]
-    assert min(len(set(column)) for column in zip(*draws, strict=True)) > 3

@@ -153,9 +153,10 @@ def test_a_mistake_gets_one_line(wootz_check, line, status, text):
 
 def test_an_absent_backend_is_shown_and_not_counted(wootz_check, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("WOOTZ_WEBGPU_ADAPTER", "abacus")
     status, out, _ = wootz_check("--op argmax --case widths --small")
     assert (status, out.splitlines()[-1]) == (0, "Passed: 54 cases")
-    assert out.splitlines()[1].split() == ["argmax", "27", "passed", "27", "unavailable", "27", "passed"]
+    assert out.splitlines()[1].split() == ["argmax", "27", "passed", *["27", "unavailable"] * 2, "27", "passed"]
 
 
 def test_a_lost_device_costs_only_its_own_case(tmp_path, monkeypatch, capsys):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from wootz.bench.models import startup
 from wootz.bench.models.speed import CHECKPOINT, WORKS
-from wootz.bench.ops.gpu import MANY_ROWS
 from wootz.bench.peers import TORCH
 from wootz.bench.results import OURS, Measurement, Run
 
@@ -43,7 +42,10 @@ class Verdict(NamedTuple):
 
 
 def verdicts(run: Run) -> list[Verdict]:
-    return [_judge(target, run) for target in (_gpu_targets() if "device" in run.machine else _targets())]
+    return [
+        _judge(target, run)
+        for target in (_gpu_targets(run.machine["device"]) if "device" in run.machine else _targets())
+    ]
 
 
 def _judge(target: Target, run: Run) -> Verdict:
@@ -101,26 +103,25 @@ def _targets() -> Iterator[Target]:
         yield Target(text, goal, {"name": (name,), "shape": (_SMALL,)}, _seconds, SECONDS, at_most=True)
 
 
-def _gpu_targets() -> Iterator[Target]:
+def _gpu_targets(device: str) -> Iterator[Target]:
+    def of_copy(text: str, goal: float, **where: tuple[object, ...]) -> Target:
+        return Target(f"{text}, share of a copy's speed", goal, where, lambda case: case.share, SHARE)
+
+    def of_torch(text: str, goal: float, **where: tuple[object, ...]) -> Target:
+        return Target(text, goal, where, lambda case: case.speedup(TORCH))
+
+    if device.startswith("webgpu"):
+        norms = tuple(f"{op} 4× in a graph" for op in ("rms_norm", "add_rms_norm"))
+        yield of_copy("Large norms", 0.7, group=("GPU traffic",), name=norms)
+        yield of_copy("`linear` of one row", 0.7, group=("GPU GEMV", "GPU 4-bit linear"), rows=(1,))
+        return
     families = tuple(f"GPU {family}" for family in (*_FAMILIES, "attention", "linear"))
-    text = f"Norms and activations at {MANY_ROWS} rows, share of a copy's speed"
-    yield Target(text, 0.9, {"group": families[:2], "rows": (MANY_ROWS,)}, lambda case: case.share, SHARE)
-    wheres: list[tuple[str, float, dict[str, tuple[object, ...]]]] = [
-        ("Each op, shape and type, against torch", 1, {"group": families}),
-        (
-            "4-bit `linear` of up to 16 rows, against cuBLAS in float16",
-            3,
-            {"group": ("GPU linear",), "rows": (1, 16), "type": ("q4_0", "q4_k", "int4", "gptq")},
-        ),
-        ("Our own dense GEMM, against cuBLAS", 0.7, {"group": ("GPU own GEMM",)}),
-        (
-            "Attention of a prompt in 16 bits, against torch's flash kernel",
-            0.8,
-            {"group": ("GPU attention",), "rows": (512, 2048), "type": ("float16", "bfloat16")},
-        ),
-    ]
-    for text, goal, where in wheres:
-        yield Target(text, goal, where, lambda case: case.speedup(TORCH))
+    yield of_copy("Large norms and activations", 0.9, group=("GPU traffic",))
+    yield of_torch("Each op, shape and type, against eager torch", 1, group=families)
+    yield of_torch("4-bit `linear` of up to 16 rows, against cuBLAS in float16", 3, group=("GPU 4-bit linear",))
+    yield of_torch("Our own dense GEMM, against cuBLAS", 0.7, group=("GPU own GEMM",))
+    prompts: dict[str, tuple[object, ...]] = {"rows": (512, 2048), "type": ("float16", "bfloat16")}
+    yield of_torch("Attention of a prompt in 16 bits, against torch", 0.8, group=("GPU attention",), **prompts)
 
 
 def _seconds(measurement: Measurement) -> float | None:

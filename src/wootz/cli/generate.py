@@ -32,7 +32,9 @@ def generate(
         Literal["q8_0", "q4_0", "int4"] | None,
         Option(case_sensitive=False, help="Quantize the weights as they load."),
     ] = None,
-    device: Annotated[str, Option(callback=usable_device, help="Where the model runs: cpu, cuda or cuda:1.")] = "cpu",
+    device: Annotated[
+        str, Option(callback=usable_device, help="Where the model runs: cpu, cuda, cuda:1 or webgpu.")
+    ] = "cpu",
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate.")] = 256,
     temperature: Annotated[
         float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")

@@ -27,6 +27,7 @@ class Device(ABC):
 
     name: str  # such as "cuda:0"
     number: int
+    dlpack_type: int
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> "DeviceArray":
@@ -47,19 +48,23 @@ class Device(ABC):
         """As the op does, and for any other type bit for bit."""
 
     @abstractmethod
+    def copy_bytes(self, array: "DeviceArray", out: "DeviceArray") -> None:
+        """The driver's own copy between two dense arrays: what a benchmark measures kernels against."""
+
+    @abstractmethod
     def pack(self, matrix: "HostArray | DeviceArray | Quantized") -> tuple[Any, "DeviceArray"]:
         """The layout and the bytes of a Weight."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
 
-    @abstractmethod
-    def dlpack_stream(self) -> int:
+    def dlpack_stream(self) -> int | None:
         """The current stream, as DLPack numbers it."""
+        return None
 
-    @abstractmethod
     def hand_over(self, array: "DeviceArray", dlpack_stream: int | None) -> None:
         """Have that stream wait for the work queued so far."""
+        raise BufferError(f"no other library can share an array on {self.name}: use wootz.to_numpy")
 
     def holding(self, values: HostArray) -> "DeviceArray":
         array = self.empty(values.shape, values.dtype)
@@ -159,7 +164,7 @@ class DeviceArray:
         raise TypeError("a DeviceArray cannot be pickled: use wootz.to_numpy, or wootz.copy for a copy")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._device.number
+        return self._device.dlpack_type, self._device.number
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None

@@ -11,7 +11,7 @@ from numpy import ndarray
 from wootz.core.arrays import allocator
 from wootz.core.device import HOST, DeviceArray, open_device
 from wootz.core.dtypes import as_dtype, one_of
-from wootz.core.errors import USER_ERRORS, BackendError, prefixed, with_prefix
+from wootz.core.errors import USER_ERRORS, BackendError, UnsupportedError, prefixed, with_prefix
 from wootz.core.exchange import AnyArray, like
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
 from wootz.core.spec import WIDEST_ACCESS, Spec
@@ -23,6 +23,10 @@ from wootz.dispatch.transfer import needs_staging, staged
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
 _NOT_ARRAYS = (Packed, *LITERALS)
+
+
+class _Declined(Exception):
+    """Host data has been copied to a device, whose backend declines the copies. Nothing has been written."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,8 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
     plan, operands, foreign = bind(op, arguments, options, backend, out_dtype, op.inputs)
     try:
         plan.run(operands)
+    except _Declined as reason:
+        raise UnsupportedError(*reason.args) from None
     except Exception as error:
         raise failure(op.name, plan.backend, error) from error
     if foreign:
@@ -214,5 +220,8 @@ def _allocator(spec: Spec, operands: Operands, foreign: bool) -> Callable[[], An
 
 
 def _run_now(*call: Any) -> None:
-    with intercepted(None):
-        run(*call)
+    try:
+        with intercepted(None):
+            run(*call)
+    except UnsupportedError as reason:
+        raise _Declined(*reason.args) from None

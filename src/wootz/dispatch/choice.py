@@ -11,14 +11,15 @@ from wootz.backends.cpu import CpuBackend
 from wootz.backends.cuda import CudaBackend
 from wootz.backends.reference import ReferenceBackend
 from wootz.backends.registered import RegisteredBackend
+from wootz.backends.webgpu import WebGpuBackend
 from wootz.core.device import HOST, OPENERS, kind_of
 from wootz.core.errors import FallbackWarning, UnsupportedError
 from wootz.core.op import Backend, Call
 from wootz.dispatch.state import Chain, plans, state
 
-CPU, _CUDA = CpuBackend(), CudaBackend()
-OPENERS[_CUDA.device] = _CUDA.open
-_BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, _CUDA, ReferenceBackend())}
+CPU, _GPUS = CpuBackend(), (CudaBackend(), WebGpuBackend())
+OPENERS.update({backend.device: backend.open for backend in _GPUS})
+_BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, *_GPUS, ReferenceBackend())}
 BACKENDS = dict(_BUILT_IN)  # in the order of the default chain
 _warned: set[tuple[str, str, str]] = set()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from wootz.core.device import DeviceArray
 from wootz.core.dtypes import STORAGE, as_dtype
 from wootz.core.errors import prefixed
 from wootz.ops import require
@@ -64,7 +65,9 @@ def assert_matches(op_name: str, result: Any, /, *args: Any, **kwargs: Any) -> N
         op = op_named(op_name)
         problem = pose(op, *map(on_host, args), **{name: on_host(value) for name, value in kwargs.items()})
         outputs = as_outputs(tuple(problem.outputs), result)
-    if fault := judge(problem, outputs).fault:
+    parts = result if isinstance(result, tuple | list) else [result]
+    may_flush = any(isinstance(part, DeviceArray) and part.device == "webgpu" for part in parts)
+    if fault := judge(problem, outputs, may_flush=may_flush).fault:
         convention = conventions.identify(problem, outputs)
         raise AssertionError(
             f"{op_name}: {fault}" + (f"; it fits another convention: {convention}" if convention else "")

@@ -62,7 +62,7 @@ def _draws_afresh(problem: Problem) -> bool:
 
 
 def _judge(subject: Subject, trial: Trial, outputs: Outputs, swap_poisons: bool) -> Verdict:
-    verdict = judge(trial.problem, outputs, shared_generator=subject.is_backend)
+    verdict = judge(trial.problem, outputs, shared_generator=subject.is_backend, may_flush=subject.may_flush)
     for name, output in outputs.items() if verdict.fault else ():
         if count := np.count_nonzero(poisoned(output, swap_poisons)):
             return verdict._replace(fault=f"{verdict.fault}; {count} of {name} were never written")

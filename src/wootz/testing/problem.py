@@ -8,12 +8,15 @@ from wootz.core.op import OPS, Op, Operands
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import as_operands, intercepted, validate
 
+TINY, SMALLEST_NORMAL = 2.0**-149, 2.0**-126  # of float32
+
 
 @dataclass(frozen=True)
 class Problem:
     op: Op
     arguments: dict[str, Any]  # every input and checked option, as `op.reference` takes them
     outputs: dict[str, Spec]  # all that the op writes, the inputs that it updates included
+    tiny: float = TINY  # the absolute error of a float32 operation that underflows
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

@@ -11,6 +11,7 @@ import numpy as np
 
 from wootz.backends.registered import Kernel, RegisteredBackend
 from wootz.core.arrays import to_torch
+from wootz.core.device import kind_of
 from wootz.core.errors import BackendError, UnsupportedError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
@@ -63,6 +64,11 @@ class Subject(ABC):
     @property
     def device(self) -> str:
         return self.arrays.device
+
+    @property
+    def may_flush(self) -> bool:
+        """Whether float32 subnormals may count as zeros."""
+        return kind_of(self.device) == "webgpu"
 
     def unavailable(self) -> str | None:
         return replace(self.arrays, device=self.device).unavailable()

@@ -11,7 +11,7 @@ import numpy as np
 
 from wootz.core import dlpack, exchange
 from wootz.core.arrays import HostArray, as_numpy, is_tensor
-from wootz.core.device import Device
+from wootz.core.device import Device, DeviceArray
 from wootz.core.errors import BackendError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
@@ -151,4 +151,5 @@ def on_host(value: Any) -> Any:
         return value.detach().cpu()
     if isinstance(value, Packed):
         return moved(value, None)
-    return exchange.on_host(exchange.as_array("an array", value)) if dlpack.is_on_cuda(value) else value
+    is_on_device = isinstance(value, DeviceArray) or dlpack.is_on_cuda(value)
+    return exchange.on_host(exchange.as_array("an array", value)) if is_on_device else value

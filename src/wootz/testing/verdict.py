@@ -11,7 +11,7 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES
 from wootz.ops.formulas import wide
 from wootz.testing import draws
-from wootz.testing.bounds import BOUNDS
+from wootz.testing.bounds import BOUNDS, flushing
 from wootz.testing.bounds.interval import Bound, last_place, stored
 from wootz.testing.problem import Problem
 
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
     ulps: float | None = None  # the worst error, in units of the output type's last place
 
 
-def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True) -> Verdict:
+def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True, may_flush: bool = False) -> Verdict:
     for name, spec in problem.outputs.items():
         got = outputs[name]
         if got.shape != spec.shape:
@@ -38,7 +38,10 @@ def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True) 
     with np.errstate(all="ignore"):
         if problem.op.name == "sample":
             return Verdict(draws.find_fault(problem, outputs["out"], shared_generator=shared_generator), elements)
-        named = list(zip(problem.outputs, BOUNDS[problem.op.name](problem), strict=True))
+        bounds = BOUNDS[problem.op.name](problem)
+        if may_flush and not fits([outputs[name] for name in problem.outputs], bounds):
+            bounds = flushing.bounds(problem)
+        named = list(zip(problem.outputs, bounds, strict=True))
         faults = [fault for name, bound in named if (fault := _find_fault(name, outputs[name], bound))]
         errors = [_errors(outputs[name], bound) for name, bound in named if outputs[name].dtype not in INDICES]
     nmse, ulps = map(max, zip(*errors, strict=True)) if errors else (None, None)

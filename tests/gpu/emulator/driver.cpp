@@ -153,12 +153,10 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
     IN_CONTEXT;
     return take(address, size);
 }
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool, CUstream handle) {
-    IN_CONTEXT;
-    // A real pool hands out memory whose release is queued on the same stream.
-    if (const CUstream stream = stream_of(handle); size > CAPACITY - allocated()) stream->run_until(stream->queued());
-    return take(address, size);
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool, CUstream) {
+    return cuMemAlloc(address, size);
 }
+CUresult cuMemPoolTrimTo(CUmemoryPool, size_t) { return CUDA_SUCCESS; }
 CUresult cuMemFree(CUdeviceptr address) {
     IN_CONTEXT;
     cuCtxSynchronize();
@@ -245,6 +243,7 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
     IN_CONTEXT;
     return OK(*event = new CUevent_st);
 }
+CUresult cuEventQuery(CUevent event) { return event->stream->done < event->count ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
 CUresult cuEventDestroy(CUevent event) { return OK(delete event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT;
@@ -329,6 +328,8 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
         ENTRY(cuGraphInstantiateWithFlags),
         ENTRY(cuMemcpyDtoDAsync),
         ENTRY(cuFuncSetAttribute),
+        ENTRY(cuMemPoolTrimTo),
+        ENTRY(cuEventQuery),
         ENTRY(cuGraphExecDestroy),
         ENTRY(cuGraphLaunch),
     };

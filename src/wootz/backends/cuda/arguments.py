@@ -5,12 +5,12 @@ A struct is a NamedTuple with the C++ name and fields. A Spec stands for the add
 
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
+from wootz.backends.gpu.sizes import has_vectors, leading
 from wootz.core.dtypes import DType, bfloat16, float16, float32, float64
 from wootz.core.errors import UnsupportedError
-from wootz.core.spec import WIDEST_ACCESS, Spec, merge_axes
+from wootz.core.spec import WIDEST_ACCESS, Spec
 
 TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
 MAX_AXES = 8
@@ -59,27 +59,6 @@ def rows(spec: Spec | None) -> Rows:
 def heads(spec: Spec | None) -> Heads:
     """Of an array with up to four axes."""
     return Heads(row(spec), *((0, 0, 0, *spec.strides[:-1])[-3:] if spec else (0, 0, 0)))
-
-
-def leading(spec: Spec) -> Spec:
-    """The first element of each row, with as few axes as can be."""
-    return merge_axes(replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1]))[0]
-
-
-def is_aligned(spec: Spec, size: int) -> bool:
-    """Whether every row starts at a multiple of `size` bytes."""
-    steps = [step for step, count in zip(spec.strides[:-1], spec.shape, strict=False) if count > 1]
-    return not any(value % size for value in (spec.phase + spec.offset, *steps))
-
-
-def has_vectors(width: int, *specs: Spec) -> bool:
-    """Whether the rows are whole, aligned vectors of so many elements."""
-    return all(
-        spec.has_dense_rows
-        and spec.shape[-1] % width == 0
-        and is_aligned(spec, min(width * spec.dtype.itemsize, WIDEST_ACCESS))
-        for spec in specs
-    )
 
 
 def vector_width(*specs: Spec) -> int:

@@ -1,17 +1,19 @@
 """One GPU: its context, memory and loaded kernels."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
-from wootz.backends.cuda import compiler, cublas, driver, matrix
+from wootz.backends.cuda import compiler, cublas, driver
 from wootz.backends.cuda.driver import checked, cu, is_capturing
 from wootz.backends.cuda.kernels import elementwise, transfer
 from wootz.backends.cuda.launches import Executable
-from wootz.backends.cuda.memory import Memory, Pool, wait
+from wootz.backends.cuda.memory import Loans, Memory, Pool, wait
 from wootz.backends.cuda.program import Kernel, Program, Traits
-from wootz.core import arrays
+from wootz.backends.gpu import layouts
+from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import INDICES, STORAGE, DType
@@ -26,6 +28,8 @@ _OLDEST = 75
 class CudaDevice(Device):
     """It uses the primary context, as torch and CuPy do. `with device:` makes that current for a while."""
 
+    dlpack_type = dlpack.CUDA
+
     def __init__(self, number: int) -> None:
         if number >= (count := checked(cu.cuDeviceGetCount())):
             raise UnsupportedError(f"there is no cuda:{number}: the driver finds {count} GPU{'s' * (count != 1)}")
@@ -36,7 +40,8 @@ class CudaDevice(Device):
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(number))))
         self._functions: dict[Kernel, Any] = {}
         self.cublas = cublas.Handle()
-        self._pool = Pool(self)
+        self._pool, self.loans = Pool(self), Loans()
+        self.dead_graphs: list[Any] = []  # the collector only lists them: destroying one could spoil a capture
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._context))
@@ -68,7 +73,7 @@ class CudaDevice(Device):
     def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
         """An owner and an address. Whoever has the stream also has the pool that knows it, and any capture on it."""
         if stream.library is not None:
-            return stream.library.empty((size,), matrix.BYTE, self.number)
+            return stream.library.empty((size,), layouts.BYTE, self.number)
         memory = self._pool.allocate(size)
         return memory, memory.address
 
@@ -119,28 +124,36 @@ class CudaDevice(Device):
             raise TypeError(f"an array of {array.dtype} cannot become one of {out.dtype} on {self.name}")
         Executable(program, self)((array, out))
 
+    def copy_bytes(self, array: DeviceArray, out: DeviceArray) -> None:
+        with self:
+            checked(cu.cuMemcpyDtoDAsync(out._address, array._address, array.nbytes, self.stream(array, out).handle))
+
     def pack(self, source: HostArray | DeviceArray | Quantized) -> tuple[Any, DeviceArray]:
         if isinstance(source, Quantized):
-            coded, data = matrix.pack_coded(source)
+            coded, data = layouts.pack_coded(source)
             return coded, self.holding(data)
-        layout = matrix.DenseRows((source.shape[0], source.shape[1]), source.dtype)
-        if isinstance(source, DeviceArray):
-            rows = self.zeros(layout.padded, source.dtype)
-            self.copy(source[...], rows[:, : source.shape[1]])
-        else:
-            padding = layout.padded[1] - source.shape[1]
-            rows = self.holding(np.pad(source, ((0, 0), (0, padding))) if padding else source)
-        return layout, rows._view((rows.nbytes,), (1,), matrix.BYTE)
+        return layouts.pack_dense(self, source)
 
     def synchronize(self) -> None:
         with self:
             checked(cu.cuCtxSynchronize())
+            self.loans.settle()
+            self.destroy_dead_graphs()
+            self._pool.trim()
+
+    def destroy_dead_graphs(self) -> None:
+        """A launch in flight is not disturbed by this."""
+        with contextlib.suppress(IndexError):  # none is left
+            while True:
+                cu.cuGraphExecDestroy(self.dead_graphs.pop())
 
     def dlpack_stream(self) -> int:
         return self.stream().handle or 1
 
     def hand_over(self, array: DeviceArray, dlpack_stream: int | None) -> None:
         ours, theirs = self.stream(array).handle or 1, dlpack_stream or 1
-        if theirs not in (-1, ours):
-            with self:
-                wait(theirs, ours)
+        with self:
+            if theirs != -1 and not is_capturing(theirs):
+                # Our own memory may have been written on the default stream, whichever is current now.
+                for writer in ({ours, 1} if type(array._owner) is Memory else {ours}) - {theirs}:
+                    wait(theirs, writer)

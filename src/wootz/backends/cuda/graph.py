@@ -2,15 +2,15 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from wootz.backends.cuda.device import CudaDevice
 from wootz.backends.cuda.driver import checked, cu, is_capturing
-from wootz.backends.cuda.launches import Loaded, Sender, addresses_of, on_device
-from wootz.backends.cuda.matrix import BYTE
+from wootz.backends.cuda.launches import Loaded, Sender, addresses_of, borrowed
 from wootz.backends.cuda.program import Launch
-from wootz.core.arrays import HostArray, address
+from wootz.backends.gpu.layouts import BYTE
+from wootz.backends.gpu.temporaries import Settings, on_device
 from wootz.core.op import Operands
 
 
@@ -19,17 +19,15 @@ class Recording:
 
     def __init__(self, steps: Sequence[tuple[Any, Operands]], device: CudaDevice) -> None:
         self._device, self._steps, self._lock = device, steps, threading.Lock()
-        self._settings: list[tuple[int, HostArray]] = []
-        self._size = 0
-        places = self._place_settings()
+        self._settings = Settings([(run.program, operands) for run, operands in steps])
         scratch = max(run.program.scratch_bytes for run, _ in steps)  # steps run in turn, so they can share
-        self._memory = device.empty((scratch + self._size,), BYTE)
+        self._memory = device.empty((scratch + self._settings.size,), BYTE)
         self._settings_at = self._memory._address + scratch
-        self._send = Sender(self._size, device)
+        self._send = Sender(self._settings.size, device)
 
         self._launches: list[tuple[Loaded, list[int]]] = []
         loaded: dict[int, Loaded] = {}  # layers share their plans
-        for (run, operands), place in zip(steps, places, strict=True):
+        for (run, operands), place in zip(steps, self._settings.starts, strict=True):
             addresses = addresses_of(on_device(operands), self._settings_at + place, self._memory._address)
             for launch in run.program.steps[True]:
                 assert isinstance(launch, Launch)
@@ -37,24 +35,12 @@ class Recording:
                 self._launches.append((loaded[id(launch)], addresses))
         arrays = {id(x._owner): x for _, operands in steps for x in on_device(operands) if x is not None}
         self._arrays = [*arrays.values(), self._memory]
+        self._borrowed = borrowed(self._arrays)
         self._stream_of = next(([x] for x in self._arrays if x._library), [])
         with device:
+            device.destroy_dead_graphs()
             self._graph = self._instantiate()
-        # A launch in flight is not disturbed by this.
-        weakref.finalize(self, cu.cuGraphExecDestroy, self._graph).atexit = False
-
-    def _place_settings(self) -> list[int]:
-        """Where each step's settings lie. Steps that read the same host arrays share them."""
-        places: dict[Hashable, int] = {}
-        keys = []
-        for run, operands in self._steps:
-            own = [(offset, operands[slot]) for slot, offset in run.program.settings]
-            keys.append(tuple((address(x), x.shape, x.strides, x.dtype) for _, x in own))
-            if keys[-1] not in places:
-                places[keys[-1]] = self._size
-                self._settings += [(self._size + offset, x) for offset, x in own]
-                self._size += run.program.settings_bytes
-        return [places[key] for key in keys]
+        weakref.finalize(self, device.dead_graphs.append, self._graph).atexit = False
 
     def _instantiate(self) -> Any:
         graph = checked(cu.cuGraphCreate(0))
@@ -74,13 +60,12 @@ class Recording:
         stream = self._device.stream(*self._stream_of).handle
         if stream:
             self._device.stream(*self._arrays)  # notes that they are in use there
-        data = bytearray(self._size)
-        for offset, values in self._settings:
-            data[offset : offset + values.nbytes] = values.tobytes()
         with self._lock, self._device:
-            self._send(data, self._settings_at, stream)
+            self._send(self._settings.read(), self._settings_at, stream)
             if not is_capturing(stream):
                 checked(cu.cuGraphLaunch(self._graph, stream))
             else:  # a graph cannot be launched into another
                 for launch, addresses in self._launches:
                     launch(addresses, stream)
+            if self._borrowed:
+                self._device.loans.hold(self._borrowed, stream)

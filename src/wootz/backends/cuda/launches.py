@@ -5,14 +5,16 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from wootz.backends.cuda.arguments import encode
 from wootz.backends.cuda.driver import checked, cu, is_capturing
 from wootz.backends.cuda.kernels import transfer
 from wootz.backends.cuda.program import Gemm, Launch, Program
+from wootz.backends.gpu.temporaries import Settings, on_device
 from wootz.core.device import DeviceArray
 from wootz.core.op import Operands
 from wootz.core.spec import Spec
-from wootz.core.weight import Packed
 
 if TYPE_CHECKING:
     from wootz.backends.cuda.device import CudaDevice
@@ -84,17 +86,16 @@ class Executable:
             captured = self._minds_capture and is_capturing(stream.handle)
             steps = self._steps[captured] if captured in self._steps else self._load(captured)
             if program.settings_bytes:
-                data = bytearray(program.settings_bytes)
-                for slot, offset in program.settings:
-                    data[offset : offset + operands[slot].nbytes] = operands[slot].tobytes()
-                self._send(data, scratch + program.scratch_bytes, stream.handle)
+                self._send(Settings([(program, operands)]).read(), scratch + program.scratch_bytes, stream.handle)
             for step in steps:
                 step(addresses, stream.handle)
+            if owners := borrowed(arrays):
+                device.loans.hold(owners, stream.handle)
 
 
-def on_device(operands: Operands) -> list[Any]:
-    """Each operand's DeviceArray, or None."""
-    return [x if type(x) is DeviceArray else x._data if isinstance(x, Packed) else None for x in operands]
+def borrowed(arrays: Sequence[DeviceArray | None]) -> list[Any]:
+    """The owners of those that came through DLPack."""
+    return [array._owner for array in arrays if array is not None and isinstance(array._owner, np.ndarray)]
 
 
 def addresses_of(arrays: Sequence[DeviceArray | None], settings: int, scratch: int) -> list[int]:

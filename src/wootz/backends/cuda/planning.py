@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from wootz.backends.cuda import matrix
-from wootz.backends.cuda.arguments import MAX_AXES, is_aligned
+from wootz.backends.cuda.arguments import MAX_AXES
 from wootz.backends.cuda.kernels import attention, cache, elementwise, embedding, linear, rope, rowwise, sampling
 from wootz.backends.cuda.kernels.transfer import as_bytes, move
 from wootz.backends.cuda.program import Program, Traits
+from wootz.backends.gpu.sizes import is_aligned
 from wootz.core.device import HOST
 from wootz.core.errors import UnsupportedError
 from wootz.core.op import Call

@@ -1,19 +1,16 @@
 """A call as a list of launches. It holds no address, and planning it needs no GPU."""
 
 import contextlib
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from wootz.core.dtypes import DType
-from wootz.core.spec import Shape, Spec
+from wootz.backends.gpu.sizes import divide_up, power_of_two, round_up
+from wootz.backends.gpu.temporaries import Temporaries
+from wootz.core.spec import Spec
 
-SCRATCH, SETTINGS = -1, -2  # slots after the operands': temporaries, and the settings that came from the host
 WARP = 32
 MAX_GRID_X = 2**31 - 1
 MAX_SHARED = 99 << 10  # bytes for a block, on the least of the GPUs with tensor cores
-_ALIGNMENT = 256  # of a temporary, as cuBLAS wants
 
 
 class Traits(NamedTuple):
@@ -56,24 +53,12 @@ class Gemm(NamedTuple):
     workspace: Spec
 
 
-class Program:
+class Program(Temporaries):
     def __init__(self, traits: Traits) -> None:
+        super().__init__()
         self.traits = traits
-        self.scratch_bytes = self.settings_bytes = 0
-        self.settings: list[tuple[int, int]] = []  # the slot of each, and its offset in SETTINGS
         self.steps: dict[bool, list[Launch | Gemm]] = {False: [], True: []}  # by whether they are being captured
         self._modes: tuple[bool, ...] = (False, True)
-
-    def scratch(self, shape: Shape, dtype: DType) -> Spec:
-        spec = Spec.dense(shape, dtype, SCRATCH, self.scratch_bytes)
-        self.scratch_bytes += round_up(spec.size * dtype.itemsize, _ALIGNMENT)
-        return spec
-
-    def setting(self, spec: Spec) -> Spec:
-        """The dense copy on the device of an operand in host memory."""
-        self.settings.append((spec.slot, self.settings_bytes))
-        self.settings_bytes += round_up(spec.size * spec.dtype.itemsize, 16)
-        return replace(Spec.dense(spec.shape, spec.dtype, SETTINGS, self.settings[-1][1]), device=spec.device)
 
     def launch(
         self, kernel: Kernel, blocks: int, block: int | tuple[int, int], *arguments: Any, shared: int = 0
@@ -114,22 +99,6 @@ class Program:
         self._modes = (False, True)
 
 
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, step: int) -> int:
-    return divide_up(size, step) * step
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(0, least - 1).bit_length()
-
-
 def tile_bytes(rows: int, row_bytes: int) -> int:
     """Of a `Tile` of fragments.cuh."""
     return rows * (row_bytes + 16)
-
-
-def count_rows(spec: Spec) -> int:
-    return math.prod(spec.shape[:-1])

@@ -108,6 +108,8 @@ def torch_peers(torch_form: Function, *operands: Sequence[Any]) -> dict[str, Cal
         def as_tensor(array: Any) -> Any:
             if isinstance(array, np.ndarray):
                 return arrays.to_torch(array)
+            if array.device == "webgpu":
+                raise peers.Lacks("does not run on WebGPU")
             if not torch.cuda.is_available():
                 raise peers.Lacks("was built without CUDA")
             return torch.from_dlpack(array)

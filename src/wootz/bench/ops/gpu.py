@@ -1,7 +1,9 @@
 """The same ops and shapes on a GPU, beside torch, whose products are cuBLAS's and whose attention is flash."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,10 +24,9 @@ from wootz.testing import assert_matches
 from wootz.testing.cases.weights import coded, fitted
 from wootz.testing.matrices import rows_of
 
-MANY_ROWS = 8192  # fewer are done before Python has made the next call, and stay in the L2 cache
+MANY_ROWS = 8192  # fewer would stay in the L2 cache
 FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "int4", "gptq")
 _BEYOND_CACHE = 384 << 20
-_IN_A_GRAPH = 4
 _DRAWS: dict[str, dict[str, Any]] = {
     "sample": {"temperature": in_torch.TEMPERATURE},
     "sample with top-k and top-p": {
@@ -40,8 +41,11 @@ def cases(device: str) -> Iterator[Case]:
     def case(family: str, name: str, shape: object, rows: int, kind: object, *build: Any) -> Case:
         return Case(f"GPU {family}", name, str(shape), rows, str(kind).lower(), partial(build[0], device, *build[1:]))
 
+    def replayed(family: str, op: str, shape: object, rows: int, kind: object, count: int, *build: Any) -> Case:
+        return case(family, f"{op} {count}× in a graph", shape, rows, kind, _replayed, count, *build)
+
     for family, (names, widths) in FAMILIES.items():
-        for op, width, rows, dtype in itertools.product(names, widths, (*ROWS, MANY_ROWS), STORAGE):
+        for op, width, rows, dtype in itertools.product(names, widths, ROWS, STORAGE):
             yield case(family, op, width, rows, dtype, _rowwise, op, (rows, width), dtype)
     for heads, (rows, context), dtype in itertools.product(HEADS, LENGTHS, STORAGE):
         yield case("RoPE", "rope", heads.over(context), rows, dtype, _rope, heads, rows, context, dtype)
@@ -51,17 +55,16 @@ def cases(device: str) -> Iterator[Case]:
     for (n, k), kind, rows in itertools.product(SHAPES, (*STORAGE, *FORMATS), ROWS):
         if not isinstance(kind, str) or fitted(kind, n, k) == (n, k):
             yield case("linear", "linear", f"{n}×{k}", rows, kind, _linear, rows, (n, k), kind)
-    for (n, k), dtype in itertools.product(SHAPES, (float16, bfloat16)):
-        yield case(
-            "own GEMM",
-            f"linear {_IN_A_GRAPH}× in a graph",
-            f"{n}×{k}",
-            ROWS[-1],
-            dtype,
-            _replayed_linear,
-            (n, k),
-            dtype,
-        )
+    # In a graph, Python's time does not hide a kernel's, and a dense product is ours and not cuBLAS's.
+    for (names, widths), dtype in itertools.product(FAMILIES.values(), STORAGE):
+        for op, width in itertools.product(names, widths):
+            yield replayed("traffic", op, width, MANY_ROWS, dtype, 4, _rowwise, op, (MANY_ROWS, width), dtype)
+    for n, k in SHAPES[1:]:
+        for dtype in (float16, bfloat16):
+            yield replayed("own GEMM", "linear", f"{n}×{k}", ROWS[-1], dtype, 4, _linear, ROWS[-1], (n, k), dtype)
+        for kind, rows in itertools.product((float16, "Q4_0", "int4"), ROWS[:2]):
+            family = "4-bit linear" if isinstance(kind, str) else "GEMV"
+            yield replayed(family, "linear", f"{n}×{k}", rows, kind, 32, _linear, rows, (n, k), kind)
 
 
 def _copies(device: str, nbytes: int, *arrays: Any) -> list[list[Any]]:
@@ -73,17 +76,11 @@ def _rows(result: Any, picked: Any) -> Any:
     return tuple(_rows(part, picked) for part in result) if isinstance(result, tuple) else wz.to_numpy(result)[picked]
 
 
-def _copy_limit(device: str, nbytes: int) -> dict[str, Contender]:
+def _copy_limit(device: str, nbytes: int, rotates: bool = False) -> dict[str, Contender]:
     """The driver's own copy, of as many bytes read and written in all."""
-    from wootz.backends.cuda.driver import cu
-
-    source, target = (wz.zeros(nbytes // 8, float32, device) for _ in range(2))
-
-    def copy() -> None:
-        with source._device:
-            cu.cuMemcpyDtoDAsync(target._address, source._address, source.nbytes, 0)
-
-    return {"device copy": Contender(copy)}
+    size = _BEYOND_CACHE if rotates else nbytes
+    source, target = (wz.zeros(size // 8, float32, device) for _ in range(2))
+    return {"device copy": Contender(partial(source._device.copy_bytes, source, target), nbytes / size)}
 
 
 def _rowwise(device: str, op: str, shape: tuple[int, int], dtype: DType) -> Setup:
@@ -163,26 +160,24 @@ def _linear(device: str, rows: int, shape: tuple[int, int], kind: DType | str) -
         bound(wz.linear, [(there, own) for own in weights]),
         lambda y: assert_matches("linear", _rows(y, np.ix_(picked, columns)), x[picked], part),
         torch_peers(in_torch.linear, *([there, own] for [own] in _copies(device, values.nbytes, values))),
+        limits=_copy_limit(device, first.nbytes, rotates=True) if rows == 1 else {},
     )
 
 
-def _replayed_linear(device: str, shape: tuple[int, int], dtype: DType) -> Setup:
-    """In a graph, a dense product is ours and not cuBLAS's."""
-    eager = _linear(device, ROWS[-1], shape, dtype)
+def _replayed(device: str, count: int, build: Callable[..., Setup], *arguments: Any) -> Setup:
+    """So many of our calls as one graph, beside as many eager calls of each peer."""
+    eager = build(device, *arguments)
     with wz.capture() as graph:
-        results = [eager.ours() for _ in range(_IN_A_GRAPH)]
+        first, *_ = (eager.ours() for _ in range(count))
 
     def ours() -> Any:
         graph.replay()
-        return results[0]
+        return first
 
-    def as_often(build: Callable[[], Call]) -> Call:
-        call = build()
+    def as_often(make: Callable[[], Call]) -> Call:
+        call = make()
+        return lambda: collections.deque((call() for _ in range(count)), maxlen=1)[0]
 
-        def calls() -> Any:
-            first, *_ = (call() for _ in results)
-            return first
-
-        return calls
-
-    return Setup(ours, eager.check, {name: partial(as_often, build) for name, build in eager.peers.items()})
+    peers: dict[str, Callable[[], Call]] = {name: partial(as_often, make) for name, make in eager.peers.items()}
+    limits = {name: own._replace(scale=count * own.scale) for name, own in eager.limits.items()}
+    return replace(eager, ours=ours, peers=peers, limits=limits)

@@ -9,7 +9,7 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.ops import formulas
 from wootz.ops.formulas import wide
-from wootz.testing.bounds.interval import ELEMENTARY, EXP_FLOOR, TINY, Bound, exp_error, roundings
+from wootz.testing.bounds.interval import ELEMENTARY, EXP_FLOOR, Bound, exp_error, roundings
 from wootz.testing.problem import Problem
 
 _SCORES = 1 << 16  # at a time, so that memory does not grow with Tq * Tk
@@ -92,7 +92,7 @@ def _error(
         relative, floor = relative + float(info.eps) / 2, max(floor, float(info.smallest_subnormal) / 2)
     of_p = np.where(visible, p * relative + floor, 0)
     # Once through the weighted sum, and once through the sum that normalizes it.
-    return np.where(count, of_p @ sizes + of_p.sum(1, keepdims=True) * np.abs(exact) + count * TINY, 0)
+    return np.where(count, of_p @ sizes + of_p.sum(1, keepdims=True) * np.abs(exact) + count * problem.tiny, 0)
 
 
 def write_kv(problem: Problem) -> list[Bound]:

@@ -10,7 +10,6 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, float32, float64
 
 U = 2.0**-24  # the relative error of one float32 rounding
-TINY = 2.0**-149  # the absolute error of one that underflows
 ELEMENTARY = 8 * U  # of exp, log, tanh, erf and a reciprocal root: 4 units in the last place
 EXP_FLOOR = 2.0**-125  # below this, exp may give 0 or stop falling
 LARGEST_WHOLE = 2.0**24  # float32 holds every integer up to here

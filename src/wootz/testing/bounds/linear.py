@@ -8,7 +8,7 @@ from wootz.core.arrays import HostArray
 from wootz.core.quantized import BLOCK, Quantized, stored_columns, whole_blocks
 from wootz.core.weight import unpacked
 from wootz.ops.formulas import rounded, wide
-from wootz.testing.bounds.interval import LARGEST_WHOLE, TINY, Bound, is_whole, roundings
+from wootz.testing.bounds.interval import LARGEST_WHOLE, Bound, is_whole, roundings
 from wootz.testing.matrices import Matrix, rows_of, values_of
 from wootz.testing.problem import Problem
 
@@ -75,7 +75,7 @@ def _product(problem: Problem, x: _Activations, matrix: Matrix, bias: HostArray 
     if bias is not None:
         terms, steps, is_exact = terms + np.abs(bias), steps + 1, is_exact and is_whole(bias)
     steps = np.where((count == 0) | (is_exact & (terms <= LARGEST_WHOLE)), 0, steps)
-    error = roundings(steps) * terms + steps * TINY
+    error = roundings(steps) * terms + steps * problem.tiny
     if x.int8_error is not None:
         error += x.int8_error @ np.abs(weight).T
     if isinstance(matrix, Quantized) and x.dtype.itemsize == 2:

@@ -9,14 +9,13 @@ from wootz.testing.bounds.interval import (
     ELEMENTARY,
     EXP_FLOOR,
     LARGEST_WHOLE,
-    TINY,
     Bound,
     U,
     exp_error,
     is_whole,
     roundings,
 )
-from wootz.testing.problem import Problem
+from wootz.testing.problem import TINY, Problem
 
 
 def rms_norm(problem: Problem) -> list[Bound]:
@@ -35,8 +34,8 @@ def normed(problem: Problem, x: HostArray) -> Bound:
     total = np.sum(x * x, axis, keepdims=True)
     terms = np.where(is_whole(x) & (total <= LARGEST_WHOLE), 0, np.count_nonzero(x, axis, keepdims=True))
     # Beside the sum: 1/n and its product, eps and its addition. The root halves their relative error.
-    under_root = roundings(terms + 4) + 2 * TINY / (total / x.shape[axis] + eps)
-    error = np.abs(y) * (under_root / 2 + ELEMENTARY + U) + TINY * (x != 0)
+    under_root = roundings(terms + 4) + 2 * problem.tiny / (total / x.shape[axis] + eps)
+    error = np.abs(y) * (under_root / 2 + ELEMENTARY + U) + problem.tiny * (x != 0)
     quotient = Bound.around(y, np.where(np.isfinite(total), error, np.nan))
     if weight is None:
         return quotient
@@ -46,7 +45,7 @@ def normed(problem: Problem, x: HostArray) -> Bound:
         y, low, high = (rounded(values, dtype) for values in (y, low, high))
     weight = wide(weight).reshape((-1,) + (1,) * (-1 - axis))
     factor = weight + offset
-    error = np.abs(y) * (np.abs(weight) + abs(offset)) * roundings(3 if offset else 1) + TINY * (y != 0)
+    error = np.abs(y) * (np.abs(weight) + abs(offset)) * roundings(3 if offset else 1) + problem.tiny * (y != 0)
     low, high = low * factor, high * factor
     return Bound(y * factor, np.minimum(low, high) - error, np.maximum(low, high) + error)
 
@@ -56,8 +55,8 @@ def silu(problem: Problem) -> list[Bound]:
     exact = problem.exact()
     # An error in exp(-x) reaches 1 + exp(-x) in proportion to its share of that sum.
     relative = exp_error(x) / (1 + np.exp(x)) + roundings(5)
-    underflow = np.minimum(np.abs(x), 128) * EXP_FLOOR * (x < -80) + TINY
-    return [Bound.around(exact, np.abs(exact) * relative + underflow * up + TINY)]
+    underflow = np.minimum(np.abs(x), 128) * EXP_FLOOR * (x < -80) + problem.tiny
+    return [Bound.around(exact, np.abs(exact) * relative + underflow * up + problem.tiny)]
 
 
 def gelu(problem: Problem) -> list[Bound]:
@@ -65,7 +64,11 @@ def gelu(problem: Problem) -> list[Bound]:
     exact = problem.exact()
     # 1 + tanh and 1 + erf cancel for negative x, so their error is relative to the 1. By -8 both are 0.
     cancelling = (ELEMENTARY + roundings(4)) * np.minimum(np.abs(x), 8) / 2
-    return [Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(4)) + (cancelling + TINY) * up + TINY)]
+    return [
+        Bound.around(
+            exact, np.abs(exact) * (ELEMENTARY + roundings(4)) + (cancelling + problem.tiny) * up + problem.tiny
+        )
+    ]
 
 
 def _gate_and_up(problem: Problem) -> tuple[HostArray, HostArray | float]:
@@ -77,7 +80,7 @@ def _gate_and_up(problem: Problem) -> tuple[HostArray, HostArray | float]:
 
 def softcap(problem: Problem) -> list[Bound]:
     exact = problem.exact()
-    return [Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(5)) + (problem["cap"] + 1) * TINY)]
+    return [Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(5)) + (problem["cap"] + 1) * problem.tiny)]
 
 
 def softmax(problem: Problem) -> list[Bound]:
@@ -110,6 +113,6 @@ def rope(problem: Problem) -> list[Bound]:
     x, cos, sin = (np.abs(wide(problem[name])) for name in ("x", "cos", "sin"))
     # For each channel, one of the two directions adds its two products and the other subtracts them.
     terms = np.maximum(*(problem.but(x=x, cos=cos, sin=turn).exact() for turn in (sin, -sin)))
-    error = roundings(2) * terms + 2 * TINY
+    error = roundings(2) * terms + 2 * problem.tiny
     error[..., 2 * cos.shape[1] :] = 0
     return [Bound.around(problem.exact(), error)]

@@ -168,4 +168,8 @@ def write_kv() -> Iterator[Case]:
         yield Case("model", small=False, **_write(1, (8, 16, 8, 128), dtype, dtype))
     far = {name: value.laid(layouts.FAR) for name, value in _write(3, (3, 1, 2, 16), float32, float32).items()}
     yield Case("offsets", **far | {"slots": indices([2, 0, 1], int32)})
+    # Far apart, the two caches alone still fit a GPU.
+    near = _write(3, (3, 1, 2, 16), float16, float16)
+    caches = {name: near[name].laid(layouts.FAR) for name in ("k_cache", "v_cache")}
+    yield Case("offsets", **near | caches | {"slots": indices([2, 0, 1], int32)})
     yield Case("grid", small=False, **_write(65536, (4097, 16, 1, 2), float32, float32))

@@ -1,7 +1,8 @@
 """The plan for cache.cu."""
 
 from wootz.backends.cuda.arguments import heads, row, tag, vector_width
-from wootz.backends.cuda.program import WARP, Kernel, Program, round_up
+from wootz.backends.cuda.program import WARP, Kernel, Program
+from wootz.backends.gpu.sizes import round_up
 from wootz.core.spec import Spec
 
 

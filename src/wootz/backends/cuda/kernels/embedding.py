@@ -1,8 +1,9 @@
 """The plan for embedding.cu."""
 
 from wootz.backends.cuda import matrix
-from wootz.backends.cuda.arguments import has_vectors, row, rows, tag
-from wootz.backends.cuda.program import Kernel, Program, divide_up
+from wootz.backends.cuda.arguments import row, rows, tag
+from wootz.backends.cuda.program import Kernel, Program
+from wootz.backends.gpu.sizes import divide_up, has_vectors
 from wootz.core.spec import Spec
 
 

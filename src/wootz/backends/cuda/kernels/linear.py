@@ -4,20 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from wootz.backends.cuda import matrix
-from wootz.backends.cuda.arguments import Row, Rows, has_vectors, leading, row, rows, tag
+from wootz.backends.cuda.arguments import Row, Rows, row, rows, tag
 from wootz.backends.cuda.kernels import elementwise
-from wootz.backends.cuda.program import (
-    MAX_SHARED,
-    WARP,
-    Gemm,
-    Kernel,
-    Program,
-    count_rows,
-    divide_up,
-    power_of_two,
-    round_up,
-    tile_bytes,
-)
+from wootz.backends.cuda.program import MAX_SHARED, WARP, Gemm, Kernel, Program, tile_bytes
+from wootz.backends.gpu.layouts import BYTE, as_array
+from wootz.backends.gpu.sizes import count_rows, divide_up, has_vectors, leading, power_of_two, round_up
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.spec import Spec
 
@@ -43,7 +34,7 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
     with program.only(captured=True):
         _multiply(program, x, reader, bias, out)
     with program.only(captured=False):
-        _with_cublas(program, x, matrix.as_array(weight), bias, out)
+        _with_cublas(program, x, as_array(weight), bias, out)
 
 
 def _as_matrix(spec: Spec) -> Spec | None:
@@ -115,7 +106,7 @@ def _is_plain(spec: Spec) -> bool:
 
 
 def _suits_cublas(program: Program, x: Spec, weight: Spec) -> bool:
-    array, traits = matrix.as_array(weight), program.traits
+    array, traits = as_array(weight), program.traits
     return (
         traits.has_cublas
         and (x.dtype != bfloat16 or traits.architecture >= 80)
@@ -128,7 +119,7 @@ def _suits_cublas(program: Program, x: Spec, weight: Spec) -> bool:
 
 
 def _with_cublas(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec) -> None:
-    workspace, flat = program.scratch((_CUBLAS_WORKSPACE,), matrix.BYTE), _as_matrix(out)
+    workspace, flat = program.scratch((_CUBLAS_WORKSPACE,), BYTE), _as_matrix(out)
     if bias is None and flat and _is_plain(flat) and out.dtype in (x.dtype, float32):
         return program.add(Gemm(x, weight, flat, workspace))
     sums = program.scratch(out.shape, float32)  # so that the result is rounded only once

@@ -21,7 +21,7 @@ struct Dense {
 // The planes that a matrix may have besides its codes: only float16 scales, any but mins, or any.
 enum Extras { SCALES, NO_MINS, MINS };
 
-// Values `scale * factor * (code - zero) - min * min_factor`, in the planes that matrix.py describes.
+// Values `scale * factor * (code - zero) - min * min_factor`, in the planes that gpu/layouts.py describes.
 // Its rows are whole blocks, and no reader goes past them.
 template <int BITS, Extras EXTRAS>
 struct Coded {

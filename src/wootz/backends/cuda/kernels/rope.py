@@ -1,7 +1,8 @@
 """The plan for rope.cu."""
 
-from wootz.backends.cuda.arguments import has_vectors, rows, tag, vector_width
-from wootz.backends.cuda.program import Kernel, Program, count_rows, divide_up
+from wootz.backends.cuda.arguments import rows, tag, vector_width
+from wootz.backends.cuda.program import Kernel, Program
+from wootz.backends.gpu.sizes import count_rows, divide_up, has_vectors
 from wootz.core.spec import Spec
 
 

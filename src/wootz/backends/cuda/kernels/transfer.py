@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wootz.backends.cuda.arguments import is_aligned, rows
-from wootz.backends.cuda.program import WARP, Kernel, Launch, Program, count_rows, round_up
+from wootz.backends.cuda.arguments import rows
+from wootz.backends.cuda.program import WARP, Kernel, Launch, Program
+from wootz.backends.gpu.sizes import count_rows, is_aligned, round_up
 from wootz.core.dtypes import int64
 from wootz.core.spec import Spec, merge_axes
 

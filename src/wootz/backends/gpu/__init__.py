@@ -1,0 +1,44 @@
+"""What the GPU backends share. Their libraries load only when something asks for them."""
+
+import itertools
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from wootz.core.errors import UnsupportedError
+from wootz.core.op import Backend, Operands, Runner
+
+
+class GpuBackend(Backend):
+    """Its runners have the `device` that they run on."""
+
+    def __init__(self) -> None:
+        self._devices: dict[int, Any] = {}
+        self._opening = threading.Lock()
+
+    @abstractmethod
+    def _new_device(self, number: int) -> Any: ...
+
+    @abstractmethod
+    def _recording(self, steps: Sequence[tuple[Any, Operands]], device: Any) -> Callable[[], object]: ...
+
+    def open(self, number: int) -> Any:
+        if number not in self._devices:
+            if reason := self.unavailable():
+                raise UnsupportedError(f"{self.name} is not available: {reason}")
+            with self._opening:
+                self._devices[number] = self._devices.get(number) or self._new_device(number)
+        return self._devices[number]
+
+    def synchronize(self) -> None:
+        for device in list(self._devices.values()):
+            device.synchronize()
+
+    def record(self, steps: Sequence[tuple[Runner, Operands]]) -> Callable[[], object]:
+        # A call on host data has no device: it copies and waits, which cannot be part of a GPU's graph.
+        runs = [
+            self._recording(list(run), device) if device else Backend.record(self, list(run))
+            for device, run in itertools.groupby(steps, key=lambda step: getattr(step[0], "device", None))
+        ]
+        return lambda: [run() for run in runs]

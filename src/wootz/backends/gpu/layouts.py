@@ -1,0 +1,127 @@
+"""The layout of a Weight on a GPU. Both kinds go row by row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wootz.backends.gpu.sizes import round_up
+from wootz.core.arrays import HostArray
+from wootz.core.device import Device, DeviceArray
+from wootz.core.dtypes import DType, float16, float32
+from wootz.core.quantized import Quantized, Scheme
+from wootz.core.spec import Shape, Spec
+
+BYTE = np.dtype(np.uint8)
+
+
+class DenseRows(NamedTuple):
+    """Rows in the matrix's own type, padded with zeros to whole vectors."""
+
+    shape: tuple[int, int]
+    dtype: DType
+
+    @property
+    def format(self) -> str:
+        return self.dtype.name
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        return self.shape[0], round_up(self.shape[1], 8)
+
+    def unpack(self, data: HostArray) -> HostArray:
+        return data.view(self.dtype).reshape(self.padded)[:, : self.shape[1]]
+
+
+class Plane(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: DType
+    offset: int
+
+
+class CodedRows(NamedTuple):
+    """One plane after another: the arrays of a `Quantized`, of which only the codes are rearranged.
+
+    A block's codes are in the order of a tensor core's fragments, as eight quads. Quad 2q + h is what lane q holds
+    of half h: its columns 2q, 2q + 1, 2q + 8 and 2q + 9. 8-bit codes stay bytes. Of narrower ones, `codes` has the
+    low nibbles, with a lane's two quads in one word. `high_bits` has a word a block for each further bit, and quad
+    after quad fills its bytes from the lowest bit up.
+    """
+
+    shape: tuple[int, int]
+    scheme: Scheme
+    stored: int  # columns, with padding
+    planes: tuple[Plane, ...]
+
+    @property
+    def format(self) -> str:
+        return self.scheme.format
+
+    @property
+    def dtype(self) -> DType:
+        return float32
+
+    def unpack(self, data: HostArray) -> Quantized:
+        arrays = {name: np.ndarray(shape, dtype, data, offset) for name, shape, dtype, offset in self.planes}
+        if self.scheme.bits < 8:
+            arrays["codes"] = _spread(arrays["codes"], 4)
+        if "high_bits" in arrays:
+            arrays["codes"] |= _spread(arrays.pop("high_bits"), self.scheme.bits - 4) << 4
+        arrays["codes"] = _permuted(arrays["codes"])
+        return Quantized(self.scheme, self.shape[1], **arrays)
+
+
+def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
+    arrays, bits = matrix.arrays(), matrix.scheme.bits
+    arrays["scales"] = matrix.scales if matrix.scales.dtype == float16 else matrix.scales.astype(float32)
+    codes = _permuted(matrix.codes)
+    arrays["codes"] = codes if bits == 8 else _squeeze(codes & 15, 4)
+    if 4 < bits < 8:
+        arrays["high_bits"] = _squeeze(codes >> 4, bits - 4)
+    planes, size = [], 0
+    for name, array in arrays.items():
+        planes.append(Plane(name, array.shape, array.dtype, size))
+        size += round_up(array.nbytes, 16)
+    data = np.zeros(size, BYTE)
+    for name, shape, dtype, offset in planes:
+        np.ndarray(shape, dtype, data, offset)[...] = arrays[name]
+    return CodedRows(matrix.shape, matrix.scheme, matrix.codes.shape[1], tuple(planes)), data
+
+
+def _permuted(codes: HostArray) -> HostArray:
+    """Into the order of fragments, or back: that transposes a block as 4 × 4 pairs of codes."""
+    pairs = np.ascontiguousarray(codes).view(np.uint16).reshape(-1, 4, 4)
+    return pairs.swapaxes(1, 2).copy().view(BYTE).reshape(codes.shape)
+
+
+def _squeeze(codes: HostArray, bits: int) -> HostArray:
+    """Lay as many successive quads over each other as fill their bytes."""
+    share = 8 // bits
+    quads = np.ascontiguousarray(codes).view("<u4").reshape(len(codes), codes.shape[1] // 4 // share, share)
+    words = quads[..., 0].copy()
+    for n in range(1, share):
+        words |= quads[..., n] << n * bits
+    return words.view(BYTE)
+
+
+def _spread(squeezed: HostArray, bits: int) -> HostArray:
+    words, mask = squeezed.view("<u4"), (2**bits - 1) * 0x01010101
+    quads = np.stack([words >> shift & mask for shift in range(0, 8, bits)], axis=-1)
+    return quads.reshape(len(words), words.shape[1] * 8 // bits).view(BYTE)
+
+
+def pack_dense(device: Device, source: HostArray | DeviceArray) -> tuple[DenseRows, DeviceArray]:
+    layout = DenseRows((source.shape[0], source.shape[1]), source.dtype)
+    if isinstance(source, DeviceArray):
+        rows = device.zeros(layout.padded, source.dtype)
+        device.copy(source[...], rows[:, : source.shape[1]])
+    else:
+        padding = layout.padded[1] - source.shape[1]
+        rows = device.holding(np.pad(source, ((0, 0), (0, padding))) if padding else source)
+    return layout, rows._view((rows.nbytes,), (1,), BYTE)
+
+
+def as_array(weight: Spec) -> Spec:
+    """A dense Weight as the plain array that it holds, padding included."""
+    layout = weight.layout
+    return Spec.dense(layout.padded, layout.dtype, weight.slot) if isinstance(layout, DenseRows) else weight

@@ -1,0 +1,191 @@
+// Attention, dense and paged, with an online softmax. A job is 4, 8 or 16 pairs of a query and a head that share a KV
+// head. A workgroup has a job, a KV head, a split of the keys and up to 256 channels, and takes 64 keys at a time:
+// first a thread has a key, and scores it for every pair; then it has a vector of channels, and adds values to it.
+#include "arrays.wgsl"
+#include "functions.wgsl"
+#include "reduce.wgsl"
+
+#set fours = range(pairs // 4)
+const PAIRS = {{ pairs }}u;
+const UNSEEN = -1f;  // as a weight
+
+var<workgroup> queries: array<vec4<f32>, {{ query_vectors }}>;
+var<workgroup> weights: array<array<vec4<f32>, THREADS>, {{ pairs // 4 }}>;
+var<workgroup> value_rows: array<u32, THREADS>;
+
+struct Job {
+    sequence: u32,
+    first_token: u32,
+    queries: u32,  // 0 if there is no such job
+    keys: i32,     // -1 if a length is out of range
+    top: u32,      // the first pair
+}
+
+fn keys_in(sequence: u32) -> i32 {
+    if sequence >= p.sequences { return 0; }
+    #if "kv_lens" in given
+    let keys = index_kv_lens(p.kv_lens.base, sequence);
+    return select(-1, keys, u32(keys) <= p.capacity);
+    #else
+    return i32(p.capacity);
+    #endif
+}
+
+#if "starts" in given
+fn start_of(sequence: u32) -> vec2<u32> {
+    let word = p.starts.base / 4u + 2u * sequence;
+    return vec2(starts_data[word], starts_data[word + 1u]);
+}
+
+fn find(job: u32) -> Job {
+    if job >= start_of(p.sequences + 1u).x { return Job(); }
+    var range = vec2(0u, p.sequences);
+    while range.x < range.y {
+        let middle = (range.x + range.y + 1u) / 2u;
+        range = select(vec2(range.x, middle - 1u), vec2(middle, range.y), start_of(middle).x <= job);
+    }
+    let start = start_of(range.x);
+    let keys = select(-1, keys_in(range.x), start_of(p.sequences + 2u).x == 1u);
+    return Job(range.x, start.y, start_of(range.x + 1u).y - start.y, keys, (job - start.x) * PAIRS);
+}
+#else
+fn find(job: u32) -> Job {
+    if job >= p.jobs { return Job(); }
+    let each = (p.queries * p.group + PAIRS - 1u) / PAIRS;
+    return Job(job / each, 0u, p.queries, keys_in(job / each), job % each * PAIRS);
+}
+#endif
+
+// Four pairs. Past the sequence's last, that one is computed again and dropped.
+struct Pairs {
+    tokens: vec4<u32>,
+    heads: vec4<u32>,
+    first: vec4<i32>,  // the keys that they can see, but for the mask
+    last: vec4<i32>,
+}
+
+fn pairs_from(job: Job, kv_head: u32, line: u32) -> Pairs {
+    let numbers = min(job.top + line + vec4(0u, 1u, 2u, 3u), vec4(job.queries * p.group - 1u));
+    let tokens = numbers / p.group;
+    let last = max(vec4(0), select(vec4(job.keys), job.keys - vec4<i32>(job.queries - 1u - tokens), p.causal == 1u));
+    return Pairs(tokens, kv_head * p.group + numbers % p.group, max(vec4(0), last - i32(p.window)), last);
+}
+
+fn sees(job: Job, pairs: Pairs, key: i32) -> vec4<bool> {
+    var seen = (pairs.first <= vec4(key)) & (vec4(key) < pairs.last);
+    #if "mask" in given
+    #for r in range(4)
+    seen[{{ r }}] &= (bits_of_mask(at(p.mask, job.sequence, pairs.tokens[{{ r }}], pairs.heads[{{ r }}]), u32(key)).x & 255u) != 0u;
+    #endfor
+    #endif
+    return seen;
+}
+
+// What to take off scores with these peaks: while all are -inf, their weights are 0 and not NaN.
+fn shift_for(peaks: vec4<u32>) -> vec4<f32> {
+    return select(from_keys(peaks), vec4(0f), peaks <= vec4(MINUS_INFINITY_KEY));
+}
+
+fn run(group: u32) {
+    let slices = (p.vectors + THREADS - 1u) / THREADS;
+    let split = group / slices % p.splits;
+    let kv_head = group / slices / p.splits % p.kv_heads;
+    let job = find(group / slices / p.splits / p.kv_heads);
+    if job.queries == 0u { return; }
+    let outer = {{ "0u" if "starts" in given else "job.sequence" }};
+    for (var item = thread; item < PAIRS * p.vectors; item += THREADS) {
+        let own = pairs_from(job, kv_head, item % PAIRS);
+        queries[item] = load_q(at(p.q, outer, job.first_token + own.tokens.x, own.heads.x), item / PAIRS);
+    }
+
+    #for f in fours
+    let pairs{{ f }} = pairs_from(job, kv_head, {{ 4 * f }}u);
+    var peaks{{ f }} = vec4(0u);  // as keys; 0 while no key has been seen
+    var totals{{ f }} = vec4(0f);
+    var sums{{ f }} = mat4x4<f32>();
+    #endfor
+    // With fewer vectors than threads, several threads take a vector's keys in turn.
+    let vector = group % slices * THREADS + thread % p.lanes;
+    let span = u32(max(0, pairs{{ fours[-1] }}.last.w - pairs0.first.x));
+    let length = i32((span + p.splits * THREADS - 1u) / (p.splits * THREADS) * THREADS);
+    let start = pairs0.first.x + i32(split) * length;
+    let end = min(start + length, pairs{{ fours[-1] }}.last.w);
+    for (var base = start; base < end; base += i32(THREADS)) {
+        let key = min(base + i32(thread), end - 1);
+        #if "page_table" in given
+        let page = u32(index_page_table(row(p.page_table, job.sequence), u32(key) / p.page_size));
+        #else
+        let page = job.sequence;
+        #endif
+        let k = at(p.k, select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
+        workgroupBarrier();
+        value_rows[thread] = at(p.v, select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
+        #for f in fours
+        var scores{{ f }} = select(not_a_number(), vec4(0f), page < p.pages);
+        #endfor
+        for (var i = 0u; i < p.vectors; i++) {
+            let channels = load_k(k, i);
+            #for f in fours
+            let q{{ f }} = i * PAIRS + {{ 4 * f }}u;
+            scores{{ f }} += channels * mat4x4(queries[q{{ f }}], queries[q{{ f }} + 1u], queries[q{{ f }} + 2u], queries[q{{ f }} + 3u]);
+            #endfor
+        }
+
+        #for f in fours
+        {
+            var scores = scores{{ f }} * p.scale;
+            if p.cap > 0f { scores = softcap(scores, p.cap); }
+            let seen = sees(job, pairs{{ f }}, key) & vec4(base + i32(thread) < end);
+            let peaks = max(peaks{{ f }}, max_of(select(vec4(0u), max(keys_of(scores), vec4(1u)), seen)));
+            let had_weight = peaks{{ f }} > vec4(MINUS_INFINITY_KEY);
+            let fading = select(vec4(0f), decay(shift_for(peaks{{ f }}) - shift_for(peaks)), had_weight);
+            let own = decay(scores - shift_for(peaks));
+            weights[{{ f }}][thread] = select(vec4(UNSEEN), own, seen);
+            peaks{{ f }} = peaks;
+            totals{{ f }} = totals{{ f }} * fading + select(vec4(0f), own, seen);
+            #for r in range(4)
+            sums{{ f }}[{{ r }}] *= fading[{{ r }}];
+            #endfor
+        }
+        #endfor
+        workgroupBarrier();
+
+        for (var j = thread / p.lanes; j < min(THREADS, u32(end - base)); j += THREADS / p.lanes) {
+            let values = load_v(value_rows[j], min(vector, p.vectors - 1u));
+            #for f in fours
+            let w{{ f }} = weights[{{ f }}][j];
+            #for r in range(4)
+            sums{{ f }}[{{ r }}] += select(w{{ f }}[{{ r }}] * values, vec4(0f), bitcast<u32>(w{{ f }}[{{ r }}]) == bitcast<u32>(UNSEEN));
+            #endfor
+            #endfor
+        }
+    }
+
+    #for f in fours
+    totals{{ f }} = select(sum_of(totals{{ f }}), not_a_number(), job.keys < 0);
+    for (var r = 0u; r < 4u; r++) {
+        workgroupBarrier();
+        weights[0][thread] = sums{{ f }}[r];
+        workgroupBarrier();
+        if thread < p.lanes && vector < p.vectors && job.top + {{ 4 * f }}u + r < job.queries * p.group {
+            let token = outer * p.queries + job.first_token + pairs{{ f }}.tokens[r];
+            let number = token * p.kv_heads * p.group + pairs{{ f }}.heads[r];
+            finish(number, split, vector, select(peaks{{ f }}[r], ~0u, job.keys < 0), totals{{ f }}[r]);
+        }
+    }
+    #endfor
+}
+
+// Adds up what the threads have for one vector of one pair. With several splits, merge.wgsl follows.
+fn finish(number: u32, split: u32, vector: u32, peak: u32, sum_of_weights: f32) {
+    var sum = vec4(0f);
+    for (var other = thread; other < THREADS; other += p.lanes) { sum += weights[0][other]; }
+    #if is_split
+    let start = row(p.out, number * p.splits + split);
+    store_out(start, vector, sum);
+    let state = f32(peak > 0u) + f32(peak > MINUS_INFINITY_KEY);  // nothing seen; nothing but -inf; more
+    if vector == 0u { store_out(start, p.vectors, vec4(shift_for(vec4(peak)).x, sum_of_weights, state, 0f)); }
+    #else
+    store_out(row(p.out, number), vector, select(sum / sum_of_weights, vec4(0f), peak == 0u));
+    #endif
+}

@@ -1,0 +1,61 @@
+"""Plans for norm.wgsl and softmax.wgsl. Along another axis than the last, rows pass through a transposed copy."""
+
+import contextlib
+from typing import Any
+
+from wootz.backends.gpu.sizes import count_rows
+from wootz.backends.webgpu.program import KINDS, Program, vectors_in
+from wootz.core.dtypes import DType
+from wootz.core.spec import Spec
+
+
+def threads_for(vectors: int) -> int:
+    """Of a workgroup that has a row."""
+    return 32 if vectors <= 128 else 256
+
+
+def _dispatch(program: Program, file: str, x: Spec, arguments: dict[str, Any], **options: Any) -> None:
+    rows, vectors, threads = count_rows(x), vectors_in(x), threads_for(vectors_in(x))
+    arguments = arguments | {"x": program.vectors(x), "rows": rows, "vectors": vectors}
+    program.dispatch(file, rows, threads, arguments, turns=3 * vectors // threads + 256, **options)
+
+
+def add_rms_norm(
+    program: Program,
+    x: Spec,
+    residual: Spec | None,
+    weight: Spec | None,
+    out: Spec,
+    sum_out: Spec | None,
+    eps: float,
+    axis: int,
+    weight_offset: float,
+    round_normed: DType | None,
+) -> None:
+    x, out, *adding = (spec.axis_last(axis % spec.ndim) for spec in (x, out, residual, sum_out) if spec)
+    with contextlib.ExitStack() as outputs:
+        arguments = {
+            "residual": program.vectors(adding[0]) if adding else None,
+            "sum": outputs.enter_context(program.writing(adding[1])) if adding else None,
+            "weight": weight and program.vectors(weight),
+            "out": outputs.enter_context(program.writing(out)),
+            "width": float(x.shape[-1]),
+            "eps": eps,
+            "weight_offset": weight_offset,
+            "round_normed": 0 if round_normed is None else KINDS.index(round_normed),
+        }
+        _dispatch(program, "norm", x, arguments)
+
+
+def rms_norm(program: Program, **arguments: Any) -> None:
+    add_rms_norm(program, residual=None, sum_out=None, **arguments)
+
+
+def softmax(program: Program, x: Spec, out: Spec, axis: int, logarithmic: bool = False) -> None:
+    x, out = (spec.axis_last(axis % spec.ndim) for spec in (x, out))
+    with program.writing(out) as result:
+        _dispatch(program, "softmax", x, {"out": result, "width": x.shape[-1]}, logarithmic=logarithmic)
+
+
+def log_softmax(program: Program, **arguments: Any) -> None:
+    softmax(program, **arguments, logarithmic=True)

@@ -1,0 +1,24 @@
+// softmax and log_softmax. A workgroup has a row.
+#include "arrays.wgsl"
+#include "functions.wgsl"
+#include "reduce.wgsl"
+
+fn run(group: u32) {
+    if group >= p.rows { return; }
+    let x = row(p.x, group);
+    let out = row(p.out, group);
+    var keys = vec4(0u);
+    for (var i = thread; i < p.vectors; i += THREADS) {
+        keys = select(keys, max(keys, keys_of(load_x(x, i))), within(i, p.width));
+    }
+    let peak = from_keys(vec4(largest(max_of(keys))));
+    var sums = vec4(0f);
+    for (var i = thread; i < p.vectors; i += THREADS) {
+        sums += select(vec4(0f), decay(load_x(x, i) - peak), within(i, p.width));
+    }
+    let sum = vec4(total(sum_of(sums)));
+    for (var i = thread; i < p.vectors; i += THREADS) {
+        let shifted = load_x(x, i) - peak;
+        store_out(out, i, unless_nan(sum, {{ "shifted - log(sum)" if logarithmic else "decay(shifted) / sum" }}));
+    }
+}

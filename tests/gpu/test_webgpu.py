@@ -1,0 +1,171 @@
+"""What only WebGPU has: adapters, their limits, and their loose floats."""
+
+import numpy as np
+import pytest
+from gpu.samples import IDS, assert_right, normal, there
+
+import wootz as wz
+from wootz.cli import main
+from wootz.dispatch.state import plans
+from wootz.testing import assert_matches
+from wootz.testing.cases.weights import coded
+
+pytestmark = pytest.mark.usefixtures("webgpu")
+equal = np.testing.assert_array_equal
+
+
+@pytest.fixture
+def limit(webgpu, monkeypatch):
+    def limit(**traits):
+        monkeypatch.setattr(webgpu, "traits", webgpu.traits._replace(**traits))
+        plans.clear()
+
+    yield limit
+    plans.clear()
+
+
+@pytest.fixture
+def counts(webgpu, monkeypatch):
+    """The arguments of the calls that wgpu gets from now on, by name."""
+    seen = {}
+
+    def watch(owner, name):
+        function, seen[name] = getattr(owner, name), []
+        monkeypatch.setattr(owner, name, lambda *given, **named: seen[name].append(given) or function(*given, **named))
+
+    for name in ("create_buffer", "create_bind_group", "create_compute_pipeline"):
+        watch(webgpu.gpu, name)
+    for name in ("submit", "read_buffer"):
+        watch(webgpu.gpu.queue, name)
+    return seen
+
+
+@pytest.mark.parametrize("format", ["array", "packed", "Q4_0", "Q6_K", "gptq"])
+def test_a_weight_larger_than_a_binding_is_split(limit, format):
+    limit(binding_bytes=24 << 10)
+    values = normal((216, 256), "float16")
+    weight = {"array": values, "packed": wz.pack(values)}.get(format)
+    weight = coded(format, values.shape).make(np.random.default_rng(0)) if weight is None else weight
+    assert there(weight).nbytes > 24 << 10
+    for rows in (1, 18):
+        assert_right(wz.linear, normal((rows, 256)), weight, normal(216))
+    assert_right(wz.embedding, weight, np.array([215, 0, 100, 48, 47]))
+    assert np.isnan(wz.to_numpy(wz.embedding(there(weight), there(np.array([216, 5]))))).all(1).tolist() == [
+        True,
+        False,
+    ]
+    if format != "array":
+        equal(wz.dequantize(there(weight)), wz.dequantize(weight))
+
+
+def test_an_array_past_a_limit_gets_a_clear_error(limit):
+    limit(binding_bytes=1 << 20, loop_turns=65535)
+    with pytest.raises(wz.UnsupportedError, match="silu: webgpu binds less than 1 MiB at once, and an array spans 2"):
+        wz.silu(wz.zeros(1 << 19, "float32", "webgpu"))
+    with pytest.raises(wz.UnsupportedError, match="webgpu binds less than 1 MiB"):
+        wz.silu(np.zeros(1 << 19, np.float32), backend="webgpu")
+    with pytest.raises(wz.UnsupportedError, match="heads of at most 768 channels"):
+        wz.attention(*[wz.zeros((1, 1, 1, 772), "float32", "webgpu")] * 3)
+    limit(binding_bytes=1 << 27)
+    with pytest.raises(wz.UnsupportedError, match="would end a loop this long too early"):
+        wz.sample(wz.zeros(1 << 20, "float32", "webgpu"))
+
+
+def test_a_failed_allocation_gets_a_clear_error(webgpu, monkeypatch):
+    import wgpu
+
+    def refuse(**_):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left")
+
+    monkeypatch.setattr(webgpu.gpu, "create_buffer", refuse)
+    with pytest.raises(wz.BackendError, match="webgpu is out of memory for 99 MiB"):
+        wz.zeros(99 << 18, "float32", "webgpu")
+
+
+def test_a_lost_device_gets_a_clear_error(run_python):
+    script = """
+import wootz as wz
+x = wz.silu(wz.zeros(8, "float32", "webgpu"))
+x._device.gpu.destroy()
+for call in (lambda: wz.silu(x, out=x), lambda: wz.to_numpy(x), lambda: wz.zeros(1, "float32", "webgpu")):
+    try:
+        call()
+    except wz.BackendError as error:
+        print("the WebGPU device is lost" in str(error))
+"""
+    assert run_python(script).split() == ["True"] * 3
+
+
+def test_long_contexts_and_rows():
+    q, k, v = normal((1, 1, 2, 64), "float16"), *normal((2, 1, 40_000, 1, 64), "float16", 1)
+    assert_right(wz.attention, q, k, v)
+    assert_right(wz.sample, 3 * normal(151_936), top_k=50_000, top_p=0.9, seed=1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_conversions_are_exact(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    finite = np.sort(every[np.isfinite(every.astype(np.float32))].astype(np.float64))
+    ties = ((finite[1:] + finite[:-1]) / 2).astype(np.float32)
+    hard = np.concatenate(
+        [ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [65519.9, 65520, 1e30, np.nan]]
+    )
+    for values, to in ((every, "float32"), (hard.astype(np.float32), dtype)):
+        wz.testing.assert_matches("copy", wz.to_numpy(wz.copy(there(values), out_dtype=to)), values, out_dtype=to)
+
+
+def test_repeated_calls_make_nothing_new(counts):
+    x = there(normal((4, 64)))
+    for _ in range(2):
+        for calls in counts.values():
+            calls.clear()
+        wz.rms_norm(wz.mul(x, 2.0))
+        wz.rms_norm(wz.mul(x, 2.0))
+        wz.rms_norm(wz.mul(x, 2.0))
+    assert {name: len(calls) for name, calls in counts.items() if calls} == {"submit": 6}
+
+
+def test_a_decode_step_is_one_submission_and_reads_back_only_the_token(folder, counts):
+    generation = wz.llm.load(folder, device="webgpu")._generation([IDS[:5]], 8, temperature=0.5)
+    generation.step(), generation.step()
+    for calls in counts.values():
+        calls.clear()
+    generation.step()
+    assert [size for *_, size in counts.pop("read_buffer")] == [8]
+    assert {name: len(calls) for name, calls in counts.items() if calls} == {"submit": 2}  # the other is that reading
+
+
+def test_no_other_library_can_share_an_array():
+    with pytest.raises(BufferError, match=r"use wootz\.to_numpy"):
+        there(normal(4)).__dlpack__()
+
+
+def test_info_names_the_adapter(capsys, webgpu):
+    assert main(["info"]) == 0
+    info = webgpu.gpu.adapter.info
+    [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("webgpu adapter")]
+    assert f"{info['device']}, through {info['backend_type']}" in line
+    assert ("in software" in line) == (info["adapter_type"] == "CPU")
+
+
+REASON = "import wootz as wz; print(next(info.reason for info in wz.backends() if info.name == 'webgpu'))"
+
+
+def test_choosing_an_adapter(run_python, webgpu):
+    for wanted in ("0", webgpu.gpu.adapter.info["device"][:5].upper()):
+        assert run_python(REASON, WOOTZ_WEBGPU_ADAPTER=wanted) == "None"
+    assert "neither an adapter's number nor part of its name (0: " in run_python(REASON, WOOTZ_WEBGPU_ADAPTER="abacus")
+    assert "wootz[webgpu]" in run_python("import sys; sys.modules['wgpu'] = None; " + REASON)
+    assert "finds no adapter" in run_python("import wgpu; wgpu.gpu.enumerate_adapters_sync = list; " + REASON)
+
+
+def test_the_checker_lets_only_webgpu_flush_subnormals():
+    x = np.array([1e-40, 2e-38, 1], np.float32)
+    flushed = np.array([0, 0, 0.25], np.float32)
+    assert_matches("mul", there(flushed), x, 0.25)
+    assert_matches("mul", there(np.array([0, 1, 1], np.float32) * x * np.float32(1e30)), x, 1e30)
+    for wrong in (flushed, there(np.array([0, 0, 0], np.float32))):
+        with pytest.raises(AssertionError):
+            assert_matches("mul", wrong, x, 0.25)
+    with pytest.raises(AssertionError):
+        assert_matches("mul", there(np.array([0, 0, 2], np.float32)), x, 2.0)
