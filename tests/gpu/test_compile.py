@@ -154,6 +154,10 @@ def test_kernels_are_cached_by_architecture(empty_cache):
     assert (len(compiles), first == again, first == other) == (2, True, False)
 
 
+def test_compiling_leaves_the_driver_alone(is_emulated):
+    assert compiler.Compilation(next(iter(catalogue(75).values()))[0].kernel, 75).cubin[:4] == b"\x7fELF"
+
+
 def test_threads_may_make_the_first_compiles_at_once(run_python, tmp_path):
     script = """
 from concurrent.futures import ThreadPoolExecutor

@@ -135,6 +135,30 @@ def test_a_decode_step_is_one_submission_and_reads_back_only_the_token(folder, c
     assert {name: len(calls) for name, calls in counts.items() if calls} == {"submit": 2}  # the other is that reading
 
 
+def test_long_work_is_divided_among_submissions(limit, counts):
+    limit(submission_flops=2 * 64 * 64 * 32 * 4)
+    x, weight = there(normal((130, 32))), there(normal((256, 32), seed=1))
+    counts["submit"].clear()
+    product = wz.linear(x, weight)
+    assert len(counts["submit"]) == 3  # of four tiles each
+    assert_matches("linear", product, wz.to_numpy(x), wz.to_numpy(weight))
+    assert_right(wz.attention, *normal((3, 2, 100, 2, 64)), causal=True)
+
+
+def test_uploads_do_not_pile_up_and_a_large_buffer_is_used_again(webgpu, counts):
+    wz.synchronize()
+    counts["read_buffer"].clear()
+    for _ in range(3):
+        there(np.zeros(10 << 20, np.float32))
+    assert len(counts["read_buffer"]) == 1
+    first = webgpu.empty((257 << 20,), np.dtype("u1"))._address
+    assert webgpu.empty((257 << 20,), np.dtype("u1"))._address == first
+
+
+def test_a_weight_without_columns_gives_the_bias():
+    assert_right(wz.linear, normal((3, 0)), wz.pack(normal((5, 0))), normal(5))
+
+
 def test_no_other_library_can_share_an_array():
     with pytest.raises(BufferError, match=r"use wootz\.to_numpy"):
         there(normal(4)).__dlpack__()

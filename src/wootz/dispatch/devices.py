@@ -32,7 +32,7 @@ def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
 def to_device(array_or_weight: Any, device: str) -> Any:
     """The array or Weight on `device`, without a copy if it is there already.
 
-    An array becomes a NumPy array on "cpu", else a DeviceArray. A copy is complete when this returns.
+    An array becomes a NumPy array on "cpu", else a DeviceArray. The source may change once this returns.
     """
     refuse_in_capture("to_device")
     with prefixed("to_device"):

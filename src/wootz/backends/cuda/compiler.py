@@ -43,6 +43,8 @@ class Compilation:
         older = max(candidate for candidate in known if candidate <= architecture)
         target = f"sm_{architecture}" if older == architecture else f"compute_{older}"
         flags = [flag.encode() for flag in (*_OPTIONS, f"--gpu-architecture={target}")]
+        if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+            flags.append(b"--no-cache")  # we have our own, and for the driver's NVRTC would load and start the driver
         names = [name for name in _sources() if name.endswith(b".cuh")]
         file, expression = f"{kernel.file}.cu".encode(), str(kernel).encode()
         headers = [_sources()[name] for name in names]

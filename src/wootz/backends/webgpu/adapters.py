@@ -28,9 +28,15 @@ def name_of(adapter: Any) -> str:
 
 
 def _all() -> list[Any]:
-    """The best first. OpenGL is left out: its floats are too loose."""
-    adapters = [each for each in wgpu.gpu.enumerate_adapters_sync() if "GL" not in each.info["backend_type"]]
-    return sorted(adapters, key=lambda each: [*_PREFERENCE, each.info["adapter_type"]].index(each.info["adapter_type"]))
+    """The best first. OpenGL's floats are too loose, and DirectX's compiler may refuse barriers that WGSL allows."""
+
+    def rank(adapter: Any) -> tuple[int, bool]:
+        kind = adapter.info["adapter_type"]
+        return [*_PREFERENCE, kind].index(kind), "D3D" in adapter.info["backend_type"]
+
+    return sorted(
+        (each for each in wgpu.gpu.enumerate_adapters_sync() if "GL" not in each.info["backend_type"]), key=rank
+    )
 
 
 def choose() -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import wgpu
@@ -33,8 +34,8 @@ class Memory:
 
 
 class Pool:
-    def __init__(self, gpu: Any) -> None:
-        self._gpu, self._addresses = gpu, itertools.count(_SPACING, _SPACING)
+    def __init__(self, gpu: Any, wait: Callable[[], None]) -> None:
+        self._gpu, self._wait, self._addresses = gpu, wait, itertools.count(_SPACING, _SPACING)
         # By address. Held only by an array in a cycle, a buffer would be finalized along with it.
         self._buffers: dict[int, Any] = {}
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # by size
@@ -48,12 +49,16 @@ class Pool:
                 f"an array needs {size / 2**20:,.0f} MiB, and a buffer on webgpu holds at most {limit >> 20:,}"
             )
         while self.returned:
-            self._keep(self.returned.popleft())
+            address = self.returned.popleft()
+            self._free[self._buffers[address].size].append(address)
+            self._free_bytes += self._buffers[address].size
         # Sixteen sizes to each doubling waste at most a sixteenth.
         rounded = min(round_up(max(size, 1), max(256, power_of_two(size) // 32)), limit)
-        if self._free[rounded]:
-            self._free_bytes -= rounded
-            address = self._free[rounded].pop()
+        address = self._free[rounded].pop() if self._free[rounded] else 0
+        self._free_bytes -= rounded if address else 0
+        if self._free_bytes > _KEPT:
+            self._release()
+        if address:
             return Memory(self, self._buffers[address], address, size)
         try:
             buffer = self._gpu.create_buffer(size=rounded, usage=_USAGE)
@@ -69,15 +74,10 @@ class Pool:
         self._buffers[address := next(self._addresses)] = buffer
         return Memory(self, buffer, address, size)
 
-    def _keep(self, address: int) -> None:
-        self._free[self._buffers[address].size].append(address)
-        self._free_bytes += self._buffers[address].size
-        if self._free_bytes > _KEPT:
-            self._release()
-
     def _release(self) -> None:
         """Cached bind groups still name these buffers, so they have to be destroyed and not just dropped."""
         for address in itertools.chain(*self._free.values()):
             self._buffers.pop(address).destroy()
         self._free.clear()
         self._free_bytes = 0
+        self._wait()  # their memory is free only once the work queued on them is done

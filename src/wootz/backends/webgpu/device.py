@@ -26,6 +26,8 @@ from wootz.core.libraries import Library
 from wootz.core.quantized import Quantized
 from wootz.core.spec import WIDEST_ACCESS, Spec, dense_strides
 
+_MOST_STAGED = 64 << 20  # bytes: wgpu keeps a copy of each upload until the queue has taken it
+
 
 class _LossWatch(logging.Handler):
     """wgpu tells of a lost device in its log, before any call fails."""
@@ -46,8 +48,9 @@ class WebGpuDevice(Device):
         with self.guarded():
             self.gpu, self.traits = adapters.open_device(adapter)
         self._pipelines: dict[Shader, tuple[Any, Any]] = {}
-        self._pool = Pool(self.gpu)
-        self.placeholder = self.empty((1,), layouts.BYTE)  # is bound for an empty array
+        self._pool, self._staged = Pool(self.gpu, self.synchronize), 0
+        # Bound for empty arrays, writable and constant: a dispatch cannot have one buffer as both.
+        self.placeholders = [self.empty((1,), layouts.BYTE) for _ in range(2)]
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -85,18 +88,27 @@ class WebGpuDevice(Device):
         return self._pipelines[shader]
 
     def submit(self, dispatches: Sequence[Bound], settings: bytearray, place: DeviceArray) -> None:
-        """Write the settings, and run the dispatches as one submission."""
+        """Write the settings, and run the dispatches: as one submission, unless that would take too long."""
         with self.guarded():
             if settings:
                 self.gpu.queue.write_buffer(*place._owner.at(place._address), settings)
-            encoder = self.gpu.create_command_encoder()
-            commands = encoder.begin_compute_pass()
-            for pipeline, bindings, grid in dispatches:
-                commands.set_pipeline(pipeline)
-                commands.set_bind_group(0, bindings)
-                commands.dispatch_workgroups(*grid)
-            commands.end()
-            self.gpu.queue.submit([encoder.finish()])
+            first = flops = 0
+            for end, dispatch in enumerate(dispatches):
+                if flops and flops + dispatch.flops > self.traits.submission_flops:
+                    self._submit(dispatches[first:end])
+                    first, flops = end, 0
+                flops += dispatch.flops
+            self._submit(dispatches[first:])
+
+    def _submit(self, dispatches: Sequence[Bound]) -> None:
+        encoder = self.gpu.create_command_encoder()
+        commands = encoder.begin_compute_pass()
+        for pipeline, bindings, grid, _ in dispatches:
+            commands.set_pipeline(pipeline)
+            commands.set_bind_group(0, bindings)
+            commands.dispatch_workgroups(*grid)
+        commands.end()
+        self.gpu.queue.submit([encoder.finish()])
 
     def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> DeviceArray:
         with self.guarded():
@@ -120,6 +132,9 @@ class WebGpuDevice(Device):
                 self.gpu.queue.write_buffer(
                     *out._owner.at(out._address), np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
                 )
+                self._staged += data.size
+            if self._staged > _MOST_STAGED:
+                self.synchronize()
 
     def download(self, array: DeviceArray) -> HostArray:
         values = arrays.empty(array.shape, array.dtype)
@@ -128,6 +143,7 @@ class WebGpuDevice(Device):
                 self.copy(array, array := self.empty(array.shape, array.dtype))
             with self.guarded():
                 data = self.gpu.queue.read_buffer(*array._owner.at(array._address), round_up(array.nbytes, 4))
+                self._staged = 0
             values[...] = np.ndarray(array.shape, array.dtype, data)
         return values
 
@@ -156,4 +172,4 @@ class WebGpuDevice(Device):
         return layout, self.holding(data)
 
     def synchronize(self) -> None:
-        self.download(self.placeholder)
+        self.download(self.placeholders[0])

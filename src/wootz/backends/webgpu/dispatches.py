@@ -1,4 +1,4 @@
-"""Running Programs: each dispatch is bound to its arrays' buffers, and a call or a whole graph is one submission."""
+"""Running Programs: each dispatch is bound to its arrays' buffers, and a call or a whole graph is submitted at once."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,13 +22,14 @@ class Bound(NamedTuple):
     pipeline: Any
     bindings: Any
     grid: tuple[int, int]
+    flops: int
 
 
 class Compiled:
     def __init__(self, dispatch: Dispatch, device: "WebGpuDevice") -> None:
         self._dispatch, self._device = dispatch, device
         self._pipeline, self._layout = device.pipeline(dispatch.shader)
-        self._views = [(view.spec, *view.reach, view.fields()) for view in dispatch.views]
+        self._views = [(view.spec, view.is_constant, *view.reach, view.fields()) for view in dispatch.views]
         self._bound: dict[tuple[int, ...], Bound] = {}
 
     def bound(self, arrays: Sequence[DeviceArray]) -> Bound:
@@ -38,15 +39,17 @@ class Compiled:
             if len(self._bound) >= _MAX_BOUND:
                 self._bound.clear()
             with self._device.guarded():
-                bound = self._bound[key] = Bound(self._pipeline, self._bind(arrays), self._dispatch.grid)
+                bound = self._bound[key] = Bound(
+                    self._pipeline, self._bind(arrays), self._dispatch.grid, self._dispatch.flops
+                )
         return bound
 
     def _bind(self, arrays: Sequence[DeviceArray]) -> Any:
         gpu, windows, words = self._device.gpu, [], []
-        for spec, low, high, fields in self._views:
+        for spec, is_constant, low, high, fields in self._views:
             array = arrays[spec.slot]
             if not spec.size:
-                array, low, high = self._device.placeholder, 0, 1
+                array, low, high = self._device.placeholders[is_constant], 0, 1
             buffer, offset = array._owner.at(array._address)
             start = (offset + low) // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT
             windows.append({"buffer": buffer, "offset": start, "size": round_up(offset + high, 16) - start})
@@ -77,7 +80,7 @@ class Recording:
         self._device, self._steps = device, steps
         self._settings = Settings([(run.program, operands) for run, operands in steps])
         sizes = self._settings.size, max(run.program.scratch_bytes for run, _ in steps)  # steps run in turn, and share
-        self._place, self._scratch = (device.empty((size,), BYTE) if size else device.placeholder for size in sizes)
+        self._place, self._scratch = (device.empty((size,), BYTE) if size else device.placeholders[0] for size in sizes)
         self._bound = []
         for (run, operands), start in zip(steps, self._settings.starts, strict=True):
             arrays = [*on_device(operands), self._place._view((0,), (1,), BYTE, start), self._scratch]

@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     has_subgroups: bool
     binding_bytes: int
     loop_turns: int
+    # Systems end a submission that runs for seconds, and Metal does so without a word.
+    submission_flops: int = 50 * 10**9
 
     @property
     def window_bytes(self) -> int:
@@ -71,7 +73,8 @@ class Dispatch(NamedTuple):
     shader: Shader
     grid: tuple[int, int]
     views: tuple[View, ...]
-    numbers: tuple[int | float, ...]
+    numbers: tuple[int | float, ...]  # the shader's, and then the number of the first group
+    flops: int
 
 
 class Program(Temporaries):
@@ -89,9 +92,13 @@ class Program(Temporaries):
         threads: int,
         arguments: Mapping[str, Any],
         turns: int = 0,
+        flops: int = 0,
         **options: Any,
     ) -> None:
-        """`turns` bounds how often a thread goes round loops. An argument is a View, a number, or None to omit it."""
+        """An argument is a View, a number, or None to omit it.
+
+        `turns` bounds how often a thread goes round loops, and `flops` a group's work where that can be much.
+        """
         views = {name: value for name, value in arguments.items() if isinstance(value, View)}
         numbers = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
         for low, high in (view.reach for view in views.values()):
@@ -110,10 +117,13 @@ class Program(Temporaries):
         )
         types = tuple((name, "f32" if isinstance(value, float) else "u32") for name, value in numbers.items())
         shader = Shader(file, threads, arrays, types, tuple(options.items()))
-        if groups:
-            folds = divide_up(groups, MAX_GRID)
+        step = max(1, min(MAX_GRID, self.traits.submission_flops // flops) if flops else groups)
+        for first in range(0, groups, step):
+            count = min(step, groups - first)
+            folds = divide_up(count, MAX_GRID)
+            grid = divide_up(count, folds), folds
             self.dispatches.append(
-                Dispatch(shader, (divide_up(groups, folds), folds), (*views.values(),), (*numbers.values(),))
+                Dispatch(shader, grid, (*views.values(),), (*numbers.values(), first), count * flops)
             )
 
     def dispatch_threads(self, file: str, threads: int, arguments: Mapping[str, Any], **options: Any) -> None:

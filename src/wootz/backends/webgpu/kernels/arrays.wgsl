@@ -18,6 +18,7 @@ struct Parameters {
     #for name, type in numbers
     {{ name }}: {{ type }},
     #endfor
+    first_group: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: Parameters;
@@ -81,5 +82,5 @@ fn main(
     #if has_subgroups
     subgroup = vec3(number, count, lane);
     #endif
-    run(place.y * grid.x + place.x);
+    run(p.first_group + place.y * grid.x + place.x);
 }

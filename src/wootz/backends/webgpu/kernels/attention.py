@@ -85,7 +85,8 @@ def _attend(
     with program.writing(out) as result:
         rows = count_rows(out)
         parts = View("vectors", program.scratch((rows * splits, 4 * vectors + 4), float32)) if splits > 1 else result
-        program.dispatch("attention", groups * splits, _THREADS, arguments | {"out": parts}, turns // splits, **options)
+        arguments["out"], flops = parts, 4 * keys * pairs * dim // splits
+        program.dispatch("attention", groups * splits, _THREADS, arguments, turns // splits, flops, **options)
         if splits > 1:
             merging = {"parts": parts, "out": result, "rows": rows, "vectors": vectors, "splits": splits}
             program.dispatch_threads("merge", rows * vectors, merging)

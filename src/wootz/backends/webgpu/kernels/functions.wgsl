@@ -40,7 +40,8 @@ fn normal_cdf(x: vec4<f32>) -> vec4<f32> {
 fn softcap(x: vec4<f32>, cap: f32) -> vec4<f32> {
     let ratio = floats(min(size_bits(x / cap), to_float32(vec4(10f))));
     let e = exponential(2f * ratio);
-    let excess = e.half_power * e.rest + (e.half_power - 0.5f);  // half of exp - 1, in a form that does not cancel
+    // Half of exp - 1. Near 0 it would cancel if fast math regrouped the sum.
+    let excess = select(e.half_power * e.rest + (e.half_power - 0.5f), 0.5f * e.rest, e.half_power == vec4(0.5f));
     let size = excess / (excess + 1f) * cap;
     return unless_nan(x, select(select(size, -size, x < vec4(0f)), x, ratio < vec4(0x1p-13f)));
 }

@@ -26,7 +26,7 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
                 program.dispatch("gemv", groups, threads, arguments, turns, band=band, **slab.options)
             else:
                 groups = divide_up(m, 64) * divide_up(slab.rows, 64)
-                program.dispatch("gemm", groups, 256, arguments, columns // 3, **slab.options)
+                program.dispatch("gemm", groups, 256, arguments, columns // 3, 2 * 64 * 64 * columns, **slab.options)
 
 
 def embedding(program: Program, table: Spec, ids: Spec, out: Spec) -> None:

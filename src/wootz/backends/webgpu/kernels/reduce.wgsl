@@ -6,8 +6,8 @@ var<workgroup> {{ name }}_parts: array<vec4<{{ type }}>, THREADS>;
 fn {{ name }}(value: vec4<{{ type }}>) -> vec4<{{ type }}> {
     #if has_subgroups
     // Nothing is assumed of a subgroup's size, or of which threads it has.
+    workgroupBarrier();  // first, so that threads which took different branches have come together
     let own = {{ native }}(value);
-    workgroupBarrier();
     if subgroup.z == 0u { {{ name }}_parts[subgroup.x] = own; }
     workgroupBarrier();
     var result = {{ name }}_parts[0];
