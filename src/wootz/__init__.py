@@ -21,6 +21,7 @@ from wootz.ops.weights import Weight, dequantize, pack, quantize
 if TYPE_CHECKING:
     from wootz import llm as llm
     from wootz import testing as testing
+    from wootz import torch as torch
 
 __version__ = "0.1.0"
 
@@ -75,6 +76,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("llm", "testing"):
+    if name in ("llm", "testing", "torch"):
         return importlib.import_module(f"wootz.{name}")
     raise AttributeError(f"module 'wootz' has no attribute {name!r}")

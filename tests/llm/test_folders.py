@@ -79,15 +79,13 @@ def test_files_saved_on_windows_in_an_awkward_path(folder, model):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, r"model_type = 'gpt2' is not supported \(only 'llama'\)"),
+        ({"model_type": "gpt2"}, r"model_type = 'gpt2' is not supported \(only 'llama' or 'mistral'"),
         ({"model_type": ...}, "has no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"attention_bias": True}, "attention_bias = True is not supported"),
-        ({"mlp_bias": True}, "mlp_bias = True is not supported"),
         ({"sliding_window": 16}, "sliding_window = 16 is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config = .*gptq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config: quant_method = 'fp8'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE settings .* got 'dynamic'"),
         ({"hidden_size": ...}, "has no hidden_size"),
         ({"hidden_size": "64"}, "hidden_size needs to be an integer, got '64'"),
@@ -101,6 +99,12 @@ def test_files_saved_on_windows_in_an_awkward_path(folder, model):
 def test_a_config_that_cannot_run_is_refused(changes, cause, folder):
     edit_json(folder / "config.json", **changes)
     assert_refused(folder, "config.json", cause)
+
+
+@pytest.mark.parametrize(("key", "layer"), [("attention_bias", "q_proj"), ("mlp_bias", "gate_proj")])
+def test_a_stated_bias_has_to_be_there(key, layer, folder):
+    edit_json(folder / "config.json", **{key: True})
+    assert_refused(folder, "model.safetensors", f"has no tensor .*{layer}.bias")
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_gguf_file_is_cached_until_its_folder_changes(tmp_path, monkeypatch):
     [
         (
             {"general.architecture": "gpt2"},
-            r"general.architecture = 'gpt2' is not supported \(only 'llama'\)",
+            r"general.architecture = 'gpt2' is not supported \(only .*'llama'",
         ),
         ({"llama.expert_count": 8}, "llama.expert_count = 8 is not supported"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8 is not supported"),
@@ -155,7 +155,8 @@ def test_gguf_file_is_cached_until_its_folder_changes(tmp_path, monkeypatch):
         ({"llama.logit_scale": 2.0}, "llama.logit_scale = 2.0 is not supported"),
         ({"split.count": 3}, "split.count = 3 is not supported"),
         ({"llama.block_count": None}, "has no llama.block_count"),
-        ({"llama.block_count": 2**30}, "has no tensor blk.2.attn_norm.weight"),
+        ({"llama.block_count": 2**30}, "block_count needs to be at most 10000"),
+        ({"llama.block_count": 9000}, "has no tensor blk.2.attn_norm.weight"),
         (
             {"llama.feed_forward_length": 64},
             r"blk.0.ffn_gate.weight needs shape \(64, 64\) .* got \(96, 64\)",

@@ -92,6 +92,8 @@ def _label(model: str | os.PathLike[str]) -> str:
 def _add_config(writer: Any, config: Config) -> None:
     if (scaling := config.rope.get("rope_type", config.rope.get("type", "default"))) != "default":
         raise ValueError(f"gguf_file: needs a model without RoPE scaling, got {scaling}")
+    if config.biases or config.qk_norm or config.is_gemma or any(config.windows):
+        raise ValueError("gguf_file: needs a plain Llama model; for another, name a .gguf file")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_context)
     writer.add_embedding_length(config.width)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import wootz as wz
 from wootz.bench import limits, ops, peers
 from wootz.bench.models import breakdown, speed, startup
-from wootz.bench.models.speed import CHECKPOINT, WORKS, Subject
+from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS, Subject
 from wootz.bench.ops import gpu
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
@@ -50,7 +50,7 @@ class Selection:
     def __post_init__(self) -> None:
         if self.device != HOST and (self.model or self.work):
             raise ValueError("--device measures ops, so it takes no --model or --work")
-        types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES), CHECKPOINT]
+        types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES), CHECKPOINT, *PATCHED]
         for option, given, known in (
             ("op", self.op, ["all", *(case.op for case in self.cases)]),
             ("rows", self.rows, sorted(case.rows for case in self.cases)),
@@ -122,10 +122,13 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
         subject = Subject(source, type)
         for work in works:
             if work != "breakdown":
-                with peers.configured(_installed(selection, subject.peer)):
+                needed = (
+                    [subject.peer] if type in PATCHED and subject.is_available else _installed(selection, subject.peer)
+                )
+                with peers.configured(needed):
                     measurement = speed.measure(subject, WORKS[work], selection.peers, timer)
                 yield measurement
-            elif subject.is_available:
+            elif subject.is_available and type not in PATCHED:
                 yield from (breakdown.measure(subject, is_prefill, timer) for is_prefill in (False, True))
 
     for source in [MODELS.get(name.upper(), name) for name in selection.model] or MODELS.values():
@@ -144,7 +147,7 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
 
 def _types(source: str, with_checkpoint: bool) -> list[str]:
     if not source.endswith(".gguf"):
-        return [*FILE_TYPES, *[CHECKPOINT] * with_checkpoint]
+        return [*FILE_TYPES, *[CHECKPOINT, *PATCHED] * with_checkpoint]
     if not os.path.isfile(source):
         raise ValueError(f"--model needs a .gguf file to be on disk, got {source}")
     return ["GGUF"]

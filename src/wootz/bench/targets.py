@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wootz.bench.models import startup
-from wootz.bench.models.speed import CHECKPOINT, WORKS
+from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS
 from wootz.bench.peers import TORCH
 from wootz.bench.results import OURS, Measurement, Run
 
@@ -79,6 +79,11 @@ def _targets() -> Iterator[Target]:
     yield model("Eight sequences at once, 360M Q4_0, against llama.cpp", 1.2, "batch", ("Q4_0",), _LARGE)
     yield model("Prefill of 512 tokens, 135M, against transformers", 1, "prefill", (CHECKPOINT,), _SMALL)
     yield model("Decode, 135M, against transformers", 3, "decode", (CHECKPOINT,), _SMALL)
+    for (kind, options), goal in zip(PATCHED.items(), (1.5, 2), strict=True):
+        text = f"Decode of a patched 135M in bfloat16{' with Q4_0' * bool(options)}, against unpatched bfloat16"
+        target = model(text, goal, "decode", (kind,), _SMALL)
+        yield replace(target, figure=lambda case: case.speedup("transformers bfloat16"))
+    yield model("Prefill of a patched 135M, against unpatched in its best type", 1, "prefill", (*PATCHED,), _SMALL)
 
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})

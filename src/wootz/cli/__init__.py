@@ -8,6 +8,7 @@ import sys
 import typer
 
 from wootz.cli.bench import bench
+from wootz.cli.chat import chat
 from wootz.cli.check import check
 from wootz.cli.generate import generate
 from wootz.cli.info import info
@@ -22,6 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate)
+app.command()(chat)
 app.command()(info)
 app.command()(check)
 app.command()(bench)

@@ -10,7 +10,8 @@ import typer
 from typer import BadParameter, Option
 
 from wootz.cli.info import processor
-from wootz.cli.terminal import printable, usable_device
+from wootz.cli.options import Device
+from wootz.cli.terminal import printable
 
 if TYPE_CHECKING:
     from wootz.bench.results import Run
@@ -30,7 +31,7 @@ def bench(
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
     peer: Annotated[Names, Option(help="Only this peer, or 'none'.")] = None,
     without: Annotated[Names, Option(help="Leave out this peer, such as torch.compile.")] = None,
-    device: Annotated[str, Option(callback=usable_device, help="Measure the ops on this GPU instead.")] = "cpu",
+    device: Device = "cpu",
     rounds: Annotated[int, Option(min=1, help="The turns that each contender gets.")] = 7,
     as_json: Annotated[bool, Option("--json", help="Print the run and its verdicts as JSON.")] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print the run as Markdown tables.")] = False,

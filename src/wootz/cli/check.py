@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import BadParameter, Option
 
-import wootz as wz
 from wootz.cli.terminal import printable
 from wootz.core.dtypes import STORAGE, as_dtype
 from wootz.core.op import OPS
+from wootz.dispatch.choice import BACKENDS
 
 if TYPE_CHECKING:
     from wootz.testing import Report
@@ -52,7 +52,7 @@ def check(
     if any(":" in name for name in backend or ()):
         raise BadParameter("needs a backend's name; a function goes to --impl", param_hint="--backend")
     named = list(dict.fromkeys([*(backend or ()), *([] if impl is None else [impl])]))
-    implementations = named or [info.name for info in wz.backends() if not model or info.name != "reference"]
+    implementations = named or [name for name in BACKENDS if not model or name != "reference"]
 
     reports = _run([Job(name, ops, Arrays(arrays, device), selection, model, quantize) for name in implementations])
     # Whatever was asked for by name has to have run.

@@ -1,13 +1,11 @@
 """What the commands share in writing to a terminal."""
 
 import contextlib
+import io
 import itertools
 import sys
 from collections.abc import Iterator
 
-import typer
-
-import wootz as wz
 from wootz.core import cache
 
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
@@ -41,9 +39,7 @@ def compile_progress() -> Iterator[None]:
             yield
 
 
-def usable_device(name: str) -> str:
-    try:
-        wz.zeros(0, "float32", name)
-    except wz.UnsupportedError as error:
-        raise typer.BadParameter(str(error).removeprefix("zeros: ")) from None
-    return name
+def write_anything() -> None:
+    """A model writes characters that not every locale has."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

@@ -11,13 +11,15 @@ from wootz.core.dtypes import bfloat16, float16, float32
 from wootz.llm.tokenizer import Tokenizer
 
 FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
+MAX_LAYERS = 10_000
+MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 class Tensor(NamedTuple):
     name: str
-    type: str  # a key of FLOAT_TYPES, or a type of `Weight.from_gguf`
+    type: str  # a key of FLOAT_TYPES, a type of `Weight.from_gguf`, "GPTQ" or "AWQ"
     shape: tuple[int, ...]
-    read: Callable[[], HostArray]  # floats of that shape, or else a row of bytes for each row
+    read: Callable[[], Any]  # floats of that shape, a row of bytes for each row, or a Weight
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class Config:
     rope: Mapping[str, Any] = field(default_factory=dict)  # the `scaling` of `rope_tables`
     rope_divisors: HostArray | None = None  # one for each frequency: how GGUF stores Llama 3's scaling
     rope_interleaved: bool = False
+    local_rope: Mapping[str, Any] | None = None  # of the layers with a window, if it is another
+    windows: tuple[int | None, ...] = ()  # by layer
+    biases: frozenset[str] = frozenset()  # the MATRICES that have one
+    qk_norm: bool = False
+    is_gemma: bool = False  # GELU, a scaled embedding, and a norm after each block
+    norm_offset: float = 0.0
+    attention_scale: float | None = None
+    attention_cap: float | None = None
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -49,7 +60,7 @@ class Config:
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor of a layer, by its role."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {
+        shapes: dict[str, tuple[int, ...]] = {
             "attention_norm": (self.width,),
             "q": (queries, self.width),
             "k": (keys, self.width),
@@ -60,6 +71,9 @@ class Config:
             "up": (self.mlp_width, self.width),
             "down": (self.width, self.mlp_width),
         }
+        shapes |= {f"{role}_bias": shapes[role][:1] for role in MATRICES if role in self.biases}
+        shapes |= dict.fromkeys(("q_norm", "k_norm") * self.qk_norm, (self.head_dim,))
+        return shapes | dict.fromkeys(("post_attention_norm", "post_mlp_norm") * self.is_gemma, (self.width,))
 
 
 class Tensors(NamedTuple):
@@ -78,7 +92,7 @@ class Checkpoint(NamedTuple):
 
 def assign_roles(config: Config, stored: Mapping[str, Tensor], names: Mapping[str, str], *, tied: bool) -> Tensors:
     """Check that `stored` has just the tensors that `config` calls for. In `names`, {} is the layer."""
-    unused = dict(stored)
+    unused, names = dict(stored), with_biases(names)
     if tied and (table := stored.get(names["embedding"]) or stored.get(names["head"])):
         unused = {names["embedding"]: table, names["head"]: table} | unused
 
@@ -87,7 +101,7 @@ def assign_roles(config: Config, stored: Mapping[str, Tensor], names: Mapping[st
             raise ValueError(f"has no tensor {name}")
         if tensor.shape != shape:
             raise ValueError(f"tensor {name} needs shape {shape} to match the config, got {tensor.shape}")
-        if len(shape) == 1 and tensor.type not in FLOAT_TYPES:
+        if tensor.type not in FLOAT_TYPES and (len(shape) == 1 or tensor.type == "I32"):
             raise ValueError(f"tensor {name} needs a float type, got {tensor.type}")
         return tensor
 
@@ -97,8 +111,12 @@ def assign_roles(config: Config, stored: Mapping[str, Tensor], names: Mapping[st
         for layer in range(config.layers)
     ]
     if unused:
-        raise ValueError(f"has a tensor that a Llama model of this config does not use: {min(unused)}")
+        raise ValueError(f"has a tensor that a model of this config does not use: {min(unused)}")
     return Tensors(outer, layers)
+
+
+def with_biases(names: Mapping[str, str]) -> dict[str, str]:
+    return {**names, **{f"{role}_bias": names[role].removesuffix("weight") + "bias" for role in MATRICES}}
 
 
 def as_vector(tensor: Tensor) -> HostArray:

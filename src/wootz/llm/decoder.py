@@ -1,9 +1,10 @@
-"""The Llama decoder, in public ops.
+"""The decoder of every family, in public ops.
 
 T tokens, of width C; Hq query heads and Hkv key and value heads, of size D; an MLP of width F.
 """
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +37,10 @@ class Decoder:
     def __init__(self, config: Config, weights: Weights, dtype: DType, kv_dtype: DType, device: str) -> None:
         self.config, self.weights = config, weights
         self.dtype, self.kv_dtype, self.device = dtype, kv_dtype, device
-        self.cos, self.sin = (wz.to_device(table, device) for table in _rope_tables(config))
+        self.tables = self.local_tables = [wz.to_device(table, device) for table in _rope_tables(config)]
+        if config.local_rope:
+            local = replace(config, rope=config.local_rope, rope_divisors=None)
+            self.local_tables = [wz.to_device(table, device) for table in _rope_tables(local)]
 
     def buffers(self, tokens: int) -> Buffers:
         c = self.config
@@ -58,33 +62,51 @@ class Decoder:
         # Adding to the residual is fused with the norm that follows, which belongs to the next layer.
         next_norms = [layer.attention_norm for layer in w.layers[1:]] + [w.final_norm]
 
+        norm: dict[str, Any] = {"eps": c.norm_eps, "weight_offset": c.norm_offset}
+        attention: dict[str, Any] = {"scale": c.attention_scale, "softcap": c.attention_cap, "out": attended_heads}
+        activation = wz.gelu_mul if c.is_gemma else wz.silu_mul
+
+        def add_and_norm(post_norm: Array, next_norm: Array) -> None:
+            if post_norm is not None:
+                wz.rms_norm(update, post_norm, **norm, out=update)
+            wz.add_rms_norm(update, residual, next_norm, **norm, out=normed, sum_out=residual)
+
         wz.embedding(w.embedding, batch.ids, out=residual)
-        wz.rms_norm(residual, w.layers[0].attention_norm, eps=c.norm_eps, out=normed)
-        for layer, (k_cache, v_cache), next_norm in zip(w.layers, cache.layers, next_norms, strict=True):
-            _project(normed, layer.qkv, out=qkv)
-            wz.rope(qk, self.cos, self.sin, batch.positions, interleaved=c.rope_interleaved, out=qk)
-            wz.write_kv(k, v, k_cache, v_cache, batch.slots)
-            wz.paged_attention(q, k_cache, v_cache, batch.page_table, batch.kv_lens, batch.q_lens, out=attended_heads)
+        if c.is_gemma:
+            wz.mul(residual, c.width**0.5, out=residual)
+        wz.rms_norm(residual, w.layers[0].attention_norm, **norm, out=normed)
+        for layer, caches, window, next_norm in zip(w.layers, cache.layers, c.windows, next_norms, strict=True):
+            _project(normed, layer.qkv, layer.qkv_bias, out=qkv)
+            if c.qk_norm:
+                wz.rms_norm(q, layer.q_norm, **norm, out=q)
+                wz.rms_norm(k, layer.k_norm, **norm, out=k)
+            cos, sin = self.local_tables if window else self.tables
+            wz.rope(qk, cos, sin, batch.positions, interleaved=c.rope_interleaved, out=qk)
+            wz.write_kv(k, v, *caches, batch.slots)
+            wz.paged_attention(q, *caches, batch.page_table, batch.kv_lens, batch.q_lens, window=window, **attention)
             if layer is w.layers[-1] and wanted is not None:
                 # No token looks at another from here on, so only the wanted go on: T becomes W.
                 attended, residual = wz.embedding(attended, wanted), wz.embedding(residual, wanted)
                 _, normed, _, _, gate_up, gated, update = buffers.first(len(wanted))
-            _project(attended, layer.o, out=update)
-            wz.add_rms_norm(update, residual, layer.mlp_norm, eps=c.norm_eps, out=normed, sum_out=residual)
+            _project(attended, layer.o, layer.o_bias, out=update)
+            add_and_norm(layer.post_attention_norm, layer.mlp_norm)
 
-            _project(normed, layer.gate_up, out=gate_up)
-            wz.silu_mul(gate_up[:, : c.mlp_width], gate_up[:, c.mlp_width :], out=gated)
-            _project(gated, layer.down, out=update)
-            wz.add_rms_norm(update, residual, next_norm, eps=c.norm_eps, out=normed, sum_out=residual)
-        _project(normed, w.head, out=logits)
+            _project(normed, layer.gate_up, layer.gate_up_bias, out=gate_up)
+            activation(gate_up[:, : c.mlp_width], gate_up[:, c.mlp_width :], out=gated)
+            _project(gated, layer.down, layer.down_bias, out=update)
+            add_and_norm(layer.post_mlp_norm, next_norm)
+        _project(normed, w.head, None, out=logits)
+        if c.logit_cap:
+            wz.softcap(logits, c.logit_cap, out=logits)
 
 
-def _project(x: Array, projection: Projection, out: Array) -> None:
+def _project(x: Array, projection: Projection, bias: Array, out: Array) -> None:
     start = 0
     for weight in projection:
-        stop = start + weight.shape[0]
-        wz.linear(x, weight, activations="int8", out=out[:, start:stop])  # exact with a float weight
-        start = stop
+        own = np.s_[start : start + weight.shape[0]]
+        # With a float weight, "int8" is exact too.
+        wz.linear(x, weight, None if bias is None else bias[own], activations="int8", out=out[:, own])
+        start = own.stop
 
 
 def _rope_tables(config: Config) -> tuple[HostArray, HostArray]:

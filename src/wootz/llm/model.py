@@ -9,6 +9,7 @@ import wootz as wz
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32
 from wootz.core.errors import prefixed
+from wootz.llm.checkpoint import Config
 from wootz.llm.decoder import Decoder
 from wootz.llm.engine import Engine
 from wootz.llm.formats import open_checkpoint
@@ -32,7 +33,7 @@ def load(
     kv_dtype: Any = None,
     max_context: int | None = None,
 ) -> "Model":
-    """A Llama model from a folder, a `.gguf` file, or the hub: `owner/repo` or `owner/repo/file.gguf`.
+    """A model from a folder, a `.gguf` file, or the hub: `owner/repo` or `owner/repo/file.gguf`.
 
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
     the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
@@ -53,15 +54,19 @@ def load(
         config = replace(config, max_context=max_context)
     with prefixed(os.fspath(source)):
         weights = load_weights(tensors, device, quantize)
-        decoder = Decoder(config, weights, *_types(weights, device, dtype, kv_dtype), device)
+        decoder = Decoder(config, weights, *_types(config, weights, device, dtype, kv_dtype), device)
     return Model(decoder, tokenizer, eos_ids)
 
 
-def _types(weights: Weights, device: str, dtype: DType | None, kv_dtype: DType | None) -> tuple[DType, DType]:
+def _types(
+    config: Config, weights: Weights, device: str, dtype: DType | None, kv_dtype: DType | None
+) -> tuple[DType, DType]:
     """Those given, or the defaults. Tensor cores need both sides of a product in one 16-bit type."""
     is_cuda = device.startswith("cuda")
     if dtype is None:
-        dtype = float32 if not is_cuda else bfloat16 if weights.layers[0].down[0].format == "bfloat16" else float16
+        # Gemma's activations outgrow float16.
+        needs_range = config.is_gemma or weights.layers[0].down[0].format == "bfloat16"
+        dtype = float32 if not is_cuda else bfloat16 if needs_range else float16
     if kv_dtype is None:
         kv_dtype = bfloat16 if is_cuda and dtype == bfloat16 else float16
     return dtype, kv_dtype

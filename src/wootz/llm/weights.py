@@ -10,6 +10,7 @@ from wootz.core.arrays import Array
 from wootz.core.errors import prefixed
 from wootz.llm.checkpoint import FLOAT_TYPES, Tensor, Tensors, as_vector
 
+_FOUR_BIT = ("GPTQ", "AWQ")
 # Matrices that multiply the same input, with their outputs side by side. Neighbours of one format are joined.
 Projection = tuple[wz.Weight, ...]
 
@@ -21,6 +22,15 @@ class Layer(NamedTuple):
     mlp_norm: Array
     gate_up: Projection
     down: Projection
+    # What only some families have.
+    qkv_bias: Array = None
+    o_bias: Array = None
+    gate_up_bias: Array = None
+    down_bias: Array = None
+    q_norm: Array = None
+    k_norm: Array = None
+    post_attention_norm: Array = None
+    post_mlp_norm: Array = None
 
 
 class Weights(NamedTuple):
@@ -35,8 +45,21 @@ def load_weights(tensors: Tensors, device: str, quantize: str | None) -> Weights
         return wz.to_device(as_vector(tensor), device)
 
     def projection(*parts: Tensor) -> Projection:
-        runs = itertools.groupby(parts, key=lambda part: part.type)
+        # Each GPTQ matrix may order its columns in its own way.
+        runs = itertools.groupby(parts, key=lambda part: part.name if part.type in _FOUR_BIT else part.type)
         return tuple(wz.to_device(_matrix(list(run), quantize), device) for _, run in runs)
+
+    def extras(layer: dict[str, Tensor]) -> dict[str, Array]:
+        found = {role: vector(layer[role]) for role in Layer._field_defaults if role in layer}
+        for name, roles in (("qkv", ("q", "k", "v")), ("gate_up", ("gate", "up"))):
+            biases = [layer.get(f"{role}_bias") for role in roles]
+            if any(biases):
+                sizes = (layer[role].shape[0] for role in roles)
+                parts = [
+                    as_vector(x) if x else np.zeros(size, np.float32) for x, size in zip(biases, sizes, strict=True)
+                ]
+                found[f"{name}_bias"] = wz.to_device(np.concatenate(parts), device)
+        return found
 
     def table(tensor: Tensor) -> wz.Weight:
         # At 4 bits, these two would cost far more accuracy than any other matrix.
@@ -55,6 +78,7 @@ def load_weights(tensors: Tensors, device: str, quantize: str | None) -> Weights
             mlp_norm=vector(layer["mlp_norm"]),
             gate_up=projection(layer["gate"], layer["up"]),
             down=projection(layer["down"]),
+            **extras(layer),
         )
         for layer in tensors.layers
     ]
@@ -65,7 +89,7 @@ def _matrix(parts: list[Tensor], format: str | None) -> wz.Weight:
     """The rows of tensors of one type as one Weight, in `format` or else as they are stored."""
     kind, columns = parts[0].type, parts[0].shape[1]
     rows = parts[0].read() if len(parts) == 1 else np.concatenate([part.read() for part in parts])
-    stored = rows if kind in FLOAT_TYPES else wz.Weight.from_gguf(rows, kind, (len(rows), columns))
+    stored = rows if kind in (*FLOAT_TYPES, *_FOUR_BIT) else wz.Weight.from_gguf(rows, kind, (len(rows), columns))
     if format is None or format == kind.lower():
         return wz.pack(stored)
     with prefixed(" + ".join(part.name for part in parts)):

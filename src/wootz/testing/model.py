@@ -64,7 +64,8 @@ def _owners(model: Model) -> dict[int, tuple[str, str]]:
     owners[id(weights.final_norm)] = "output", "final_norm"
     for number, layer in enumerate(weights.layers):
         for role, held in layer._asdict().items():
-            owners |= {id(part): (f"layer {number}", role) for part in (held if type(held) is tuple else [held])}
+            parts = held if type(held) is tuple else [held] * (held is not None)
+            owners |= {id(part): (f"layer {number}", role) for part in parts}
     return owners
 
 

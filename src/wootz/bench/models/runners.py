@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import wootz as wz
 from wootz.core.arrays import HostArray
 from wootz.llm import Model
 
@@ -33,21 +34,23 @@ class Wootz:
 
 
 class Transformers:
-    """In float32, its fastest type on a CPU without bfloat16 instructions."""
+    """float32 is its fastest type on a CPU without bfloat16 instructions."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, dtype: str = "float32", patch: dict[str, Any] | None = None) -> None:
         import torch
         import transformers
 
         transformers.logging.disable_progress_bar()
         self._tensor = torch.tensor
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=getattr(torch, dtype))
+        if patch is not None:
+            wz.torch.patch(self._model, **patch)
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters  # during version 5
         self._cache_name = "cache" if is_renamed else "past_key_values"
 
     def logits(self, ids: list[int]) -> HostArray:
         _, cache = self._feed([ids[:-1]], None)
-        return self._feed([ids[-1:]], cache)[0][0].numpy()
+        return self._feed([ids[-1:]], cache)[0][0].float().numpy()
 
     def generate(self, prompts: Prompts, tokens: int) -> Iterator[list[int]]:
         cache = None

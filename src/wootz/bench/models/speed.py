@@ -16,6 +16,8 @@ from wootz.bench.timing import Contender, Timer
 from wootz.llm import Model
 
 CHECKPOINT = "safetensors"  # the type of a model as it was published
+# And those of it in transformers, in bfloat16, with the options of `patch`.
+PATCHED: dict[str, dict[str, str]] = {"patched": {}, "patched-q4_0": {"quantize": "q4_0"}}
 _TEXT = (
     "Wootz steel was made in southern India by sealing iron and leaves in a clay crucible, and heating it "
     "until the metal took up carbon and melted. Traders carried the cakes west, where smiths forged them into "
@@ -23,6 +25,7 @@ _TEXT = (
 )
 _CHECKED_TOKENS = 24
 _TOLERANCE = 0.2  # on centred logits: two ways of rounding activations to 8 bits differ by a few percent
+_OF_4_BITS = 0.6  # against a peer that is not quantized; unrelated logits differ by 1.4
 
 
 class Work(NamedTuple):
@@ -49,12 +52,12 @@ class Subject:
 
     def __init__(self, source: str, type: str) -> None:
         self.source, self.type = source, type
-        self.peer = peers.TRANSFORMERS if type == CHECKPOINT else peers.LLAMA
+        self.peer = peers.TRANSFORMERS if type in (CHECKPOINT, *PATCHED) else peers.LLAMA
         self._is_made = type in gguf_files.TYPES
 
     @property
     def is_available(self) -> bool:
-        return not self._is_made or peers.is_installed(peers.LLAMA)
+        return not (self._is_made or self.type in PATCHED) or peers.is_installed(self.peer)
 
     @cached_property
     def path(self) -> Path:
@@ -62,13 +65,18 @@ class Subject:
 
     @cached_property
     def model(self) -> Model:
-        return wz.llm.load(self.source if self.type == CHECKPOINT else self.path)
+        return wz.llm.load(self.source if self.peer == peers.TRANSFORMERS else self.path)
 
     def prompts(self, count: int, length: int) -> Prompts:
         ids = self.model.encode(_TEXT)
         return [list(itertools.islice(itertools.cycle(ids), row, row + length)) for row in range(count)]
 
+    def ours(self) -> Runner:
+        return Transformers(self.source, "bfloat16", PATCHED[self.type]) if self.type in PATCHED else Wootz(self.model)
+
     def rivals(self, sequences: int, length: int) -> dict[str, Runner]:
+        if self.type in PATCHED:
+            return {f"{self.peer} {dtype}": Transformers(self.source, dtype) for dtype in ("bfloat16", "float32")}
         if self.peer == peers.TRANSFORMERS:
             return {f"{self.peer} float32": Transformers(self.source)}
         from wootz.bench.models import llama
@@ -86,30 +94,36 @@ def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer)
     if subject.peer in chosen and not peers.is_installed(subject.peer):
         measurement.missing[subject.peer] = ABSENT
     if not subject.is_available:
-        measurement.missing[OURS] = "making the file needs gguf and llama-cpp-python"
+        measurement.missing[OURS] = (
+            "needs transformers" if subject.type in PATCHED else "making the file needs gguf and llama-cpp-python"
+        )
         return measurement
     budget = 2 + work.steps * timer.rounds
     if (length := max(work.context + budget, _CHECKED_TOKENS)) > subject.model.max_context:
         measurement.missing[OURS] = f"needs a context of {length}, and the model has {subject.model.max_context}"
         return measurement
 
-    ours = Wootz(subject.model)
+    ours = subject.ours()
     has_peer = subject.peer in chosen and not measurement.missing
     rivals = subject.rivals(work.sequences, length) if has_peer else {}
     [ids] = subject.prompts(1, _CHECKED_TOKENS)
     logits = ours.logits(ids)
     for name, rival in rivals.items():
         theirs = rival.logits(ids)
-        if not is_close(logits - logits.mean(), theirs - theirs.mean(), _TOLERANCE):
+        if not is_close(
+            logits - logits.mean(), theirs - theirs.mean(), _TOLERANCE if subject.type != "patched-q4_0" else _OF_4_BITS
+        ):
             measurement.fault = f"the logits differ from those of {name}"
             return measurement
 
     prompts = subject.prompts(work.sequences, work.context)
-    if not work.steps:
+    if not work.steps and subject.type not in PATCHED:
         subject.model._generation(prompts, 1, temperature=0).prepare()
     runners: dict[str, Runner] = {OURS: ours, **rivals}
     contenders = {name: _contender(runner, work, prompts, budget) for name, runner in runners.items()}
-    is_streaming = work == WORKS["decode"] and subject.type != CHECKPOINT
+    if subject.type in PATCHED:  # the targets name both types, so neither leaves the rounds
+        contenders = {name: contender._replace(optional=False) for name, contender in contenders.items()}
+    is_streaming = work == WORKS["decode"] and subject.peer == peers.LLAMA
     ceiling = limits.read(work.steps * subject.path.stat().st_size) if is_streaming else {}
     # One call a turn, so that all contexts grow alike.
     timings = replace(timer, turn_seconds=0).race(contenders | ceiling, list(rivals))

@@ -1,4 +1,4 @@
-"""A Llama checkpoint as transformers saves it: JSON files and safetensors."""
+"""A checkpoint as transformers saves it: JSON files and safetensors."""
 
 import functools
 from pathlib import Path, PureWindowsPath
@@ -7,10 +7,10 @@ from typing import Any
 import tokenizers
 from safetensors import SafetensorError, safe_open
 
-import wootz as wz
 from wootz.core.dtypes import one_of
 from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor, assign_roles
+from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, assign_roles, with_biases
+from wootz.llm.formats import config_json, four_bit
 from wootz.llm.formats.files import Files
 from wootz.llm.formats.settings import Settings
 from wootz.llm.tokenizer import Tokenizer
@@ -22,6 +22,8 @@ NAMES = {
     "k": "model.layers.{}.self_attn.k_proj.weight",
     "v": "model.layers.{}.self_attn.v_proj.weight",
     "o": "model.layers.{}.self_attn.o_proj.weight",
+    "q_norm": "model.layers.{}.self_attn.q_norm.weight",
+    "k_norm": "model.layers.{}.self_attn.k_norm.weight",
     "mlp_norm": "model.layers.{}.post_attention_layernorm.weight",
     "gate": "model.layers.{}.mlp.gate_proj.weight",
     "up": "model.layers.{}.mlp.up_proj.weight",
@@ -29,20 +31,10 @@ NAMES = {
     "final_norm": "model.norm.weight",
     "head": "lm_head.weight",
 }
-# The settings that change the result, each with the values that the decoder implements.
-_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "model_type": ("llama",),
-    "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "is_causal": (True,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "sliding_window": (),
-    "attention_chunk_size": (),
-    "quantization_config": (),
-    "quantization": (),
+_GEMMA_NAMES = NAMES | {
+    "post_attention_norm": NAMES["mlp_norm"],
+    "mlp_norm": "model.layers.{}.pre_feedforward_layernorm.weight",
+    "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm.weight",
 }
 
 
@@ -50,51 +42,22 @@ def read(files: Files) -> Checkpoint:
     # The small files come first, so that a model that cannot run is refused before its weights download.
     with prefixed(str(path := files.require("config.json"))):
         settings = Settings.from_json(path)
-        config, eos_ids = _config(settings), settings.ids("eos_token_id")
+        config = config_json.read(settings, config_json.family_of(settings))
+        eos_ids, method = settings.ids("eos_token_id"), four_bit.method_of(settings)
         tied = settings.get("tie_word_embeddings", bool, False)
     with prefixed(str(generation := files.find("generation_config.json"))):
         eos_ids |= Settings.from_json(generation).ids("eos_token_id")
     tokenizer = _tokenizer(files)
     path = files.require("model.safetensors", "model.safetensors.index.json")
     shards = [files.require(name) for name in _shard_names(path)] if path.suffix == ".json" else [path]
-    stored = {name: tensor for shard in shards for name, tensor in _tensors(shard).items()}
+    types = [*FLOAT_TYPES, *["I32"] * bool(method)]
+    stored = {name: tensor for shard in shards for name, tensor in _tensors(shard, types).items()}
+    names = _GEMMA_NAMES if config.is_gemma else NAMES
     with prefixed(str(path)):
-        return Checkpoint(config, assign_roles(config, stored, NAMES, tied=tied), eos_ids, tokenizer)
-
-
-def _config(settings: Settings) -> Config:
-    settings.get("model_type", str)
-    for key, values in _IMPLEMENTED.items():
-        settings.allow(key, *values)
-    width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    max_context = settings.size("max_position_embeddings", 2048)
-    return Config(
-        vocab_size=settings.size("vocab_size"),
-        width=width,
-        mlp_width=settings.size("intermediate_size"),
-        layers=settings.size("num_hidden_layers"),
-        heads=heads,
-        kv_heads=settings.size("num_key_value_heads", heads),
-        head_dim=settings.size("head_dim", width // heads),
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
-        max_context=max_context,
-        rope=_rope(settings, max_context),
-    )
-
-
-def _rope(settings: Settings, max_context: int) -> dict[str, Any]:
-    """One dict from both spellings, with transformers' order of precedence."""
-    stated = Settings(settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {}))
-    stated.allow("partial_rotary_factor", 1)
-    rope = {
-        "rope_theta": settings.number("rope_theta", 10000),
-        "original_max_position_embeddings": settings.size("original_max_position_embeddings", max_context),
-    } | stated.values
-    try:
-        wz.rope_tables(2, 0, scaling=rope)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"has RoPE settings that are not supported: {error}") from None
-    return rope
+        if method:
+            patterns = [with_biases(names)[f"{role}_bias"] for role in config.biases]
+            stored = four_bit.join(stored, method, {name.format(n) for name in patterns for n in range(config.layers)})
+        return Checkpoint(config, assign_roles(config, stored, names, tied=tied), eos_ids, tokenizer)
 
 
 def _tokenizer(files: Files) -> Tokenizer | str:
@@ -137,7 +100,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _tensors(path: Path) -> dict[str, Tensor]:
+def _tensors(path: Path, types: list[str]) -> dict[str, Tensor]:
     try:
         # Not mapped: the pages of a mapped file would count as memory beside the packed weights.
         file: Any = safe_open(path, "numpy", backend="pread")
@@ -148,8 +111,8 @@ def _tensors(path: Path) -> dict[str, Tensor]:
         if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config determines
             continue
         header = file.get_slice(name)
-        if (kind := header.get_dtype()) not in FLOAT_TYPES:
-            raise ValueError(f"{path}: tensor {name} needs type {one_of(list(FLOAT_TYPES))}, got {kind}")
+        if (kind := header.get_dtype()) not in types:
+            raise ValueError(f"{path}: tensor {name} needs type {one_of(types)}, got {kind}")
         read = functools.partial(file.get_tensor, name)
         tensors[name] = Tensor(name, kind, tuple(header.get_shape()), read)
     return tensors

@@ -15,7 +15,12 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self._stated = set(values)
         self._asked: set[str] = set()
+
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """For the keys that are left out. Here a null is no absence: it turns a default window or cap off."""
+        self.values |= {key: value for key, value in defaults.items() if key not in self._stated}
 
     @classmethod
     def from_json(cls, path: Path | None) -> Self:
@@ -38,9 +43,9 @@ class Settings:
             raise ValueError(f"{key} needs to be {_KINDS[kind]}, got {value!r:.60}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, int, default)) < 1:
-            raise ValueError(f"{key} needs to be at least 1, got {value}")
+    def size(self, key: str, default: int | None = None, most: float = math.inf) -> int:
+        if not 1 <= (value := self.get(key, int, default)) <= most:
+            raise ValueError(f"{key} needs to be {'at least 1' if value < 1 else f'at most {most}'}, got {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

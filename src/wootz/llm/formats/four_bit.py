@@ -1,0 +1,57 @@
+"""GPTQ and AWQ checkpoints, in which several stored tensors make one matrix."""
+
+import functools
+
+import wootz as wz
+from wootz.core.errors import prefixed
+from wootz.llm.checkpoint import Tensor
+from wootz.llm.formats.settings import Settings
+
+
+def method_of(settings: Settings) -> str | None:
+    """The type of the checkpoint's quantized matrices: "GPTQ", "AWQ" or None."""
+    if "quantization_config" not in settings.values:
+        return None
+    stated = settings.get("quantization_config", dict)
+    with prefixed("quantization_config"):
+        own = Settings({key: value.lower() if isinstance(value, str) else value for key, value in stated.items()})
+        own.allow("quant_method", "gptq", "awq")
+        method = own.get("quant_method", str)
+        for key in ("bits", "w_bit"):
+            own.allow(key, 4)
+        # Other formats order their codes, or count their zero points, in other ways.
+        for key in ("checkpoint_format", "format"):
+            own.allow(key, "gptq" if method == "gptq" else "gemm")
+        if method == "awq":
+            own.allow("version", "gemm")
+            own.allow("zero_point", True)
+        own.allow("is_marlin_format", False)
+        own.allow("adapter")
+        own.allow("rotation")
+    return method.upper()
+
+
+def join(stored: dict[str, Tensor], method: str, biased: set[str]) -> dict[str, Tensor]:
+    """With a Tensor `X.weight`, which reads as a Weight, for each `X.qweight` and its companions.
+
+    Some tools store zeros as the bias of every matrix. Those that are not among the names in `biased` are dropped.
+    """
+    joined = dict(stored)
+    for stem in (name.removesuffix("qweight") for name in stored if name.endswith(".qweight")):
+        names = ["qweight", "scales", "qzeros", *["g_idx"] * (method == "GPTQ" and stem + "g_idx" in stored)]
+        if absent := [stem + name for name in names if stem + name not in stored]:
+            raise ValueError(f"has no tensor {absent[0]}")
+        parts = [joined.pop(stem + name) for name in names]
+        if len(parts[0].shape) != 2:
+            raise ValueError(f"tensor {stem}qweight needs two axes, got shape {parts[0].shape}")
+        down, across = parts[0].shape
+        shape = (across, 8 * down) if method == "GPTQ" else (8 * across, down)
+        joined[stem + "weight"] = Tensor(stem + "weight", method, shape, functools.partial(_read, method, parts))
+        if (bias := stored.get(stem + "bias")) and bias.name not in biased and not bias.read().any():
+            del joined[bias.name]
+    return joined
+
+
+def _read(method: str, parts: list[Tensor]) -> wz.Weight:
+    with prefixed(parts[0].name):
+        return (wz.Weight.from_gptq if method == "GPTQ" else wz.Weight.from_awq)(*(part.read() for part in parts))

@@ -1,0 +1,146 @@
+"""What a patched model's layers run. Eagerly they call the ops themselves, and under torch.compile the custom ops."""
+
+import weakref
+from typing import Any
+
+import torch
+
+import wootz as wz
+from wootz.core.arrays import to_torch
+from wootz.core.weight import values
+from wootz.torch.custom_ops import WEIGHTS
+
+# Tied layers put one tensor in a state dict, by which transformers knows them.
+_UNPACKED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def _ops() -> Any:
+    return torch.ops.wootz if torch.compiler.is_compiling() else wz
+
+
+class _Packed(torch.nn.Module):  # type: ignore[misc]
+    """Holds a Weight in the place of its `weight`. A layer becomes one in place, and so keeps its hooks."""
+
+    def hold(self, packed: wz.Weight, dtype: Any) -> None:
+        self.packed, self.weight_dtype, self.number = packed, dtype, id(packed)
+        WEIGHTS[self.number] = packed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.hold(self.packed, self.weight_dtype)
+
+    def extra_repr(self) -> str:
+        return repr(self.packed)
+
+    def _require_lossless(self, name: str) -> None:
+        if self.packed.format != str(self.weight_dtype).removeprefix("torch."):
+            raise ValueError(
+                f"{name} is quantized to {self.packed.format}, which a state dict cannot hold: "
+                "save the model before wootz.torch.patch, or patch it without quantize"
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._require_lossless(f"{prefix}weight")
+        if (tensor := _UNPACKED.get(self.number)) is None:
+            tensor = _UNPACKED[self.number] = to_torch(values(self.packed).copy())
+            weakref.finalize(self.packed, _UNPACKED.pop, self.number, None)
+        destination[f"{prefix}weight"] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}weight" in state:
+            raise ValueError(f"{prefix}weight is packed: load the state dict before wootz.torch.patch")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Linear(_Packed):
+    def forward(self, x: Any) -> Any:
+        # With a float weight, "int8" is exact too.
+        if torch.compiler.is_compiling():
+            return torch.ops.wootz.linear.packed(x, self.number, self.bias, activations="int8")
+        return wz.linear(x, self.packed, self.bias, activations="int8")
+
+
+class Embedding(_Packed):
+    def forward(self, ids: Any) -> Any:
+        dtype = self.like_weight.dtype
+        if torch.compiler.is_compiling():
+            rows = torch.ops.wootz.embedding.packed(self.number, ids, out_dtype=dtype)
+        else:
+            rows = wz.embedding(self.packed, ids, out_dtype=dtype)
+        return rows * self.embed_scale.to(dtype) if hasattr(self, "embed_scale") else rows
+
+
+def llama_norm(module: Any, x: Any) -> Any:
+    dtype = torch.promote_types(x.dtype, module.weight.dtype)
+    return _ops().rms_norm(x, module.weight, eps=module.variance_epsilon, round_normed=x.dtype, out_dtype=dtype)
+
+
+def gemma_norm(module: Any, x: Any) -> Any:
+    return _ops().rms_norm(x, module.weight, eps=module.eps, weight_offset=1.0)
+
+
+def silu_mlp(module: Any, x: Any) -> Any:
+    return module.down_proj(_ops().silu_mul(module.gate_proj(x), module.up_proj(x)))
+
+
+def gelu_mlp(module: Any, x: Any) -> Any:
+    return module.down_proj(_ops().gelu_mul(module.gate_proj(x), module.up_proj(x)))
+
+
+def attention_block(
+    module: Any,
+    hidden_states: Any,
+    position_embeddings: Any,
+    attention_mask: Any = None,
+    cache: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, None]:
+    """transformers has no extension point for RoPE, so the block around it is replaced."""
+    ops, (batch, tokens, _) = _ops(), hidden_states.shape
+    q, k, v = (
+        projection(hidden_states).view(batch, tokens, -1, module.head_dim)
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    if hasattr(module, "q_norm"):
+        q, k = module.q_norm(q), module.k_norm(k)
+    # The model has looked up a row for each token, with both halves alike.
+    cos, sin = (table.reshape(-1, module.head_dim)[:, : module.head_dim // 2] for table in position_embeddings)
+    positions = torch.arange(len(cos), device=cos.device).view(-1, tokens)
+    q, k, v = (x.transpose(1, 2) for x in (ops.rope(q, cos, sin, positions), ops.rope(k, cos, sin, positions), v))
+    if cache is not None:
+        k, v = cache.update(k, v, module.layer_idx, kwargs=kwargs)
+    options = {"scaling": module.scaling, "is_causal": kwargs.get("is_causal")}
+    cap = module.attn_logit_softcapping if module.config.model_type == "gemma2" else None
+    attended, _ = attend(module, q, k, v, attention_mask, softcap=cap, **options)
+    return module.o_proj(attended.view(batch, tokens, -1)), None
+
+
+def attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **_: Any,
+) -> tuple[Any, None]:
+    """For transformers' AttentionInterface, with the masks that it makes for SDPA, which cover windows too."""
+    if module.training:
+        raise ValueError("a patched model is for inference only: call model.eval()")
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    causal = attention_mask is None and q.shape[1] > 1 and (module.is_causal if is_causal is None else is_causal)
+    if causal:  # without a mask, more keys than queries are a static cache's empty slots
+        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+    mask = None if attention_mask is None else _as_boolean(attention_mask)
+    return _ops().attention(q, k, v, causal=causal, scale=scaling, softcap=softcap, mask=mask), None
+
+
+def _as_boolean(mask: Any) -> Any:
+    if mask.dtype == torch.bool:
+        return mask
+    if not mask.is_floating_point() or not ((mask == 0) | (mask <= -1e4)).all():
+        raise ValueError("a 4D attention mask needs to be boolean, or to hold only 0 and the lowest float")
+    return mask == 0

@@ -1,0 +1,24 @@
+"""Keeps torch's threads asleep while a patched model runs.
+
+After each of torch's parallel ops, its OpenMP threads spin for milliseconds on the cores that ours need. What a
+patched model leaves to torch is light, so it runs on the calling thread alone.
+"""
+
+import ctypes
+from typing import Any
+
+import torch
+
+# Unlike `torch.set_num_threads`, this touches no other thread's setting. A library's symbols include its dependencies'.
+_set_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)
+
+
+def forward_alone(module: Any, *arguments: Any, **options: Any) -> Any:
+    if torch.compiler.is_compiling() or _set_threads is None:
+        return type(module).forward(module, *arguments, **options)
+    before = torch.get_num_threads()
+    try:
+        _set_threads(1)
+        return type(module).forward(module, *arguments, **options)
+    finally:
+        _set_threads(before)

@@ -1,0 +1,32 @@
+"""A small random model of each family, with every feature in use and a window that the tests' prompts outgrow."""
+
+import torch
+import transformers
+from llm.samples import TINY
+
+WINDOW = 12
+_LOCAL = {"sliding_window": WINDOW}
+_QWEN = _LOCAL | {"use_sliding_window": True, "max_window_layers": 1}
+_GEMMA = _LOCAL | {"head_dim": 32, "query_pre_attn_scalar": 20, "final_logit_softcapping": 4.0}
+_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": _LOCAL | {"head_dim": 32},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 32, "attention_bias": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5},
+    "gemma3_text": _GEMMA | {"num_hidden_layers": 7, "rope_parameters": _ROPES},
+}
+
+
+def random_model(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TINY | {"pad_token_id": 0} | CONFIGS[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data.add_(torch.rand_like(parameter) - 0.5, alpha=1 if "norm" in name else 0.5)
+    return model

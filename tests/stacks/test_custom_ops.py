@@ -1,0 +1,98 @@
+"""`torch.ops.wootz`, and the arrays of other libraries."""
+
+import numpy as np
+import pytest
+import torch
+
+import wootz as wz
+from wootz.core.op import OPS
+from wootz.torch import custom_ops
+
+torch.manual_seed(0)
+X, W, Q = torch.randn(3, 32).bfloat16(), torch.randn(5, 32), torch.randn(1, 3, 2, 8)
+CACHE, IDS, ONE = torch.randn(2, 4, 2, 8), torch.tensor([2, 0, 1]), torch.tensor([3])
+PACKED = custom_ops.WEIGHTS.setdefault(7, wz.quantize(W, "q4_0"))
+CALLS = {
+    "rms_norm": ((X, W[0]), {"round_normed": torch.bfloat16, "out_dtype": torch.float32}),
+    "add_rms_norm": ((X, W[:3], W[0]), {"eps": 0.1}),
+    "linear": ((X, W, W[:, 0]), {}),
+    "linear.packed": ((X, 7), {"activations": "int8"}),
+    "embedding": ((W, IDS), {}),
+    "embedding.packed": ((7, IDS), {"out_dtype": torch.float16}),
+    "rope": ((Q, W[:, :4], W[:, 4:8], IDS), {"interleaved": True}),
+    "attention": ((Q, Q.flip(1), Q), {"causal": True, "window": 2, "kv_lens": ONE}),
+    "paged_attention": ((Q[0], CACHE, CACHE.flip(0), IDS[None, 1:], ONE, ONE), {"softcap": 3.0}),
+    "write_kv": ((Q[0], Q[0].flip(0), CACHE.clone(), CACHE.clone(), IDS), {}),
+    **dict.fromkeys(("silu", "argmax", "log_softmax"), ((X,), {})),
+    **dict.fromkeys(("silu_mul", "gelu_mul", "add", "mul"), ((X, W[:3]), {})),
+    **dict.fromkeys(("add.scalar", "mul.scalar", "softcap"), ((X, 2.0), {})),
+    "gelu": ((X.T,), {"approximate": "none"}),
+    "softmax": ((X,), {"axis": 0}),
+    "copy": ((X,), {"out_dtype": torch.float16}),
+    "sample": ((X,), {"top_k": 4, "seed": 1}),
+    "sample.per_row": ((X,), {"temperature": W[0, :3].abs(), "seed": IDS}),
+}
+
+
+def overload(name):
+    return getattr(getattr(torch.ops.wootz, name.partition(".")[0]), name.partition(".")[2] or "default")
+
+
+def test_every_op_is_registered_and_tested():
+    assert CALLS.keys() == custom_ops._OPS.keys()
+    assert {name.partition(".")[0] for name in CALLS} == OPS.keys()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck(name):
+    assert set(torch.library.opcheck(overload(name), *CALLS[name]).values()) == {"SUCCESS"}
+
+
+def test_all_compile_into_one_graph_and_give_the_ops_results():
+    def run(function_of):
+        caches = CACHE.clone(), CACHE.clone()
+        function_of("write_kv")(Q[0], Q[0].flip(0), *caches, IDS)
+        return [
+            *caches,
+            *(function_of(name)(*given, **named) for name, (given, named) in CALLS.items() if name != "write_kv"),
+        ]
+
+    def plain(name):
+        function = getattr(wz, name.partition(".")[0])
+        return lambda *given, **named: function(*(PACKED if type(x) is int else x for x in given), **named)
+
+    overloads = {name: overload(name) for name in CALLS}
+    compiled = torch.compile(lambda: run(lambda name: overloads[name]), fullgraph=True)
+    torch.testing.assert_close(compiled(), run(plain), rtol=0, atol=0)
+
+
+def test_unseeded_draws_stay_apart_when_compiled():
+    draw_twice = torch.compile(lambda x: (torch.ops.wootz.sample(x), torch.ops.wootz.sample(x)), fullgraph=True)
+    assert not torch.equal(*draw_twice(torch.zeros(8, 1000)))
+
+
+def test_an_input_that_requires_grad_is_an_error():
+    x = torch.ones(4, requires_grad=True)
+    for function in (torch.ops.wootz.silu, torch.compile(lambda x: torch.ops.wootz.silu(x), fullgraph=True)):
+        with pytest.raises(Exception, match="requires grad"):
+            function(x)
+    with torch.no_grad():
+        assert not torch.ops.wootz.silu(x).requires_grad
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("library", "kind"), [("jax.numpy", "ndarray"), ("mlx.core", "array")])
+def test_jax_and_mlx_arrays(run_python, library, kind, dtype):
+    # In a process of its own: JAX's threads do not survive the forks of other tests.
+    script = f"""
+import numpy as np, wootz as wz, {library} as xp
+x = xp.array(np.arange(24, dtype=np.float32).reshape(3, 8) / 7).astype(xp.{dtype})
+for given in (x, x.T):
+    y = wz.rms_norm(given, given[0] + 1)
+    assert isinstance(y, xp.{kind}) and y.dtype == x.dtype
+    wz.testing.assert_matches("rms_norm", y, given, given[0] + 1)
+rows = wz.embedding(wz.pack(x), xp.array([2, 0]))
+assert isinstance(rows, xp.{kind}) and (rows[0] == x[2]).all()
+print(wz.argmax(x).tolist())
+"""
+    assert run_python(script) == str(np.full(3, 7).tolist())

@@ -1,0 +1,35 @@
+"""Each example runs, and does what it says."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from llm.samples import random_llama, save
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("script", ["own_decoder.py", "tensor_parallel.py"])
+def test_a_decoder_gives_the_tokens_of_transformers(script, tmp_path):
+    llama = random_llama()
+    expected = llama.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8, min_new_tokens=8, do_sample=False)[0, 3:]
+    assert python(script, save(llama, tmp_path), "5", "6", "7").splitlines()[-1].split() == [
+        *map(str, expected.tolist())
+    ]
+
+
+def test_checking_ones_own_kernel():
+    assert "2 passed" in python("-m", "pytest", "-p", "no:cacheprovider", "test_own_kernel.py")
+
+
+def test_a_partial_backend():
+    chosen, other, summary = python("partial_backend.py").splitlines()
+    assert (chosen, other, summary.split()[1:]) == ("softcap runs on mine", "silu runs on cpu", ["passed"])

@@ -1,0 +1,173 @@
+"""`wootz.torch.patch` on small random models, against the same models unpatched."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from llm.samples import assert_close, oracle_logits, random_ids, tiny_tokenizer
+from stacks.families import CONFIGS, WINDOW, random_model
+
+import wootz as wz
+from wootz.dispatch import calls
+
+IDS = random_ids(5 * WINDOW)
+
+
+def both(family, **options):
+    original = random_model(family)
+    return original, wz.torch.patch(copy.deepcopy(original), **options)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_logits(family):
+    original, patched = both(family)
+    ran = set()
+
+    def note(op, *call):
+        ran.add(op.name)
+        with calls.intercepted(None):
+            return calls.run(op, *call)
+
+    with calls.intercepted(note):
+        logits = patched(torch.tensor([IDS])).logits[0].numpy()  # with grad mode on
+    assert_close(logits, oracle_logits(original, IDS))
+    assert ran - {"embedding"} == {
+        "rms_norm",
+        "linear",
+        "rope",
+        "attention",
+        "gelu_mul" if "gemma" in family else "silu_mul",
+    }
+    assert set(patched.wootz_left_alone) - {"model.embed_tokens"} == {"model.rotary_emb"}
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str)
+@pytest.mark.parametrize("padding", [0, 7])
+def test_generate(family, options, padding):
+    ids = torch.tensor([IDS[:9], [0] * padding + IDS[20 : 29 - padding]])
+    settings = {
+        "attention_mask": ids != 0,
+        "max_new_tokens": WINDOW + 2,
+        "min_new_tokens": WINDOW + 2,
+        "do_sample": False,
+    }
+    expected, tokens = (model.generate(ids, **settings, **options) for model in both(family))
+    assert tokens.tolist() == expected.tolist()
+
+
+def test_pipeline():
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer())
+    pipelines = [transformers.pipeline("text-generation", model, tokenizer=tokenizer) for model in both("qwen3")]
+    expected, text = (run("Once upon a time", max_new_tokens=8, do_sample=False) for run in pipelines)
+    assert text == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("quantize", "share"), [(None, 0.05), ("q8_0", 0.1)])
+def test_other_types(dtype, quantize, share):
+    original = random_model("llama")
+    patched = wz.torch.patch(copy.deepcopy(original).to(dtype), quantize=quantize)
+    logits = patched(torch.tensor([IDS])).logits[0]
+    assert logits.dtype == patched.dtype == dtype
+    assert_close(logits.float().numpy(), oracle_logits(original, IDS), share)
+
+
+def test_the_head_keeps_8_bits():
+    _, patched = both("gemma2", quantize="q4_0")
+    assert patched.lm_head.packed is patched.model.embed_tokens.packed
+    assert (patched.lm_head.packed.format, patched.model.layers[1].mlp.up_proj.packed.format) == ("q8_0", "q4_0")
+
+
+def test_only_that_model_changes():
+    first = random_model("mistral")
+    second, threads = type(first)(first.config).eval(), torch.get_num_threads()
+    expected = oracle_logits(second, IDS)
+    assert wz.torch.patch(first) is first
+    oracle_logits(first, IDS)
+    with calls.intercepted(lambda op, *_: pytest.fail(f"the other model called {op.name}")):
+        assert (oracle_logits(second, IDS) == expected).all()
+    assert torch.get_num_threads() == threads
+
+
+def test_torchs_threads_rest_within_the_model():
+    _, patched = both("llama")
+    seen = []
+    patched.model.layers[0].register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    patched(torch.tensor([IDS]))
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_no_second_copy_is_held(family):
+    model = random_model(family)
+    matrices = [weakref.ref(x.untyped_storage()) for x in model.parameters() if x.ndim == 2]
+    wz.torch.patch(model)
+    gc.collect()
+    assert matrices
+    assert not any(matrix() is not None for matrix in matrices)
+
+
+def test_it_says_what_it_left_alone():
+    class Adapted(torch.nn.Linear):
+        pass
+
+    original = random_model("llama", hidden_act="relu")
+    original.model.layers[1].self_attn.v_proj.__class__ = Adapted
+    with pytest.warns(
+        wz.FallbackWarning, match="torch still runs model.layers.0.mlp, which has an activation .* 2 more"
+    ):
+        patched = wz.torch.patch(copy.deepcopy(original))
+    assert patched.wootz_left_alone["model.layers.1.self_attn.v_proj"] == "is a Adapted"
+    assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
+def test_saving_writes_the_original_checkpoint(family, tmp_path):
+    for name, model in zip(("original", "patched"), both(family), strict=True):
+        model.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "patched" / file).read_bytes() == (tmp_path / "original" / file).read_bytes()
+
+
+def test_a_copy_of_a_patched_model_works():
+    original, patched = both("gemma2")
+    twin = copy.deepcopy(patched)
+    del patched
+    gc.collect()
+    assert_close(oracle_logits(twin, IDS), oracle_logits(original, IDS))
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    original, patched = both("llama", quantize="q4_0")
+    ids = torch.tensor([IDS[:4]])
+    for misuse, error, text in [
+        (lambda: patched.save_pretrained(tmp_path), ValueError, "is quantized to q8_0, which a state dict cannot hold"),
+        (lambda: patched.load_state_dict(original.state_dict()), ValueError, "before wootz.torch.patch"),
+        (lambda: patched(inputs_embeds=torch.ones(1, 4, 64, requires_grad=True)), ValueError, "requires grad"),
+        (lambda: patched(ids, attention_mask=torch.ones(1, 1, 4, 4)), ValueError, "needs to be boolean"),
+        (lambda: patched.train()(ids), ValueError, "inference only"),
+        (lambda: wz.torch.patch(patched), ValueError, "patched already"),
+        (lambda: wz.torch.patch(torch.nn.Linear(2, 2)), TypeError, "needs to be a transformers model"),
+        (lambda: wz.torch.patch(original, quantize="q3"), ValueError, "format needs to be"),
+        (lambda: wz.torch.patch(copy.deepcopy(original).double()), TypeError, "got torch.float64"),
+        (
+            lambda: wz.torch.patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=0, n_embd=12))),
+            ValueError,
+            "GPT2",
+        ),
+    ]:
+        with pytest.raises(error, match=text):
+            misuse()
+    assert not list(tmp_path.glob("*.safetensors"))
+    assert type(original.lm_head) is torch.nn.Linear
+
+
+def test_a_patched_model_compiles_whole():
+    original, patched = both("gemma2")
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert_close(compiled(torch.tensor([IDS]), use_cache=False).logits[0].numpy(), oracle_logits(original, IDS))
