@@ -42,6 +42,12 @@ def test_no_tokens_have_no_speed(folder, capsys):
     assert capsys.readouterr().err.endswith("prefill: none; decode: none\n")
 
 
+def test_stderr_may_be_closed(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["generate", "Hello", "--model", folder, "--max-tokens", "0"]) == 0
+    assert capsys.readouterr().out == "\n"
+
+
 def test_a_model_cannot_command_the_terminal(tmp_path, capsys):
     folder = save(reciting_llama([*letters("Ab\x1b[2J\r\tc\nd"), 2]), tmp_path)
     assert main(["generate", "A", "--raw", "--model", str(folder)]) == 0

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -19,6 +20,8 @@ _ERRORS = {"gated": (403, "GatedRepo"), "broken": (400, ""), "nothing": (404, "R
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append(self.path)
+        if self.server.is_down:
+            return b""  # closes the connection without an answer
         repository, _, rest = self.path.removeprefix("/owner/").partition("/resolve/")
         file = self.server.folder / rest.partition("/")[2]
         status, error = _ERRORS.get(repository, (200, "") if file.is_file() else (404, "EntryNotFound"))
@@ -41,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.is_down = [], False
         server.folder = save(reciting_llama([*letters("Abcd"), 2]), tmp_path / "hub", max_shard_size="200KB")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -71,6 +74,21 @@ def test_a_model_downloads_with_progress_and_then_needs_no_network(model, hub):
     hub.requests.clear()
     assert generate(hub, model).stdout == "bcd\n"
     assert hub.requests == []
+
+
+def test_a_model_that_another_program_cached_needs_no_network(hub):
+    (hub.folder / "generation_config.json").unlink()
+    repository = hub.folder.with_name("cache") / "hub/models--owner--llama"
+    snapshot = shutil.copytree(hub.folder, repository / "snapshots" / ("c" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    hub.is_down = True
+    assert generate(hub, "owner/llama").stdout == "bcd\n"
+    assert sum("/resolve/" in path for path in hub.requests) == 1
+    # With the network back, it gets what that program did not need.
+    hub.is_down = False
+    (snapshot / "tokenizer.json").unlink()
+    assert generate(hub, "owner/llama").stdout == "bcd\n"
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub):

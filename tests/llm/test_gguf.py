@@ -109,6 +109,12 @@ def test_llama3_scaling_comes_as_a_tensor(llama, edited):
     assert_close(wz.llm.load(path, kv_dtype="float32").logits(IDS), oracle_logits(scaled, IDS))
 
 
+@pytest.mark.parametrize("divisor", [0, np.nan])
+def test_rope_divisors_have_to_be_positive(divisor, edited):
+    path = edited(tensors={"rope_freqs.weight": (np.full(8, divisor, "f"), Type.F32)})
+    assert_refused(path, "rope_freqs.weight needs values above 0")
+
+
 def test_only_matrices_of_one_format_are_joined(original, edited, exact_products):
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(original).tensors}
     types = {

@@ -13,7 +13,7 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from wootz.bench.gguf_files import finish
 from wootz.llm.formats import gguf_file, gguf_tokenizer
-from wootz.llm.tokenizer import Transcript
+from wootz.llm.tokenizer import Origin, Transcript
 
 SAMPLES = [*AWKWARD, *TEXTS.values(), "<s>one</s> two<tool>three ferryboat", ""]
 SPECIAL = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
@@ -51,7 +51,8 @@ def both(path, kind, tokens, keys):
     parameters = llama_cpp.llama_model_default_params()
     parameters.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
-    return gguf_tokenizer.read(metadata), lambda text: peer.tokenize(text.encode(), True, True)
+    origin = Origin(str(path), str(path), len(tokens))
+    return gguf_tokenizer.read(metadata, origin), lambda text: peer.tokenize(text.encode(), True, True)
 
 
 @pytest.mark.parametrize("name", gguf_tokenizer.SPLITTINGS)

@@ -3,6 +3,7 @@
 Every command's module is imported at the start, so each imports what is slow inside its function.
 """
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,7 @@ app.command()(bench)
 
 def main(args: list[str] | None = None) -> int:
     """Gives the exit status: 0 for success, 1 for a failed check or run, 2 for a wrong call."""
+    sys.stderr = sys.stderr or io.StringIO()  # None if it was closed, and `print` would then write to stdout
     try:
         return app(args, prog_name="wootz", standalone_mode=False) or 0
     except typer.TyperException as error:

@@ -11,6 +11,7 @@ import numpy as np
 import wootz as wz
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import DType, float32
+from wootz.core.memory import require_memory
 from wootz.llm.cache import Batch, KVCache
 from wootz.llm.checkpoint import Config
 from wootz.llm.weights import Projection, Weights
@@ -110,6 +111,9 @@ def _project(x: Array, projection: Projection, bias: Array, out: Array) -> None:
 
 
 def _rope_tables(config: Config) -> tuple[HostArray, HostArray]:
+    # An angle takes 24 bytes at the peak, with its temporaries in float64.
+    what = f"RoPE for a context of {config.max_context} tokens (max_context shortens it)"
+    require_memory(what, 24 * config.max_context * config.head_dim // 2)
     if config.rope_divisors is None:
         return wz.rope_tables(config.head_dim, config.max_context, scaling=config.rope)
     frequencies = config.rope["rope_theta"] ** (-np.arange(0, config.head_dim, 2) / config.head_dim)

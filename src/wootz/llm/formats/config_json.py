@@ -3,7 +3,7 @@
 from typing import Any
 
 import wootz as wz
-from wootz.llm.checkpoint import MAX_LAYERS, Config
+from wootz.llm.checkpoint import MAX_CONTEXT, MAX_LAYERS, Config
 from wootz.llm.families import FAMILIES, Family
 from wootz.llm.formats.settings import Settings
 
@@ -53,7 +53,7 @@ def read(settings: Settings, family: Family) -> Config:
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     layers, max_context = (
         settings.size("num_hidden_layers", most=MAX_LAYERS),
-        settings.size("max_position_embeddings", 2048),
+        settings.size("max_position_embeddings", 2048, most=MAX_CONTEXT),
     )
     rope, local_rope = _ropes(settings, family, max_context)
     return Config(
@@ -119,6 +119,9 @@ def _rope(settings: Settings, given: dict[str, Any], theta: str, max_context: in
     stated.allow("partial_rotary_factor", 1)
     for key in ("mrope_section", "llama_4_scaling_beta", _FULL, _SLIDING):
         stated.allow(key)
+    for key, value in stated.values.items():
+        if type(value) in (int, float):
+            stated.number(key)
     rope = {
         "rope_theta": settings.number(theta, 10000),
         "original_max_position_embeddings": settings.size("original_max_position_embeddings", max_context),

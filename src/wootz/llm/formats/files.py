@@ -1,7 +1,31 @@
 """Where a model's files lie: in a folder, or in a repository of the Hugging Face hub."""
 
+import functools
+import json
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def require_content(path: Path) -> None:
+    """Names the usual reasons for a file without its content. An unreadable one fails here, with its name."""
+    if not path.is_file():  # opening a pipe would wait forever
+        raise ValueError("is not a regular file")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError("is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
+    require_content(path)
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is not valid {error.encoding.upper()}: {error.reason} at byte {error.start}") from None
 
 
 class Files(ABC):
@@ -11,10 +35,14 @@ class Files(ABC):
     def find(self, *names: str) -> Path | None:
         """One of these files, if there is any."""
 
-    def require(self, *names: str) -> Path:
+    def require(self, *names: str, hint: str = "") -> Path:
         if path := self.find(*names):
             return path
-        raise FileNotFoundError(f"{self.name}: has no file {' or '.join(names)}")
+        raise FileNotFoundError(f"{self.name}: has no file {' or '.join(names)}{hint}")
+
+    def optional(self, *names: str) -> Path | None:
+        """Like `find`, for files that a model can do without."""
+        return self.find(*names)
 
 
 class Folder(Files):
@@ -22,7 +50,15 @@ class Folder(Files):
         self.name, self._path = str(path), path
 
     def find(self, *names: str) -> Path | None:
-        return next((self._path / name for name in names if (self._path / name).is_file()), None)
+        paths = [self._path / name for name in names]
+        if found := next(filter(os.path.exists, paths), None):
+            return found
+        # Taking it for absent would run the model without its template or its end of text.
+        if link := next(filter(os.path.islink, paths), None):
+            raise FileNotFoundError(f"{link}: is a link to a file that does not exist")
+        if not os.access(self._path, os.X_OK):
+            raise PermissionError(f"{self.name}: permission denied")
+        return None
 
 
 class Repository(Files):
@@ -30,19 +66,44 @@ class Repository(Files):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._commit: str | None = None  # that of the first file, so that all are of one version
+        self._snapshot: Path | None = None  # the cache's folder of the first file, so that all are of one commit
 
     def find(self, *names: str) -> Path | None:
+        return self._find(names, is_optional=False)
+
+    def optional(self, *names: str) -> Path | None:
+        return self._find(names, is_optional=True)
+
+    def _find(self, names: tuple[str, ...], is_optional: bool) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
         # Each is a path, a mark that the file does not exist, or None if the cache cannot tell.
         known = {name: try_to_load_from_cache(self.name, name, revision=self._commit) for name in names}
         for name in sorted(names, key=lambda name: known[name] is None):
+            if known[name] is None and is_optional and self._runs_offline:
+                break
             found = known[name] or self._download(name)
             if isinstance(found, str):
-                self._commit = Path(found).parents[name.count("/")].name
+                self._snapshot = Path(found).parents[name.count("/")]
                 return Path(found)
         return None
+
+    @property
+    def _commit(self) -> str | None:
+        return self._snapshot.name if self._snapshot else None
+
+    @functools.cached_property
+    def _runs_offline(self) -> bool:
+        """Whether the cache has to do. If another program filled it, it does not tell which files the hub lacks."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if not (self._snapshot and any(self._snapshot.glob("*.safetensors"))):
+            return False
+        try:  # once, where a download would try again for half a minute
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self._commit), timeout=5)
+        except Exception:  # of whichever HTTP library the hub's client has
+            return True
+        return False
 
     def _download(self, name: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download

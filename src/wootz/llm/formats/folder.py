@@ -4,16 +4,13 @@ import functools
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import tokenizers
 from safetensors import SafetensorError, safe_open
 
 from wootz.core.dtypes import one_of
-from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, assign_roles, with_biases
-from wootz.llm.formats import config_json, four_bit
-from wootz.llm.formats.files import Files
+from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, assign_roles, naming, with_biases
+from wootz.llm.formats import config_json, four_bit, tokenizer_json
+from wootz.llm.formats.files import Files, require_content
 from wootz.llm.formats.settings import Settings
-from wootz.llm.tokenizer import Tokenizer
 
 NAMES = {
     "embedding": "model.embed_tokens.weight",
@@ -40,79 +37,68 @@ _GEMMA_NAMES = NAMES | {
 
 def read(files: Files) -> Checkpoint:
     # The small files come first, so that a model that cannot run is refused before its weights download.
-    with prefixed(str(path := files.require("config.json"))):
+    with naming(path := files.require("config.json")):
         settings = Settings.from_json(path)
         config = config_json.read(settings, config_json.family_of(settings))
         eos_ids, method = settings.ids("eos_token_id"), four_bit.method_of(settings)
         tied = settings.get("tie_word_embeddings", bool, False)
-    with prefixed(str(generation := files.find("generation_config.json"))):
+    with naming(generation := files.optional("generation_config.json")):
         eos_ids |= Settings.from_json(generation).ids("eos_token_id")
-    tokenizer = _tokenizer(files)
-    path = files.require("model.safetensors", "model.safetensors.index.json")
-    shards = [files.require(name) for name in _shard_names(path)] if path.suffix == ".json" else [path]
+    tokenizer = tokenizer_json.read(files, config.vocab_size)
+    path = files.require("model.safetensors", "model.safetensors.index.json", hint=" (pickled weights are never read)")
     types = [*FLOAT_TYPES, *["I32"] * bool(method)]
-    stored = {name: tensor for shard in shards for name, tensor in _tensors(shard, types).items()}
+    stored = _sharded(files, path, types) if path.suffix == ".json" else _tensors(path, types)
     names = _GEMMA_NAMES if config.is_gemma else NAMES
-    with prefixed(str(path)):
+    with naming(path):
         if method:
             patterns = [with_biases(names)[f"{role}_bias"] for role in config.biases]
-            stored = four_bit.join(stored, method, {name.format(n) for name in patterns for n in range(config.layers)})
+            biased = {name.format(layer) for name in patterns for layer in range(config.layers)}
+            stored = four_bit.join(stored, method, biased, path)
         return Checkpoint(config, assign_roles(config, stored, names, tied=tied), eos_ids, tokenizer)
 
 
-def _tokenizer(files: Files) -> Tokenizer | str:
-    if (path := files.find("tokenizer.json")) is None:
-        return f"{files.name}: has no file tokenizer.json"
-    try:
-        codec = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # tokenizers raises no narrower type
-        raise ValueError(f"{path}: is not a valid tokenizer: {error}") from None
-    with prefixed(str(config := files.find("tokenizer_config.json"))):
-        settings = Settings.from_json(config)
-        template = _chat_template(settings)
-    # A template in its own file comes first, but if the config has one, the hub is not asked for it.
-    homes = ["chat_template.jinja", "tokenizer_config.json"] if template else ["chat_template.jinja"]
-    if (home := files.find(*homes)) and home.suffix == ".jinja":
-        with prefixed(str(home)):
-            template = home.read_text("utf-8-sig")
-    special = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in settings.values.items()
-        if key.endswith("_token")
-    }
-    return Tokenizer(codec, template, {key: text for key, text in special.items() if isinstance(text, str)})
+def _sharded(files: Files, index: Path, types: list[str]) -> dict[str, Tensor]:
+    with naming(index):
+        homes = Settings.from_json(index).get("weight_map", dict)
+        for shard in homes.values():
+            if not _is_file_name(shard):
+                raise ValueError(f"weight_map needs names of files in the same folder, got {shard!r:.60}")
+    stored: dict[str, Tensor] = {}
+    for shard in sorted(set(homes.values())):
+        own = _tensors(files.require(shard, hint=f", which {index.name} lists"), types)
+        # Of two tensors with one name, the index tells which counts.
+        stored |= {name: tensor for name, tensor in own.items() if name not in stored or homes.get(name) == shard}
+    return stored
 
 
-def _chat_template(settings: Settings) -> str:
-    if isinstance(named := settings.any("chat_template", ""), list):
-        default = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == "default"]
-        return Settings(default[0]).get("template", str) if default else ""
-    return settings.get("chat_template", str, "")
-
-
-def _shard_names(index: Path) -> list[str]:
-    with prefixed(str(index)):
-        names = list(Settings.from_json(index).get("weight_map", dict).values())
-        for name in names:
-            # A Windows path knows both kinds of separator.
-            if not isinstance(name, str) or PureWindowsPath(name).name != name:
-                raise ValueError(f"weight_map needs names of files in the same folder, got {name!r:.60}")
-    return sorted(set(names))
+def _is_file_name(name: Any) -> bool:
+    is_text = isinstance(name, str) and name.isprintable() and len(name) < 256
+    # A Windows path knows both kinds of separator, and drives.
+    return is_text and name not in ("", "..") and PureWindowsPath(name).name == name
 
 
 def _tensors(path: Path, types: list[str]) -> dict[str, Tensor]:
-    try:
-        # Not mapped: the pages of a mapped file would count as memory beside the packed weights.
-        file: Any = safe_open(path, "numpy", backend="pread")
-    except SafetensorError as error:
-        raise ValueError(f"{path}: is not a valid safetensors file: {error}") from None
-    tensors = {}
-    for name in file.offset_keys():
-        if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config determines
-            continue
-        header = file.get_slice(name)
-        if (kind := header.get_dtype()) not in types:
-            raise ValueError(f"{path}: tensor {name} needs type {one_of(types)}, got {kind}")
-        read = functools.partial(file.get_tensor, name)
-        tensors[name] = Tensor(name, kind, tuple(header.get_shape()), read)
+    with naming(path):
+        require_content(path)
+        try:
+            # Not mapped: the pages of a mapped file would count as memory beside the packed weights.
+            file: Any = safe_open(path, "numpy", backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"is not a valid safetensors file: {error}") from None
+        tensors = {}
+        for name in file.offset_keys():
+            if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config determines
+                continue
+            header = file.get_slice(name)
+            if (kind := header.get_dtype()) not in types:
+                raise ValueError(f"tensor {name} needs type {one_of(types)}, got {kind}")
+            tensors[name] = Tensor(name, kind, tuple(header.get_shape()), functools.partial(_read, path, file, name))
     return tensors
+
+
+def _read(path: Path, file: Any, name: str) -> Any:
+    with naming(path):
+        try:
+            return file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"cannot read tensor {name}: {error}") from None

@@ -1,10 +1,11 @@
 """GPTQ and AWQ checkpoints, in which several stored tensors make one matrix."""
 
 import functools
+from pathlib import Path
 
 import wootz as wz
 from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import Tensor
+from wootz.llm.checkpoint import Tensor, naming
 from wootz.llm.formats.settings import Settings
 
 
@@ -31,7 +32,7 @@ def method_of(settings: Settings) -> str | None:
     return method.upper()
 
 
-def join(stored: dict[str, Tensor], method: str, biased: set[str]) -> dict[str, Tensor]:
+def join(stored: dict[str, Tensor], method: str, biased: set[str], file: Path) -> dict[str, Tensor]:
     """With a Tensor `X.weight`, which reads as a Weight, for each `X.qweight` and its companions.
 
     Some tools store zeros as the bias of every matrix. Those that are not among the names in `biased` are dropped.
@@ -46,12 +47,13 @@ def join(stored: dict[str, Tensor], method: str, biased: set[str]) -> dict[str, 
             raise ValueError(f"tensor {stem}qweight needs two axes, got shape {parts[0].shape}")
         down, across = parts[0].shape
         shape = (across, 8 * down) if method == "GPTQ" else (8 * across, down)
-        joined[stem + "weight"] = Tensor(stem + "weight", method, shape, functools.partial(_read, method, parts))
+        joined[stem + "weight"] = Tensor(stem + "weight", method, shape, functools.partial(_read, file, method, parts))
         if (bias := stored.get(stem + "bias")) and bias.name not in biased and not bias.read().any():
             del joined[bias.name]
     return joined
 
 
-def _read(method: str, parts: list[Tensor]) -> wz.Weight:
-    with prefixed(parts[0].name):
-        return (wz.Weight.from_gptq if method == "GPTQ" else wz.Weight.from_awq)(*(part.read() for part in parts))
+def _read(file: Path, method: str, parts: list[Tensor]) -> wz.Weight:
+    arrays = [part.read() for part in parts]
+    with naming(file), prefixed(parts[0].name):
+        return (wz.Weight.from_gptq if method == "GPTQ" else wz.Weight.from_awq)(*arrays)

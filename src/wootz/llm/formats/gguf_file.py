@@ -1,6 +1,7 @@
 """The GGUF container: metadata, and where each tensor lies. No count or offset in it is trusted."""
 
 import functools
+import itertools
 import math
 import mmap
 import struct
@@ -12,6 +13,7 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, one_of
 from wootz.llm.checkpoint import FLOAT_TYPES, Tensor
+from wootz.llm.formats.files import require_content
 from wootz.llm.formats.settings import Settings
 
 # By type id: the name, the values in a block, and its bytes.
@@ -37,17 +39,21 @@ _OTHER_TENSOR_TYPES = {
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_NESTING, _MAX_AXES = 8, 4
+# A damaged count may still lie within a large file. The largest vocabularies need a fifth of these.
+_MAX_HEADER_BYTES, _MAX_ENTRIES = 100 * 2**20, 2**23
 
 
 class _Header:
     """A cursor over the start of the file."""
 
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.position = data, 0
+        self.data, self.position, self.entries = data, 0, 0
 
     def expect(self, size: int) -> None:
         if size > len(self.data) - self.position:
             raise ValueError(f"is cut short or damaged: byte {self.position} starts an entry past its end")
+        if self.position + size > _MAX_HEADER_BYTES:
+            raise ValueError(f"is damaged: byte {self.position} starts an entry of {size} bytes, too long for a header")
 
     def take(self, size: int) -> bytes:
         self.expect(size)
@@ -61,9 +67,14 @@ class _Header:
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def count(self) -> int:
-        """The length of a list whose entries take at least 8 bytes each."""
-        self.expect(8 * (count := self.integer(8)))
+    def count(self, size: int = 8) -> int:
+        """The length of a list whose entries take at least `size` bytes each."""
+        self.expect(size * (count := self.integer(8)))
+        self.entries += count
+        if self.entries > _MAX_ENTRIES:
+            raise ValueError(
+                f"is damaged: byte {self.position} starts a list of {count} entries, too many for a header"
+            )
         return count
 
     def string(self) -> str:
@@ -77,8 +88,16 @@ class _Header:
         if kind != _ARRAY or depth == _MAX_NESTING:
             raise ValueError(f"is damaged: the metadata before byte {self.position} has type {kind}")
         if (kind := self.integer(4)) in _NUMBERS:
-            return self.numbers(_NUMBERS[kind], self.integer(8))
+            return self.numbers(_NUMBERS[kind], self.count(1))
         return [self.value(kind, depth + 1) for _ in range(self.count())]
+
+    def metadata(self, count: int) -> Settings:
+        values = {}
+        for _ in range(count):
+            if (key := self.string()) in values:
+                raise ValueError(f"is damaged: it has two keys named {key!r:.60}")
+            values[key] = self.value(self.integer(4))
+        return Settings(values)
 
     def tensor(self) -> tuple[str, list[int], int, int]:
         """Name, sizes from the last axis to the first, type id, and offset from the start of the data."""
@@ -90,6 +109,7 @@ class _Header:
 
 def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     """The file's metadata, and its tensors by name."""
+    require_content(path)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ValueError("is not a GGUF file (for safetensors, name the folder)")
@@ -99,18 +119,30 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
             if version not in (2, 3):
                 raise ValueError(f"needs to be little-endian GGUF of version 2 or 3, got version {version}")
             tensor_count, key_count = header.count(), header.count()
-            metadata = Settings({header.string(): header.value(header.integer(4)) for _ in range(key_count)})
+            metadata = header.metadata(key_count)
             entries = [header.tensor() for _ in range(tensor_count)]
-    start = header.position + -header.position % metadata.size("general.alignment", 32)
-    tensors = {}
+    start = header.position + -header.position % (alignment := metadata.size("general.alignment", 32))
+    tensors, spans = {}, []
     for name, sizes, type_id, offset in entries:
         if name in tensors:
             raise ValueError(f"has two tensors named {name}")
-        tensors[name] = _tensor(path, file_size, name, tuple(reversed(sizes)), type_id, start + offset)
+        tensors[name], end = _tensor(path, file_size, name, tuple(reversed(sizes)), type_id, start + offset)
+        spans.append((start + offset, end, name))
+    _require_end_to_end(start, sorted(spans), alignment)
     return metadata, tensors
 
 
-def _tensor(path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int) -> Tensor:
+def _require_end_to_end(start: int, spans: list[tuple[int, int, str]], alignment: int) -> None:
+    """As llama.cpp does. Else a wrong offset or type reads as noise, and shared bytes outgrow the file."""
+    for (_, end, _), (first, _, name) in itertools.pairwise([(start, start, ""), *spans]):
+        if first != (expected := end + -end % alignment):
+            raise ValueError(f"is damaged: tensor {name} needs to start at byte {expected}, got {first}")
+
+
+def _tensor(
+    path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
+) -> tuple[Tensor, int]:
+    """And the byte at which it ends."""
     if type_id not in _TENSOR_TYPES:
         supported = one_of([kind for kind, _, _ in _TENSOR_TYPES.values()])
         kind = _OTHER_TENSOR_TYPES.get(type_id, f"number {type_id}")
@@ -123,8 +155,11 @@ def _tensor(path: Path, file_size: int, name: str, shape: tuple[int, ...], type_
         raise ValueError(f"is cut short: tensor {name} ends at byte {end}, and the file at {file_size}")
     dtype = FLOAT_TYPES.get(kind, np.dtype(np.uint8))
     stored = (*shape[:-1], row_bytes // dtype.itemsize)
-    return Tensor(name, kind, shape, functools.partial(_read_array, path, start, stored, dtype))
+    return Tensor(name, kind, shape, functools.partial(_read_array, path, start, stored, dtype)), end
 
 
 def _read_array(path: Path, start: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
-    return np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)
+    values = np.fromfile(path, dtype, math.prod(shape), offset=start)
+    if values.size < math.prod(shape):
+        raise ValueError("was cut short while it was being read")
+    return values.reshape(shape)

@@ -4,21 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from wootz.core.arrays import HostArray
-from wootz.core.errors import prefixed
 from wootz.llm.checkpoint import (
     FLOAT_TYPES,
     MATRICES,
+    MAX_CONTEXT,
     MAX_LAYERS,
     Checkpoint,
     Config,
     Tensor,
     as_vector,
     assign_roles,
+    naming,
     with_biases,
 )
 from wootz.llm.families import FAMILIES, Family
 from wootz.llm.formats import gguf_file, gguf_tokenizer
 from wootz.llm.formats.settings import Settings
+from wootz.llm.tokenizer import Origin
 
 NAMES = {
     "embedding": "token_embd.weight",
@@ -44,13 +46,14 @@ _SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
 
 
 def read(path: Path) -> Checkpoint:
-    with prefixed(str(path)):
+    with naming(path):
         metadata, stored = gguf_file.read(path)
         metadata.allow("split.count", 0, 1)
         metadata.allow("general.architecture", *sorted(_FAMILIES))
         config = _config(metadata, _FAMILIES[metadata.get("general.architecture", str)], stored)
         tensors = assign_roles(config, stored, NAMES, tied=True)
-        tokenizer = gguf_tokenizer.read(metadata) or f"{path}: has no tokenizer"
+        origin = Origin(str(path), str(path), config.vocab_size)
+        tokenizer = gguf_tokenizer.read(metadata, origin) or f"{path}: has no tokenizer"
         return Checkpoint(config, tensors, gguf_tokenizer.eos_ids(metadata), tokenizer)
 
 
@@ -62,7 +65,7 @@ def _config(metadata: Settings, family: Family, stored: dict[str, Tensor]) -> Co
     layers = metadata.size(f"{own}.block_count", most=MAX_LAYERS)
     width, heads = metadata.size(f"{own}.embedding_length"), metadata.size(f"{own}.attention.head_count")
     head_dim = metadata.size(f"{own}.attention.key_length", width // heads)
-    max_context = metadata.size(f"{own}.context_length")
+    max_context = metadata.size(f"{own}.context_length", most=MAX_CONTEXT)
     rope = _rope(metadata, own, max_context)
     config = Config(
         vocab_size=metadata.size(f"{own}.vocab_size", stored[NAMES["embedding"]].shape[0]),
@@ -77,7 +80,7 @@ def _config(metadata: Settings, family: Family, stored: dict[str, Tensor]) -> Co
         rope=rope,
         rope_divisors=_divisors(stored.pop("rope_freqs.weight", None), head_dim, rope["rope_type"]),
         rope_interleaved=own == "llama",  # converters reorder its rows of q and k for that
-        local_rope={"rope_theta": metadata.number(f"{own}.rope.freq_base_swa", 10000)} if own == "gemma3" else None,
+        local_rope={"rope_theta": _theta(metadata, f"{own}.rope.freq_base_swa")} if own == "gemma3" else None,
         windows=_windows(metadata, family, layers),
         biases=frozenset(
             role for role in MATRICES if role in family.biases or names[f"{role}_bias"].format(0) in stored
@@ -119,11 +122,17 @@ def _rope(metadata: Settings, own: str, max_context: int) -> dict[str, Any]:
     factor = metadata.number(f"{own}.rope.scaling.factor", metadata.number(f"{own}.rope.scale_linear", 1))
     original_context = metadata.size(f"{own}.rope.scaling.original_context_length", max_context)
     return {
-        "rope_theta": metadata.number(f"{own}.rope.freq_base", 10000),
+        "rope_theta": _theta(metadata, f"{own}.rope.freq_base"),
         "rope_type": "default" if kind == "none" or factor in (0, 1) else kind,
         "factor": factor,
         "original_max_position_embeddings": original_context,
     }
+
+
+def _theta(metadata: Settings, key: str) -> float:
+    if not (theta := metadata.number(key, 10000)):
+        raise ValueError(f"{key} needs to be above 0, got 0")
+    return theta
 
 
 def _divisors(tensor: Tensor | None, head_dim: int, scaling: str) -> HostArray | None:
@@ -133,4 +142,6 @@ def _divisors(tensor: Tensor | None, head_dim: int, scaling: str) -> HostArray |
         raise ValueError(f"tensor rope_freqs.weight together with {scaling} RoPE scaling is not supported")
     if tensor.shape != (head_dim // 2,) or tensor.type not in FLOAT_TYPES:
         raise ValueError(f"tensor rope_freqs.weight needs {head_dim // 2} floats, got shape {tensor.shape}")
-    return as_vector(tensor)
+    if not ((divisors := as_vector(tensor)) > 0).all():
+        raise ValueError(f"tensor rope_freqs.weight needs values above 0, got {divisors.min()}")
+    return divisors

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from wootz.llm.formats.settings import Settings
-from wootz.llm.tokenizer import Tokenizer
+from wootz.llm.tokenizer import Origin, Tokenizer
 
 
 class TokenType(IntEnum):
@@ -53,9 +53,10 @@ SPLITTINGS = {
 # A file names one end of text, but a chat model ends its turn with any of these.
 _ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
+_LONGEST_PIECE = 1024  # twice what SentencePiece can train. Finding its merges takes the square of its length.
 
 
-def read(metadata: Settings) -> Tokenizer | None:
+def read(metadata: Settings, origin: Origin) -> Tokenizer | None:
     metadata.allow("tokenizer.ggml.model", "gpt2", "llama", "none", "no_vocab")
     kind = metadata.get("tokenizer.ggml.model", str, "none")
     if kind in ("none", "no_vocab"):
@@ -85,12 +86,12 @@ def read(metadata: Settings) -> Tokenizer | None:
         single=" ".join([*before, "$A", *after]), special_tokens=list(ids.items())
     )
     special = {f"{role}_token": tokens[token] for role, token in ids.items()}
-    return Tokenizer(codec, metadata.get("tokenizer.chat_template", str, ""), special)
+    return Tokenizer(codec, metadata.get("tokenizer.chat_template", str, ""), special, origin)
 
 
 def eos_ids(metadata: Settings) -> frozenset[int]:
     named = [metadata.ids(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-    tokens = metadata.get("tokenizer.ggml.tokens", list, [])
+    tokens = _list(metadata, "tokens", str) if "tokenizer.ggml.tokens" in metadata.values else []
     return frozenset(index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN).union(*named)
 
 
@@ -127,6 +128,8 @@ def _pieces(metadata: Settings, tokens: list[str], types: list[int]) -> tuple[to
     metadata.allow("tokenizer.ggml.remove_extra_whitespaces", False)
     scores = _list(metadata, "scores", float, [0.0] * len(tokens))
     score_of = {t: score for t, score, code in zip(tokens, scores, types, strict=True) if code == TokenType.NORMAL}
+    if (longest := max(map(len, score_of), default=0)) > _LONGEST_PIECE:
+        raise ValueError(f"tokenizer.ggml.tokens needs at most {_LONGEST_PIECE} characters in a token, got {longest}")
     merges = [
         (piece[:cut], piece[cut:])
         for piece in sorted(score_of, key=lambda piece: -score_of[piece])

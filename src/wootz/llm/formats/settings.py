@@ -1,13 +1,18 @@
 """The keys of a JSON file or a GGUF header, checked as they are read."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from wootz.llm.formats.files import read_text
+
 T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
+_MOST = 2**31 - 1  # kernels count in int32
+_SMALLEST, _LARGEST = 1e-37, 1e38  # and compute in float32
+# Elsewhere a null is an absence. Here it turns off a family's window, cap or sharing of KV heads.
+_OFF_IF_NULL = {"sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads"}
 
 
 class Settings:
@@ -15,17 +20,18 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self._stated = set(values)
+        self._stated = self.values.keys() | (values.keys() & _OFF_IF_NULL)
         self._asked: set[str] = set()
 
     def fill(self, defaults: Mapping[str, Any]) -> None:
-        """For the keys that are left out. Here a null is no absence: it turns a default window or cap off."""
+        """For the keys that are left out."""
         self.values |= {key: value for key, value in defaults.items() if key not in self._stated}
 
     @classmethod
     def from_json(cls, path: Path | None) -> Self:
+        text = read_text(path) if path else "{}"
         try:
-            values = json.loads(path.read_bytes()) if path else {}  # from bytes, it allows a byte-order mark
+            values = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"is not valid JSON: {error}") from None
         if not isinstance(values, dict):
@@ -43,14 +49,17 @@ class Settings:
             raise ValueError(f"{key} needs to be {_KINDS[kind]}, got {value!r:.60}")
         return value
 
-    def size(self, key: str, default: int | None = None, most: float = math.inf) -> int:
+    def size(self, key: str, default: int | None = None, most: int = _MOST) -> int:
         if not 1 <= (value := self.get(key, int, default)) <= most:
-            raise ValueError(f"{key} needs to be {'at least 1' if value < 1 else f'at most {most}'}, got {value}")
+            bound = "at least 1" if value < 1 else f"at most {most}"
+            raise ValueError(f"{key} needs to be {bound}, got {value!r:.60}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        if type(value := self.any(key, default)) not in (int, float) or not 0 <= value < math.inf:
+        if type(value := self.any(key, default)) not in (int, float) or not value >= 0:
             raise ValueError(f"{key} needs to be a number of at least 0, got {value!r:.60}")
+        if value and not _SMALLEST <= value <= _LARGEST:
+            raise ValueError(f"{key} needs to be within the range of float32, got {value!r:.60}")
         return float(value)
 
     def ids(self, key: str) -> frozenset[int]:

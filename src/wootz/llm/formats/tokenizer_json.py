@@ -1,0 +1,74 @@
+"""A tokenizer as transformers saves it: tokenizer.json, and beside it the special tokens and the chat template."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import tokenizers
+
+from wootz.llm.checkpoint import naming
+from wootz.llm.formats.files import Files, read_text
+from wootz.llm.formats.settings import Settings
+from wootz.llm.tokenizer import Origin, Tokenizer, codec_errors
+
+_STDERR = 2
+_stderr_lock = threading.Lock()
+
+
+def read(files: Files, vocab_size: int) -> Tokenizer | str:
+    """Or why there is none."""
+    if (path := files.optional("tokenizer.json")) is None:
+        return f"{files.name}: has no file tokenizer.json"
+    with naming(path):
+        codec = _codec(read_text(path))
+    with naming(config := files.optional("tokenizer_config.json")):
+        settings = Settings.from_json(config)
+        template, special = _chat_template(settings), _special_tokens(settings)
+    # A template in its own file comes first, but if the config has one, the hub is not asked for it.
+    homes = ["chat_template.jinja", "tokenizer_config.json"] if template else ["chat_template.jinja"]
+    if (home := files.optional(*homes)) and home.suffix == ".jinja":
+        with naming(home):
+            template = read_text(home)
+    return Tokenizer(codec, template, special, Origin(str(path), str(home or config or files.name), vocab_size))
+
+
+def _codec(text: str) -> tokenizers.Tokenizer:
+    with codec_errors("is not a valid tokenizer"), _no_stderr():
+        codec = tokenizers.Tokenizer.from_str(text)
+        codec.no_truncation()
+        codec.no_padding()
+        # Parts that do not fit together panic at their first use. Other errors may be this text's alone.
+        with contextlib.suppress(Exception):
+            codec.decode(codec.encode(" A trial, né 1\n").ids, skip_special_tokens=False)
+    return codec
+
+
+@contextlib.contextmanager
+def _no_stderr() -> Iterator[None]:
+    """Rust prints a panic there by itself: in several lines, and with the file's text unescaped."""
+    with _stderr_lock, contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a process may have no stderr
+            stack.callback(os.close, saved := os.dup(_STDERR))
+            stack.callback(os.dup2, saved, _STDERR)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), _STDERR)
+        yield
+
+
+def _chat_template(settings: Settings) -> str:
+    if isinstance(named := settings.any("chat_template", ""), list):
+        default = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == "default"]
+        return Settings(default[0]).get("template", str) if default else ""
+    return settings.get("chat_template", str, "")
+
+
+def _special_tokens(settings: Settings) -> dict[str, str]:
+    special = {}
+    for key, value in settings.values.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            special[key] = text
+        elif key in ("bos_token", "eos_token"):  # a template would leave it out without a word
+            raise ValueError(f"{key} needs to be a string, or an object with one as its content, got {value!r:.60}")
+    return special
