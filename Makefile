@@ -11,9 +11,10 @@ run: .venv/installed
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-# What takes too long for CI: the checker on 20 seeds, and its model-sized cases on the CUDA emulator and WebGPU.
+# What takes too long for CI: 100,000 wrong calls, the checker on 20 seeds, and its model-sized cases on the GPU stand-ins.
 soak: .venv/installed-test
-	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto tests/testing/test_no_false_alarms.py tests/gpu/*op_diff.py
+	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto \
+		tests/cpu/test_wrong_calls.py tests/testing/test_no_false_alarms.py tests/gpu/*op_diff.py
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
 gpu-check:

@@ -1,6 +1,7 @@
 """The vector paths besides the host's own, which the conformance tests cover, and what only some hosts have."""
 
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,20 +9,23 @@ import pytest
 import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+AVX2 = "+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq"
 PORTABLE = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-# A host with AVX-512 can run AVX2. Any other runs AVX-512's sizes of vectors and tiles on its own instructions.
-OTHER_WIDTH = AVX2 if TARGET.path == "avx512" else {"WOOTZ_CPU_LANES": 16}
-
-CHECK = """
-import wootz as wz
-from wootz.backends.cpu.isa import LANES
-from wootz.core.op import OPS
-for op in OPS:
-    report = wz.testing.check(op, "cpu", small=True)
-    assert report.passed, str(report)
-print(LANES)
-"""
+# A processor, its features and path, and its ops if only those differ from another entry's.
+X86 = [
+    ("generic", "", "portable 4", []),
+    ("haswell", AVX2, "avx2 8", []),
+    ("haswell", AVX2 + ",+avxvnni", "avx2 8", ["linear"]),
+    ("skylake-avx512", AVX512, "avx512 16", ["linear"]),
+]
+ON_THIS_HOST = [
+    pytest.param({"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}, path, ops, id=f"{cpu}{features[-9:]}")
+    for cpu, features, path, ops in X86
+    if TARGET.is_x86 and all(TARGET.has(feature[1:]) for feature in features.split(",") if feature)
+]
+if TARGET.path != "avx512":  # its sizes of vectors and tiles, on narrower instructions
+    ON_THIS_HOST.append(pytest.param({"WOOTZ_CPU_LANES": 16}, f"{TARGET.path} 16", [], id="16 lanes"))
 
 CONVERT = """
 import ml_dtypes, numpy as np, wootz as wz
@@ -53,9 +57,10 @@ with wz.capture():
 """
 
 
-@pytest.mark.parametrize(("variables", "lanes"), [(PORTABLE, 4), (OTHER_WIDTH, 8 if OTHER_WIDTH is AVX2 else 16)])
-def test_every_op_passes_the_checker(run_python, variables, lanes):
-    assert run_python(CHECK, **variables) == str(lanes)
+@pytest.mark.parametrize(("variables", "path", "ops"), ON_THIS_HOST)
+def test_ops_pass_the_checker_and_stay_in_bounds(run_python, variables, path, ops):
+    script = f"import sys; sys.argv[1:] = {['66', *ops]}; import cpu.on_path"
+    assert run_python(script, PYTHONPATH=Path(__file__).parents[1], **variables) == path
 
 
 @pytest.mark.parametrize("variables", [{}, PORTABLE])
@@ -66,7 +71,7 @@ def test_16_bit_conversions_are_exact(run_python, variables):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles for the host's architecture")
 @pytest.mark.parametrize(("extra", "instruction"), [(",+avx512vnni", "vpdpbusd"), ("", "vpmaddubsw")])
 def test_avx512_compiles_to_its_instructions(run_python, tmp_path, extra, instruction):
-    features = AVX2["NUMBA_CPU_FEATURES"] + ",+avx512f,+avx512bw,+avx512vl,+avx512dq" + extra
+    features = AVX512 + extra
     folders = {"WOOTZ_CACHE_DIR": tmp_path / "cache", "WOOTZ_ASSEMBLY_DIR": tmp_path}
     run_python(COMPILE_ONLY, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features, **folders)
     lines = [line for path in tmp_path.glob("*.s") for line in path.read_text().splitlines() if "%zmm" in line]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import wootz as wz
-from wootz.backends.cpu import threads
+from wootz.core import host
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +103,7 @@ def test_the_default_count_keeps_to_a_containers_quota(tmp_path, monkeypatch, fi
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert threads.usable_cores(tmp_path) == expected
+    assert host.usable_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize(("count", "error"), [(0, ValueError), (10**6, ValueError), (2.0, TypeError)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers
-from wootz.bench.models import breakdown, speed, startup
+from wootz.bench.models import breakdown, speed, startup, strain
 from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS, Subject
 from wootz.bench.ops import gpu
 from wootz.bench.ops.case import Case
@@ -24,7 +24,8 @@ FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
 _SMALL, _LARGE = MODELS.values()
 # Unless they are asked for by name, these take too long to run on every file.
 _ONLY_ON = {"long": (_SMALL, "Q8_0"), "batch": (_LARGE, "Q4_0"), "breakdown": (_SMALL, "Q8_0")}
-_ALL_WORK = (*WORKS, "breakdown", "startup")
+_ONLY_ON["strain"] = _SMALL, "Q8_0"
+_ALL_WORK = (*WORKS, "breakdown", "strain", "startup")
 
 
 class Task(NamedTuple):
@@ -121,14 +122,18 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
     def run(source: str, type: str, works: list[str]) -> Iterator[Measurement]:
         subject = Subject(source, type)
         for work in works:
-            if work != "breakdown":
+            if work in WORKS:
                 needed = (
                     [subject.peer] if type in PATCHED and subject.is_available else _installed(selection, subject.peer)
                 )
                 with peers.configured(needed):
                     measurement = speed.measure(subject, WORKS[work], selection.peers, timer)
                 yield measurement
-            elif subject.is_available and type not in PATCHED:
+            elif not subject.is_available or type in PATCHED:
+                continue
+            elif work == "strain":
+                yield from strain.measure(subject, timer)
+            else:
                 yield from (breakdown.measure(subject, is_prefill, timer) for is_prefill in (False, True))
 
     for source in [MODELS.get(name.upper(), name) for name in selection.model] or MODELS.values():
@@ -138,7 +143,7 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
         for type in _types(source, with_checkpoint=not is_default_large):
             works = [
                 work
-                for work in (*WORKS, "breakdown")
+                for work in (*WORKS, "breakdown", "strain")
                 if work in selection.work or (not selection.work and _ONLY_ON.get(work) in (None, (source, type)))
             ]
             if works and selection.has_type(type):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wootz.bench.models import startup
+from wootz.bench.models import startup, strain
 from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS
 from wootz.bench.peers import TORCH
 from wootz.bench.results import OURS, Measurement, Run
@@ -106,6 +106,10 @@ def _targets() -> Iterator[Target]:
     for name, goal in ((startup.WARM, 3), (startup.COLD, 40)):
         text = f"`wootz generate`, 135M: {name}"
         yield Target(text, goal, {"name": (name,), "shape": (_SMALL,)}, _seconds, SECONDS, at_most=True)
+    text = "Slowing of decode by twice as many threads as cores, or by a busy neighbour"
+    yield Target(text, 3, {"name": strain.CROWDED}, lambda case: case.lead and 1 / case.lead, at_most=True)
+    where: dict[str, tuple[object, ...]] = {"name": (strain.INTERRUPTED,)}
+    yield Target("The slowest answer to Ctrl-C in a long prefill", 1, where, _slowest, "{:.2f} s", at_most=True)
 
 
 def _gpu_targets(device: str) -> Iterator[Target]:
@@ -127,6 +131,10 @@ def _gpu_targets(device: str) -> Iterator[Target]:
     yield of_torch("Our own dense GEMM, against cuBLAS", 0.7, group=("GPU own GEMM",))
     prompts: dict[str, tuple[object, ...]] = {"rows": (512, 2048), "type": ("float16", "bfloat16")}
     yield of_torch("Attention of a prompt in 16 bits, against torch", 0.8, group=("GPU attention",), **prompts)
+
+
+def _slowest(measurement: Measurement) -> float:
+    return max(measurement.times[OURS].seconds)
 
 
 def _seconds(measurement: Measurement) -> float | None:

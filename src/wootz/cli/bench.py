@@ -26,7 +26,7 @@ def bench(
     shape: Annotated[Names, Option(help="Only ops whose shape contains this, such as 4096x4096.")] = None,
     model: Annotated[Names, Option(help="Only this model: 135M, 360M, a hub name, folder or .gguf.")] = None,
     work: Annotated[
-        Names, Option(help="Only this of a model: prefill, decode, long, batch, breakdown or startup.")
+        Names, Option(help="Only this of a model: prefill, decode, long, batch, breakdown, strain or startup.")
     ] = None,
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
     peer: Annotated[Names, Option(help="Only this peer, or 'none'.")] = None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import wootz as wz
-from wootz.cli.options import DEFAULT_MODEL, Device, MaxTokens, ModelName, Quantize, Seed, Temperature
+from wootz.cli.options import DEFAULT_MODEL, Device, MaxContext, MaxTokens, ModelName, Quantize, Seed, Temperature
 from wootz.cli.terminal import compile_progress, printable, write_anything
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def chat(
     max_tokens: MaxTokens = 512,
     temperature: Temperature = 0.0,
     seed: Seed = None,
-    max_context: Annotated[int | None, Option(min=2, help="A shorter context than the model's.")] = None,
+    max_context: MaxContext = None,
 ) -> None:
     """Talk with a model, a line a turn. Ctrl-C stops an answer, and Ctrl-D ends the conversation."""
     from wootz.llm.conversation import Conversation

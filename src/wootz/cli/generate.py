@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import wootz as wz
-from wootz.cli.options import DEFAULT_MODEL, Device, MaxTokens, ModelName, Quantize, Seed, Temperature
+from wootz.cli.options import DEFAULT_MODEL, Device, MaxContext, MaxTokens, ModelName, Quantize, Seed, Temperature
 from wootz.cli.terminal import compile_progress, printable, write_anything
 
 if TYPE_CHECKING:
@@ -21,11 +21,12 @@ def generate(
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 0.0,
     seed: Seed = None,
+    max_context: MaxContext = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is: no chat template.")] = False,
 ) -> None:
     """Stream a model's answer, then report its speed."""
     with compile_progress():
-        loaded = wz.llm.load(model, device=device, quantize=quantize)
+        loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context)
         request = prompt if raw else [{"role": "user", "content": prompt}]
         stream = loaded.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed)
         stream.prepare()

@@ -29,6 +29,7 @@ Quantize = Annotated[
     Literal["q8_0", "q4_0", "int4"] | None, Option(case_sensitive=False, help="Quantize the weights as they load.")
 ]
 Device = Annotated[str, Option(callback=_usable, help="Where it runs: cpu, cuda, cuda:1 or webgpu.")]
+MaxContext = Annotated[int | None, Option(min=2, help="A shorter context than the model's.")]
 MaxTokens = Annotated[int, Option(min=0, help="The most tokens in an answer.")]
 Temperature = Annotated[
     float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")

@@ -16,7 +16,7 @@ class FallbackWarning(UserWarning):
     """A call runs on another backend than the first that has its op."""
 
 
-USER_ERRORS = (ValueError, TypeError, UnsupportedError)
+USER_ERRORS = (ValueError, TypeError, UnsupportedError, MemoryError)
 
 
 def with_prefix(name: str, error: Exception) -> Exception:

@@ -13,6 +13,7 @@ from wootz.core.device import HOST, DeviceArray, open_device
 from wootz.core.dtypes import as_dtype, one_of
 from wootz.core.errors import USER_ERRORS, BackendError, UnsupportedError, prefixed, with_prefix
 from wootz.core.exchange import AnyArray, like
+from wootz.core.memory import require_memory
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
 from wootz.core.spec import WIDEST_ACCESS, Spec
 from wootz.core.weight import Packed
@@ -203,11 +204,14 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
     if chain is None:
         warn_of_fallback(call, choice)
     backend = BACKENDS[choice.backend]
+    missing = [spec for spec in call.specs.values() if spec and operands[spec.slot] is None]
+    require_memory("the result", sum(spec.size * spec.dtype.itemsize for spec in missing if spec.device == HOST))
     try:
         runner = staged(call, backend, _run_now) if needs_staging(call, backend) else backend.prepare(call)
+    except MemoryError:
+        raise
     except Exception as error:
         raise failure(op.name, backend, error) from error
-    missing = [spec for spec in call.specs.values() if spec and operands[spec.slot] is None]
     allocators = tuple((spec.slot, _allocator(spec, operands, foreign)) for spec in missing)
     return Plan(call, backend, runner, guard, call.value_check(), allocators)
 

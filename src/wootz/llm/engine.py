@@ -8,10 +8,19 @@ import numpy as np
 import wootz as wz
 from wootz.core.arrays import Array
 from wootz.core.dtypes import float32, int32
+from wootz.core.memory import require_memory
 from wootz.llm.cache import Batch, KVCache, Span
 from wootz.llm.decoder import Decoder
 
 CHUNK = 512  # the most tokens in a pass
+
+
+def require_fit(decoder: Decoder, tokens: int, logits: int) -> None:
+    """For a KV cache of so many tokens, and so many rows of logits. A GPU reports for itself what does not fit."""
+    c, is_here = decoder.config, decoder.device == "cpu"
+    cache = 2 * c.layers * tokens * c.kv_heads * c.head_dim * decoder.kv_dtype.itemsize
+    needed = 4 * logits * c.vocab_size + (decoder.weights.least_bytes + cache) * is_here
+    require_memory(f"the model with {tokens:,} tokens in its cache", needed)
 
 
 class Engine:

@@ -7,7 +7,7 @@ from typing import Self
 import wootz as wz
 from wootz.core.arrays import Array, HostArray
 from wootz.llm.decoder import Decoder
-from wootz.llm.engine import Engine, Step
+from wootz.llm.engine import Engine, Step, require_fit
 from wootz.llm.sampler import Sampler
 from wootz.llm.tokenizer import Transcript
 
@@ -25,6 +25,7 @@ class Generation:
         self._positions = [len(prompt) - 1 for prompt in prompts]  # of each row's newest token
         self._tokens: list[int] = []
         capacities = [len(prompt) + budget for prompt, budget in zip(prompts, self.budgets, strict=True)]
+        require_fit(decoder, sum(capacities), len(prompts))
         self._engine = Engine(decoder, capacities)
         self._sampler = Sampler(options, prompts, max(capacities))
         self._step: Step | None = None

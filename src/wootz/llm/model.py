@@ -11,7 +11,7 @@ from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float
 from wootz.core.errors import prefixed
 from wootz.llm.checkpoint import Config
 from wootz.llm.decoder import Decoder
-from wootz.llm.engine import Engine
+from wootz.llm.engine import Engine, require_fit
 from wootz.llm.formats import open_checkpoint
 from wootz.llm.generation import Generation, Stream, pieces
 from wootz.llm.sampler import Sampling, per_prompt
@@ -106,6 +106,7 @@ class Model:
         with prefixed("logits"):
             tokens = as_ids(ids, self.vocab_size)
             require_room("ids", len(tokens), self.max_context)
+            require_fit(self._decoder, len(tokens), len(tokens))
         if not tokens:
             return wz.zeros((0, self.vocab_size), float32)
         return wz.to_numpy(Engine(self._decoder, [len(tokens)]).prefill([tokens], all_logits=True))
@@ -151,7 +152,8 @@ class Model:
         for first in range(0, len(prompts), MAX_BATCH):
             group = slice(first, first + MAX_BATCH)
             own = {name: values[group] for name, values in settings.items()}
-            generation = Generation(self._decoder, prompts[group], max_tokens, own)
+            with prefixed("generate"):
+                generation = Generation(self._decoder, prompts[group], max_tokens, own)
             for prompt, text in pieces(generation, transcripts[group], self.eos_ids):
                 texts[first + prompt] += text
         return texts if is_batch else texts[0]
@@ -163,7 +165,7 @@ class Model:
         with prefixed("stream"):
             [ids], [transcript], settings = self._request([prompt], stop, options)
             require.integer("max_tokens", max_tokens, minimum=0)
-        generation = Generation(self._decoder, [ids], max_tokens, settings)
+            generation = Generation(self._decoder, [ids], max_tokens, settings)
         return Stream(generation, transcript, self.eos_ids, len(ids))
 
     def _generation(self, prompts: list[list[int]], max_tokens: int, **options: Unpack[Sampling]) -> Generation:

@@ -8,7 +8,7 @@ import wootz as wz
 from wootz.core.arrays import HostArray, as_numpy
 from wootz.core.errors import prefixed
 from wootz.llm.decoder import Decoder
-from wootz.llm.engine import Engine, Step
+from wootz.llm.engine import Engine, Step, require_fit
 from wootz.ops import require
 
 
@@ -47,6 +47,7 @@ class Sequence:
             if not tokens:
                 raise ValueError("ids needs at least one token, got none")
             require_room("the sequence", self._length + len(tokens), self._config.max_context)
+            require_fit(self._engine.decoder, self._length + len(tokens), len(tokens) if all_logits else 1)
         if len(tokens) == 1 and not all_logits:
             self._step = self._step or Step(self._engine)
             logits = wz.to_numpy(self._step(tokens, [self._length])).copy()

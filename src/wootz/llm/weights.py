@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors and packs them for the kernels, a product at a time."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 import wootz as wz
 from wootz.core.arrays import Array
 from wootz.core.errors import prefixed
+from wootz.core.memory import require_memory
 from wootz.llm.checkpoint import FLOAT_TYPES, Tensor, Tensors, as_vector
 
 _FOUR_BIT = ("GPTQ", "AWQ")
@@ -38,9 +40,14 @@ class Weights(NamedTuple):
     layers: list[Layer]
     final_norm: Array
     head: Projection
+    least_bytes: int
 
 
 def load_weights(tensors: Tensors, device: str, quantize: str | None) -> Weights:
+    least_bytes = _least_bytes(tensors, quantize)
+    if device == "cpu":
+        require_memory("the model", least_bytes)
+
     def vector(tensor: Tensor) -> Array:
         return wz.to_device(as_vector(tensor), device)
 
@@ -82,7 +89,22 @@ def load_weights(tensors: Tensors, device: str, quantize: str | None) -> Weights
         )
         for layer in tensors.layers
     ]
-    return Weights(embedding, layers, vector(outer["final_norm"]), (head,))
+    return Weights(embedding, layers, vector(outer["final_norm"]), (head,), least_bytes)
+
+
+def _least_bytes(tensors: Tensors, quantize: str | None) -> int:
+    """Without scales or padding. A quantized type's name has its bits as its first digit, or else it has 4."""
+
+    def bits(type: str) -> int:
+        if type in FLOAT_TYPES:
+            return 8 * FLOAT_TYPES[type].itemsize
+        return int(next(filter(str.isdecimal, type), "4"))
+
+    stored = {tensor.name: tensor for roles in (tensors.outer, *tensors.layers) for tensor in roles.values()}
+    return (
+        sum(math.prod(tensor.shape) * min(bits(tensor.type), bits(quantize or "F32")) for tensor in stored.values())
+        // 8
+    )
 
 
 def _matrix(parts: list[Tensor], format: str | None) -> wz.Weight:

@@ -1,9 +1,14 @@
 """The processor that kernels are compiled for. Only `simd` and `jit` know more of it than its sizes."""
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+_ARM = ("aarch64", "arm64")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Target:
 
     @property
     def path(self) -> str:
-        if self.triple.startswith(("aarch64", "arm64")):
+        if self.triple.startswith(_ARM):
             return "neon"
         if all(map(self.has, ("avx2", "fma", "f16c"))):
             return "avx512" if all(map(self.has, ("avx512f", "avx512bw", "avx512vl"))) else "avx2"
@@ -47,14 +52,21 @@ class Target:
         return self.triple.startswith("x86_64")
 
 
+def _host_features() -> str:
+    if llvm.get_process_triple().startswith(_ARM):  # where LLVM does not report `sdot`. All of Apple's have it.
+        has_dot = sys.platform == "darwin" or ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        return "+neon," + ("+dotprod" if has_dot else "-dotprod")
+    try:
+        return llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot detect them on every system
+        return ""
+
+
 def _chosen() -> Target:
     """The host, unless Numba's variables name another processor."""
     cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
-        try:
-            features = "" if cpu else llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot detect them on every system
-            features = ""
+        features = "" if cpu else _host_features()
     lanes = os.environ.get("WOOTZ_CPU_LANES", "")
     if lanes not in ("", "16"):
         raise ValueError(f"WOOTZ_CPU_LANES needs to be 16 or unset, got {lanes!r}")

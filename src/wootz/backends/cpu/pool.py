@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from wootz.backends.cpu.jit import native, routine
-from wootz.backends.cpu.simd.memory import Words, call, fence, pause, words
+from wootz.backends.cpu.simd.control import call, fence, float_mode, pause, set_float_mode
+from wootz.backends.cpu.simd.memory import Words, words
 from wootz.backends.cpu.threads import MAX_THREADS
 from wootz.core import arrays
 from wootz.core.dtypes import int64
@@ -72,6 +73,7 @@ def _steal(pool: Words, own: Words, victims: int) -> int:
 def _work(address: int) -> None:
     own = words(address)
     pool = own + -_SLOT * (1 + own[_INDEX])
+    set_float_mode(0)  # a thread starts with that of its creator
     idle = 0
     while True:
         done = _drain(own, own)
@@ -104,7 +106,9 @@ def _run(workspace: Words, program: Words, frame: int) -> None:
     """`frame` lists the addresses of the operands."""
     pool, threads, temps = words(workspace[POOL_ADDRESS]), workspace[TEAM], workspace.address + HEADER_BYTES
     scratch = temps + program[TEMP_BYTES]
-    launch = program + LAUNCHES
+    launch, mode = program + LAUNCHES, float_mode()
+    if mode:  # or else a row's bits would depend on the thread that takes it
+        set_float_mode(0)
     while launch[SIZE]:
         items = launch[ITEMS] if launch[ITEMS] >= 0 else words(temps + ~launch[ITEMS])[0]
         grains = (items + launch[GRAIN] - 1) // launch[GRAIN]
@@ -125,6 +129,8 @@ def _run(workspace: Words, program: Words, frame: int) -> None:
         elif items:  # too little to share, or another caller has the pool
             call(launch[ENTRY], (launch + ARGUMENTS).address, 0, items, frame, temps, scratch)
         launch += launch[SIZE]
+    if mode:
+        set_float_mode(mode)
 
 
 @routine

@@ -21,8 +21,10 @@ from wootz.backends.cpu.pool import POOL
 from wootz.backends.cpu.simd.arrays import FastRow, Row, Rows, type_code
 from wootz.backends.cpu.simd.basics import STEP
 from wootz.backends.cpu.simd.memory import Pointer, Words
+from wootz.backends.sizes import round_up
 from wootz.core import arrays
 from wootz.core.dtypes import DType, float32, int64
+from wootz.core.memory import require_memory
 from wootz.core.op import Operands
 from wootz.core.spec import Spec, merge_axes
 from wootz.core.weight import Packed
@@ -133,11 +135,8 @@ class Program:
         temp, scratch = (round_up(size, _PAGE) for size in self._bytes.values())
         code = np.array([used, temp, scratch, *self._launches, 0], int64)
         weight = next((spec.slot for spec in specs if spec and spec.layout), None)
+        require_memory("its working space", temp + scratch * min(self._users, threads.count()))
         return Runner(code, (temp, scratch, self._users), weight, pool.run_call())
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 @functools.cache

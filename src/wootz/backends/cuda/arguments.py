@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from wootz.backends.gpu.sizes import has_vectors, leading
+from wootz.backends.sizes import has_vectors, leading
 from wootz.core.dtypes import DType, bfloat16, float16, float32, float64
 from wootz.core.errors import UnsupportedError
 from wootz.core.spec import WIDEST_ACCESS, Spec

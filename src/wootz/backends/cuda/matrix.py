@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from wootz.backends.cuda.arguments import Row, row, tag
 from wootz.backends.gpu.layouts import CodedRows, as_array
-from wootz.backends.gpu.sizes import divide_up, has_vectors
+from wootz.backends.sizes import divide_up, has_vectors
 from wootz.core.dtypes import float16
 from wootz.core.quantized import BLOCK
 from wootz.core.spec import Spec

@@ -1,7 +1,5 @@
 """From a validated call to its Program."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from wootz.backends.cuda import matrix
@@ -9,22 +7,14 @@ from wootz.backends.cuda.arguments import MAX_AXES
 from wootz.backends.cuda.kernels import attention, cache, elementwise, embedding, linear, rope, rowwise, sampling
 from wootz.backends.cuda.kernels.transfer import as_bytes, move
 from wootz.backends.cuda.program import Program, Traits
-from wootz.backends.gpu.sizes import is_aligned
+from wootz.backends.gpu import planners
+from wootz.backends.sizes import is_aligned
 from wootz.core.device import HOST
 from wootz.core.errors import UnsupportedError
 from wootz.core.op import Call
 from wootz.core.spec import Spec
 
-_PLANNERS: dict[str, Callable[..., None]] = {
-    planner.__name__: planner
-    for planner in (
-        *(attention.attention, attention.paged_attention, cache.write_kv, rope.rope),
-        *(elementwise.add, elementwise.mul, elementwise.copy, elementwise.softcap),
-        *(elementwise.silu, elementwise.gelu, elementwise.silu_mul, elementwise.gelu_mul),
-        *(rowwise.rms_norm, rowwise.add_rms_norm, rowwise.softmax, rowwise.log_softmax),
-        *(embedding.embedding, linear.linear, sampling.argmax, sampling.sample),
-    )
-}
+_PLANNERS = planners(attention, cache, elementwise, embedding, linear, rope, rowwise, sampling)
 
 
 def refusal(call: Call) -> str | None:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from wootz.backends.gpu.sizes import divide_up, power_of_two, round_up
 from wootz.backends.gpu.temporaries import Temporaries
+from wootz.backends.sizes import divide_up, power_of_two, round_up
 from wootz.core.spec import Spec
 
 WARP = 32

@@ -4,10 +4,16 @@ import itertools
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from wootz.core.errors import UnsupportedError
-from wootz.core.op import Backend, Operands, Runner
+from wootz.core.op import OPS, Backend, Operands, Runner
+
+
+def planners(*families: ModuleType) -> dict[str, Callable[..., None]]:
+    """By op: the function of its name in one of these modules."""
+    return {op: getattr(family, op) for family in families for op in OPS if op in vars(family)}
 
 
 class GpuBackend(Backend):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wootz.backends.gpu.sizes import round_up
+from wootz.backends.sizes import round_up
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType, float16, float32

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.gpu.sizes import round_up
+from wootz.backends.sizes import round_up
 from wootz.core.arrays import HostArray, address
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import DType

@@ -7,7 +7,7 @@ from typing import Any
 
 import wgpu
 
-from wootz.backends.gpu.sizes import power_of_two, round_up
+from wootz.backends.sizes import power_of_two, round_up
 from wootz.core.errors import BackendError
 
 _KEPT = 256 << 20  # bytes of free buffers

@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 
 from wootz.backends.gpu import layouts
-from wootz.backends.gpu.sizes import round_up
+from wootz.backends.sizes import round_up
 from wootz.backends.webgpu import adapters, matrix, shaders
 from wootz.backends.webgpu.buffers import Pool, is_loss
 from wootz.backends.webgpu.dispatches import Bound, Executable

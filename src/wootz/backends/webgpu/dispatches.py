@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from wootz.backends.gpu.layouts import BYTE
-from wootz.backends.gpu.sizes import round_up
 from wootz.backends.gpu.temporaries import Settings, on_device
+from wootz.backends.sizes import round_up
 from wootz.backends.webgpu.program import WINDOW_ALIGNMENT, Dispatch, Program, pack_numbers
 from wootz.core.device import DeviceArray
 from wootz.core.op import Operands

@@ -1,19 +1,12 @@
 """From a validated call to its Program. It raises UnsupportedError for a call past the adapter's limits."""
 
+from wootz.backends.gpu import planners
 from wootz.backends.webgpu.kernels import attention, elementwise, linear, rope, rowwise, sampling
 from wootz.backends.webgpu.program import Program, Traits
 from wootz.core.device import HOST
 from wootz.core.op import Call
 
-_FAMILIES = {
-    attention: ("attention", "paged_attention", "write_kv"),
-    elementwise: ("add", "copy", "gelu", "gelu_mul", "mul", "silu", "silu_mul", "softcap"),
-    linear: ("embedding", "linear"),
-    rope: ("rope",),
-    rowwise: ("add_rms_norm", "log_softmax", "rms_norm", "softmax"),
-    sampling: ("argmax", "sample"),
-}
-_PLANNERS = {op: getattr(family, op) for family, ops in _FAMILIES.items() for op in ops}
+_PLANNERS = planners(attention, elementwise, linear, rope, rowwise, sampling)
 
 
 def plan(call: Call, traits: Traits) -> Program:

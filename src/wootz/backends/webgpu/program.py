@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wootz.backends.gpu.sizes import count_rows, divide_up, has_vectors, is_aligned, leading, round_up
 from wootz.backends.gpu.temporaries import Temporaries
+from wootz.backends.sizes import count_rows, divide_up, has_vectors, is_aligned, leading, round_up
 from wootz.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from wootz.core.errors import UnsupportedError
 from wootz.core.spec import Spec

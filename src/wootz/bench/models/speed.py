@@ -120,9 +120,9 @@ def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer)
     if not work.steps and subject.type not in PATCHED:
         subject.model._generation(prompts, 1, temperature=0).prepare()
     runners: dict[str, Runner] = {OURS: ours, **rivals}
-    contenders = {name: _contender(runner, work, prompts, budget) for name, runner in runners.items()}
+    contenders = {name: contender(runner, work, prompts, budget) for name, runner in runners.items()}
     if subject.type in PATCHED:  # the targets name both types, so neither leaves the rounds
-        contenders = {name: contender._replace(optional=False) for name, contender in contenders.items()}
+        contenders = {name: each._replace(optional=False) for name, each in contenders.items()}
     is_streaming = work == WORKS["decode"] and subject.peer == peers.LLAMA
     ceiling = limits.read(work.steps * subject.path.stat().st_size) if is_streaming else {}
     # One call a turn, so that all contexts grow alike.
@@ -132,7 +132,7 @@ def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer)
     return measurement
 
 
-def _contender(runner: Runner, work: Work, prompts: Prompts, budget: int) -> Contender:
+def contender(runner: Runner, work: Work, prompts: Prompts, budget: int) -> Contender:
     if not work.steps:
         return Contender(lambda: next(runner.generate(prompts, 1)), optional=True)
     steps = runner.generate(prompts, budget)

@@ -90,7 +90,10 @@ def _error(
     if (dtype := problem["q"].dtype).itemsize == 2:  # matrix units may round probabilities to this type
         info = ml_dtypes.finfo(dtype)
         relative, floor = relative + float(info.eps) / 2, max(floor, float(info.smallest_subnormal) / 2)
-    of_p = np.where(visible, p * relative + floor, 0)
+    # Scores in the millions are off by more than 1, so a key that is that close behind the best may overtake it.
+    doubt = of_scores + np.take_along_axis(of_scores, scores.argmax(1, keepdims=True), 1)
+    overtaking = np.where((doubt > 1) & (shifted < 0), np.exp(np.minimum(shifted + doubt, 0)), 0)
+    of_p = np.where(visible, p * relative + floor + overtaking, 0)
     # Once through the weighted sum, and once through the sum that normalizes it.
     return np.where(count, of_p @ sizes + of_p.sum(1, keepdims=True) * np.abs(exact) + count * problem.tiny, 0)
 

@@ -13,11 +13,12 @@ from wootz.backends.cpu.jit.tile import Tile, stack
 from wootz.backends.cpu.kernels.products import Exact, Int8, Paired
 from wootz.backends.cpu.kernels.weights import ROW_BLOCK, Panels, Plain, column_order, reader, stored_columns
 from wootz.backends.cpu.panels import ROWS, CodedPanels, DensePanels
-from wootz.backends.cpu.program import Program, round_up, row, rows, variable
+from wootz.backends.cpu.program import Program, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, zeros
 from wootz.backends.cpu.simd.lanes import total
 from wootz.backends.cpu.simd.memory import Pointer, local
+from wootz.backends.sizes import round_up
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.quantized import BLOCK
 from wootz.core.spec import Spec

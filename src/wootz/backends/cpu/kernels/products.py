@@ -54,8 +54,8 @@ class Exact(Record):
 
 
 def _add_columns(sums: Tile, x: Pointer, columns: Iterable[Tile]) -> Tile:
-    for k, column in enumerate(columns):
-        sums = fma(x.load(k, Shape(sums.rows, 1), Exact.record), column, sums)
+    for column, values in zip(columns, x.broadcasts(Shape(sums.rows, sums.width), Exact.record), strict=False):
+        sums = fma(values, column, sums)
     return sums
 
 

@@ -15,7 +15,7 @@ from wootz.backends.cpu.panels import QUADS, ROWS, Codec, CodedPanels, DensePane
 from wootz.backends.cpu.program import pointer, row, variable
 from wootz.backends.cpu.simd.arrays import BYTE, Row
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, minimum
-from wootz.backends.cpu.simd.dot import code_offset
+from wootz.backends.cpu.simd.dot import code_offset, shifted_bytes
 from wootz.backends.cpu.simd.lanes import transposed
 from wootz.backends.cpu.simd.memory import Pointer, local
 from wootz.core.dtypes import int32
@@ -66,7 +66,7 @@ class CodedBlock(Record):
             codes: Any = 0
             for word, there, here, bits in self.codec.places(quad):
                 piece = words.load(word * ROWS, PAIR)
-                piece = piece >> there - here if there >= here else piece << here - there
+                piece = shifted_bytes(piece, here - there)
                 codes |= piece & in_each_byte(2**bits - 1 << here) if bits < 8 else piece
             yield codes
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit.tile import BOOL, F32, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
 from wootz.backends.cpu.jit.tracing import emit
-from wootz.backends.cpu.simd.basics import SCALAR
+from wootz.backends.cpu.simd.basics import Shape
 from wootz.backends.cpu.simd.lanes import join, split
 from wootz.backends.cpu.simd.memory import Pointer
 
@@ -23,6 +23,12 @@ def code_offset(bits: int) -> int:
     return 128 if bits == 8 and not _VNNI else 0
 
 
+def shifted_bytes(words: Tile, left: int) -> Tile:
+    """Bits may cross into the next byte. NEON shifts single bytes, which often saves the mask that follows."""
+    units = words.view(I8) if TARGET.path == "neon" else words
+    return (units << left if left > 0 else units >> -left).view(I32)
+
+
 def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int) -> Tile:
     """At `[r, n]`, the sum over i of the products of the four bytes of `codes[i][n]` and `quads[r * stride + i]`.
 
@@ -33,10 +39,10 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
     run = max(1, 0x7FFF // (2 * 127 * (2**bits - 1)))
     sums: dict[tuple[int, int], Tile] = collections.defaultdict(lambda: as_tile(0, I32).expand(1, lanes))
     pairs: dict[tuple[int, int], Tile] = {}
+    of_rows = [(quads + r * stride).broadcasts(Shape(1, lanes), 0) for r in range(rows)]
     for i, tile in enumerate(codes):
         vectors = split(tile, lanes)
-        for r in range(rows):
-            x = quads.load(r * stride + i, SCALAR).expand(1, lanes)
+        for r, x in enumerate(map(next, of_rows)):
             for v, w in enumerate(vectors):
                 if not _PAIRS:
                     sums[r, v] = _dot_fours(sums[r, v], w, x)

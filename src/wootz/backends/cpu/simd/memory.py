@@ -1,5 +1,7 @@
 """Memory whose type and extent a kernel knows: packed weights, scratch space, and the pool's words."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, Self
 
 from llvmlite import ir
@@ -31,6 +33,19 @@ class Pointer(Record):
         kind = row_type(stored_as(self.dtype), shape.width)
         rows = (emit().load(self._to(index + r * stride, kind), align=1) for r in range(shape.rows))
         return widened(Tile(*rows), self.dtype)
+
+    def broadcasts(self, shape: Shape, stride: Int) -> Iterator[Tile]:
+        """For each element in turn, a tile whose row r is filled with the element `r * stride` further on.
+
+        Take them in fours: NEON multiplies by any lane of a register, so there one load serves four.
+        """
+        for index in itertools.count(0, 4):
+            if TARGET.path == "neon":
+                four = self.load(index, Shape(shape.rows, 4), stride)
+                yield from (four.take([lane] * shape.width) for lane in range(4))
+            else:
+                column = Shape(shape.rows, 1)
+                yield from (self.load(index + i, column, stride).expand(shape.rows, shape.width) for i in range(4))
 
     def store(self, index: Int, tile: Any, stride: Int = None) -> None:
         tile = as_tile(tile)
@@ -93,24 +108,3 @@ def local(shape: Shape) -> Pointer:
     buffer.align = 4 * TARGET.register_lanes
     emit().position_at_end(block)
     return Pointer(Tile(emit().ptrtoint(buffer, I64)), float32)
-
-
-@traced
-def call(address: Int, *arguments: Int) -> None:
-    """Call a C function of words."""
-    function = emit().inttoptr(address.value, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
-    emit().call(function, [argument.value for argument in arguments])
-
-
-@traced
-def fence() -> None:
-    emit().fence("seq_cst")
-
-
-@traced
-def pause() -> None:
-    """Tell the processor that this is a spin loop."""
-    if TARGET.is_x86:
-        intrinsic("llvm.x86.sse2.pause", ir.VoidType())
-    elif TARGET.path == "neon":
-        intrinsic("llvm.aarch64.hint", ir.VoidType(), I32(1))

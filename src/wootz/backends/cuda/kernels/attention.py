@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from wootz.backends.cuda.arguments import Heads, Row, heads, row, tag
 from wootz.backends.cuda.program import WARP, Kernel, Program, tile_bytes
-from wootz.backends.gpu.sizes import divide_up, has_vectors, power_of_two
+from wootz.backends.sizes import divide_up, has_vectors, power_of_two
 from wootz.core.dtypes import float32, int64
 from wootz.core.spec import Spec
 

@@ -2,7 +2,7 @@
 
 from wootz.backends.cuda.arguments import heads, row, tag, vector_width
 from wootz.backends.cuda.program import WARP, Kernel, Program
-from wootz.backends.gpu.sizes import round_up
+from wootz.backends.sizes import round_up
 from wootz.core.spec import Spec
 
 

@@ -3,7 +3,7 @@
 from wootz.backends.cuda.arguments import rows, tag, vector_width
 from wootz.backends.cuda.kernels.transfer import move
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.gpu.sizes import count_rows, divide_up
+from wootz.backends.sizes import count_rows, divide_up
 from wootz.core.dtypes import INDICES, float64
 from wootz.core.spec import Spec, merge_axes
 

@@ -3,7 +3,7 @@
 from wootz.backends.cuda import matrix
 from wootz.backends.cuda.arguments import row, rows, tag
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.gpu.sizes import divide_up, has_vectors
+from wootz.backends.sizes import divide_up, has_vectors
 from wootz.core.spec import Spec
 
 

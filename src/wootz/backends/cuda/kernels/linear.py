@@ -8,7 +8,7 @@ from wootz.backends.cuda.arguments import Row, Rows, row, rows, tag
 from wootz.backends.cuda.kernels import elementwise
 from wootz.backends.cuda.program import MAX_SHARED, WARP, Gemm, Kernel, Program, tile_bytes
 from wootz.backends.gpu.layouts import BYTE, as_array
-from wootz.backends.gpu.sizes import count_rows, divide_up, has_vectors, leading, power_of_two, round_up
+from wootz.backends.sizes import count_rows, divide_up, has_vectors, leading, power_of_two, round_up
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.spec import Spec
 

@@ -2,7 +2,7 @@
 
 from wootz.backends.cuda.arguments import rows, tag, vector_width
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.gpu.sizes import count_rows, divide_up, has_vectors
+from wootz.backends.sizes import count_rows, divide_up, has_vectors
 from wootz.core.spec import Spec
 
 

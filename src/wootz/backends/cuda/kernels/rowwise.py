@@ -4,7 +4,7 @@ from typing import Any
 
 from wootz.backends.cuda.arguments import row, rows, tag, type_code, vector_width
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.gpu.sizes import count_rows, has_vectors, leading
+from wootz.backends.sizes import count_rows, has_vectors, leading
 from wootz.core.dtypes import DType, float32
 from wootz.core.spec import Spec
 

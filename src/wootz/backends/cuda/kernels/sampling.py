@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from wootz.backends.cuda.arguments import Rows, rows, tag, vector_width
 from wootz.backends.cuda.program import WARP, Kernel, Program
-from wootz.backends.gpu.sizes import count_rows, power_of_two
+from wootz.backends.sizes import count_rows, power_of_two
 from wootz.core.dtypes import float32, int32
 from wootz.core.spec import Spec
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from wootz.backends.cuda.arguments import rows
 from wootz.backends.cuda.program import WARP, Kernel, Launch, Program
-from wootz.backends.gpu.sizes import count_rows, is_aligned, round_up
+from wootz.backends.sizes import count_rows, is_aligned, round_up
 from wootz.core.dtypes import int64
 from wootz.core.spec import Spec, merge_axes
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.gpu.sizes import count_rows, divide_up, power_of_two
+from wootz.backends.sizes import count_rows, divide_up, power_of_two
 from wootz.backends.webgpu.program import Program, View, vectors_in
 from wootz.core.dtypes import float32, int32
 from wootz.core.errors import UnsupportedError

@@ -1,6 +1,6 @@
 """Plans for elementwise.wgsl."""
 
-from wootz.backends.gpu.sizes import count_rows
+from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu.program import Program, vectors_in
 from wootz.core.dtypes import STORAGE, float64
 from wootz.core.spec import Spec, merge_axes

@@ -1,6 +1,6 @@
 """Plans for gemv.wgsl, gemm.wgsl and embedding.wgsl: a dispatch for each slab of the weight."""
 
-from wootz.backends.gpu.sizes import count_rows, divide_up
+from wootz.backends.sizes import count_rows, divide_up
 from wootz.backends.webgpu import matrix
 from wootz.backends.webgpu.kernels import elementwise
 from wootz.backends.webgpu.program import Program, vectors_in

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from wootz.backends.gpu.sizes import count_rows
+from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu.program import Program, part, vectors_in
 from wootz.core.spec import Spec
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.gpu.sizes import count_rows, round_up
+from wootz.backends.sizes import count_rows, round_up
 from wootz.backends.webgpu.kernels.rowwise import threads_for
 from wootz.backends.webgpu.program import KINDS, Program, View, part, vectors_in
 from wootz.core.dtypes import INDICES, int32, int64

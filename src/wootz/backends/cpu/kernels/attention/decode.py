@@ -12,7 +12,7 @@ from wootz.backends.cpu.jit import Record, routine
 from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.kernels.attention.jobs import KEYS, MAX_PARTS, Lists
 from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
-from wootz.backends.cpu.program import Program, round_up, variable
+from wootz.backends.cpu.program import Program, variable
 from wootz.backends.cpu.simd.arrays import Row
 from wootz.backends.cpu.simd.basics import (
     PAIR,
@@ -30,6 +30,7 @@ from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import largest, row_totals, total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING
+from wootz.backends.sizes import round_up
 from wootz.core.dtypes import DType, float32, int64
 from wootz.core.spec import Spec
 

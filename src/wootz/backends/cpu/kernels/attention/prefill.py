@@ -11,13 +11,14 @@ from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.kernels.attention.jobs import STRIP, TILE_ROWS, List
 from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
-from wootz.backends.cpu.program import Program, round_up, variable
+from wootz.backends.cpu.program import Program, variable
 from wootz.backends.cpu.simd.arrays import as_row
 from wootz.backends.cpu.simd.basics import VECTOR, Int, Shape, fma, full, maximum, where, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import any_of, transposed
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, fill_row, narrow_row, widen_row
+from wootz.backends.sizes import round_up
 from wootz.core.dtypes import int32
 
 _KEYS = 96  # in a block of the online softmax

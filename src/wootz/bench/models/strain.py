@@ -1,0 +1,110 @@
+"""A model under strain, each time beside itself as usual: a crowded machine, ten times the job, and Ctrl-C."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import wootz as wz
+from wootz.bench.models.speed import WORKS, Subject, Work, contender, label
+from wootz.bench.results import OURS, Measurement, Timing
+from wootz.bench.timing import Contender, Timer
+from wootz.core.host import usable_cores
+from wootz.llm.checkpoint import MATRICES, Config
+
+GROUP, USUAL = "strain", "as usual"
+CROWDED = ("decode on twice as many threads as cores", "decode beside a busy process")
+LARGE = ("prefill of 5120, beside one of 512", "decode of 80 sequences, beside 8")
+INTERRUPTED = "answering Ctrl-C in a prefill of 5120"
+_LONG = 10 * WORKS["prefill"].context
+
+
+def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
+    named = partial(Measurement, GROUP, shape=label(subject.source), type=subject.type)
+    if subject.model.max_context <= _LONG:
+        yield named(LARGE[0], missing={OURS: f"needs a context of more than {_LONG}"})
+        return
+    race = replace(timer, turn_seconds=0).race
+
+    def running(work: Work, scale: float = 1) -> Contender:
+        prompts = subject.prompts(work.sequences, work.context)
+        subject.model._generation(prompts, 2, temperature=0).prepare()
+        return Contender(contender(subject.ours(), work, prompts, 2 + work.steps * timer.rounds).call, scale)
+
+    decode = WORKS["decode"]._replace(steps=32)
+    for name, strain in zip(CROWDED, (_extra_threads, _busy_neighbour), strict=True):
+        with strain() as during:
+            strained = Contender(partial(during, running(decode).call))
+            yield named(name, work=decode.steps, unit="tokens", times=race({OURS: strained, USUAL: running(decode)}))
+
+    short, config = WORKS["prefill"], subject.model._decoder.config
+    flops = _flops(config, _LONG)
+    pair = {OURS: running(short._replace(context=_LONG)), USUAL: running(short, flops / _flops(config, short.context))}
+    yield named(LARGE[0], work=flops / 1e9, unit="GFLOP", times=race(pair))
+    few = WORKS["batch"]
+    pair = {OURS: running(few._replace(sequences=10 * few.sequences)), USUAL: running(few, 10)}
+    yield named(LARGE[1], work=10 * few.sequences * few.steps, unit="tokens", times=race(pair))
+
+    prefill = running(short._replace(context=_LONG)).call
+    whole = timer.turn(prefill)
+    delays = [whole * 0.7 * (number + 1) / timer.rounds for number in range(timer.rounds)]
+    yield named(INTERRUPTED, times={OURS: Timing([_interrupt(prefill, delay) for delay in delays])})
+
+
+def _flops(config: Config, tokens: int) -> float:
+    weights = sum(math.prod(config.layer_shapes()[role]) for role in MATRICES)
+    return 2 * config.layers * tokens * (weights + tokens * config.heads * config.head_dim)
+
+
+@contextlib.contextmanager
+def _extra_threads() -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Like `_busy_neighbour`, it gives a function that makes a call under that strain."""
+
+    def during(call: Callable[[], object]) -> None:
+        usual = wz.get_num_threads()
+        wz.set_num_threads(2 * usable_cores())
+        try:
+            call()
+        finally:
+            wz.set_num_threads(usual)
+
+    yield during
+
+
+@contextlib.contextmanager
+def _busy_neighbour() -> Iterator[Callable[[Callable[[], object]], None]]:
+    def during(call: Callable[[], object]) -> None:
+        neighbour.send_signal(signal.SIGCONT)
+        call()
+        neighbour.send_signal(signal.SIGSTOP)
+
+    with subprocess.Popen([sys.executable, "-uc", "print()\nwhile True: pass"], stdout=subprocess.PIPE) as neighbour:
+        try:
+            assert neighbour.stdout is not None
+            neighbour.stdout.read(1)
+            neighbour.send_signal(signal.SIGSTOP)
+            yield during
+        finally:
+            neighbour.kill()
+
+
+def _interrupt(call: Callable[[], object], delay: float) -> float:
+    """The seconds from the signal to the exception."""
+    sender = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+    usual, start = signal.signal(signal.SIGINT, signal.default_int_handler), time.perf_counter()
+    try:
+        sender.start()
+        while True:
+            call()
+    except KeyboardInterrupt:
+        return time.perf_counter() - start - delay
+    finally:
+        sender.cancel()
+        signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,17 @@
+"""Checks ops on whichever vector path this process has: `python -m cpu.on_path LONGEST_TAIL [OP ...]`."""
+
+import faulthandler
+import sys
+
+from cpu import fences
+
+import wootz as wz
+from wootz.backends.cpu.isa import TARGET
+
+faulthandler.enable()
+for op in sys.argv[2:] or fences.OPS:
+    report = wz.testing.check(op, "cpu", small=True)
+    assert report.passed, str(report)
+    assert report.counts["passed"] == len(report.results), str(report)
+    assert fences.run_fenced(op, int(sys.argv[1])) > 100
+print(TARGET.path, TARGET.lanes)
