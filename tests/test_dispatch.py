@@ -113,6 +113,30 @@ def test_a_kernel_gets_numbers_as_numbers_and_indices_as_arrays():
     assert list(map(type, seen)) == [float, np.ndarray]
 
 
+def test_a_kernel_gets_the_ops_defaults_and_not_its_own():
+    def sample(logits, *, temperature=0.7, top_p, seed):
+        return np.full(len(logits), int(10 * temperature + top_p))
+
+    wz.register_backend("mine", {"sample": sample})
+    assert wz.sample(X, backend="mine", seed=None, temperature=1.0).tolist() == [11] * 3
+
+
+def test_a_result_is_never_rounded_twice():
+    def add(a, b, *, out):
+        np.add(a, b, out=out, dtype=np.float32)
+
+    a, out = np.array([2048], np.float16), np.zeros(1, np.float32)
+    wz.register_backend("returning", {"add": lambda a, b: a + b})
+    assert wz.explain("add", a, 1.0, out=out).declined == {"returning": "does not take out"}
+    wz.register_backend("writing", {"add": add})
+    assert wz.add(a, 1.0, out=out, backend="writing") == 2049
+
+
+def test_zeros_that_the_system_refuses():
+    with pytest.raises(MemoryError, match="zeros: shape"):
+        wz.zeros(2**70, "float32")
+
+
 def test_a_backend_of_torch_functions():
     wz.register_backend("torch", {"gelu": torch.nn.functional.gelu, "silu": torch.nn.SiLU()}, arrays="torch")
     assert_array_equal(wz.silu(X, backend="torch"), torch.nn.functional.silu(torch.from_numpy(X)))

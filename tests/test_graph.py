@@ -123,6 +123,34 @@ def test_bad_pages_and_lengths_in_a_replay(queries):
         array[index] = right
 
 
+def test_an_output_cannot_be_packed_before_it_is_filled():
+    x = np.ones((4, 32), np.float32)
+    with wz.capture():
+        tripled = wz.mul(x, 3.0)
+        assert wz.pack(x).shape == (4, 32)
+        for make in (wz.pack, lambda matrix: wz.quantize(matrix[1:], "q8_0")):
+            with pytest.raises(ValueError, match="weight needs its values now"):
+                make(tripled)
+
+
+def test_mlx_in_a_capture_and_as_on_a_mac(run_python):
+    script = """
+import mlx.core as mx, numpy as np, wootz as wz
+from wootz.core import dlpack
+x, out = mx.arange(8.0).reshape(2, 4), np.zeros((2, 4), np.float32)
+with wz.capture() as graph:
+    try:
+        tripled = wz.mul(x, 3.0)
+    except TypeError as error:
+        assert "a capture needs an out" in str(error)
+        tripled = wz.mul(x, 3.0, out=out)
+graph.replay()
+dlpack.is_on_metal, dlpack.to_numpy = lambda array: True, None
+print(tripled[1, 3].item(), [wz.argmax(x.astype(dtype).T).tolist() for dtype in (mx.float16, mx.bfloat16)])
+"""
+    assert run_python(script) == "21.0 [[1, 1, 1, 1], [1, 1, 1, 1]]"
+
+
 def test_what_a_capture_refuses():
     x = normal(3)
     with wz.capture() as graph:

@@ -13,7 +13,8 @@ from wootz.ops.attention import attention, paged_attention, write_kv
 from wootz.ops.elementwise import add, copy, gelu, gelu_mul, mul, silu, silu_mul, softcap
 from wootz.ops.linear import embedding, linear
 from wootz.ops.norm import add_rms_norm, rms_norm
-from wootz.ops.rope import rope, rope_tables
+from wootz.ops.rope import rope
+from wootz.ops.rope_tables import rope_tables
 from wootz.ops.sampling import argmax, sample
 from wootz.ops.softmax import log_softmax, softmax
 from wootz.ops.weights import Weight, dequantize, pack, quantize

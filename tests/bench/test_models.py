@@ -1,10 +1,13 @@
 """The model benchmark, on a tiny random Llama."""
 
+import signal
+
 import pytest
 from llm import samples
 
+import wootz as wz
 from wootz.bench import peers
-from wootz.bench.models import breakdown, runners, speed
+from wootz.bench.models import breakdown, runners, speed, strain
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
 
@@ -68,3 +71,14 @@ def test_a_breakdown_has_each_op_of_the_pass(source, is_prefill):
     times = breakdown.measure(speed.Subject(source, speed.CHECKPOINT), is_prefill, TIMER).times
     layers = samples.TINY["num_hidden_layers"]
     assert {breakdown.WHOLE, f"paged_attention ({layers}×)", f"add_rms_norm ({2 * layers}×)"} < set(times)
+
+
+def test_each_strain_is_timed_beside_the_usual_and_then_lifted(source, monkeypatch):
+    monkeypatch.setattr(strain, "_LONG", 600)
+    threads, handler = wz.get_num_threads(), signal.getsignal(signal.SIGINT)
+    *compared, interrupted = strain.measure(speed.Subject(source, speed.CHECKPOINT), TIMER)
+    assert [(m.name, list(m.times)) for m in compared] == [
+        (name, [OURS, strain.USUAL]) for name in (*strain.CROWDED, *strain.LARGE)
+    ]
+    assert min(interrupted.times[OURS].seconds) > 0
+    assert (wz.get_num_threads(), signal.getsignal(signal.SIGINT)) == (threads, handler)

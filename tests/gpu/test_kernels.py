@@ -78,6 +78,14 @@ def test_grids_fold(monkeypatch):
     plans.clear()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_squares_that_overflow_or_underflow(device, dtype):
+    x = (np.array([[1e20], [3e38], [1e-25], [1]]) * np.resize([1, -1], 200)).astype(dtype)
+    for place in ("cpu", device):
+        y = wz.to_numpy(wz.rms_norm(wz.to_device(x, place), eps=0.0))
+        np.testing.assert_allclose(y.astype(np.float32), np.sign(x.astype(np.float32)), rtol=1e-5)
+
+
 def test_many_axes():
     x = normal((2,) * 12)
     assert_right(wz.rms_norm, x, axis=5)

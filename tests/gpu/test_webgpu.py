@@ -159,6 +159,12 @@ def test_a_weight_without_columns_gives_the_bias():
     assert_right(wz.linear, normal((3, 0)), wz.pack(normal((5, 0))), normal(5))
 
 
+def test_a_chain_passes_on_host_arrays_that_the_adapter_declines():
+    q = normal((1, 2, 1, 1024))
+    assert wz.explain("attention", q, q, q, backend=["webgpu", "cpu"]).backend == "cpu"
+    assert_matches("attention", wz.attention(q, q, q, backend=["webgpu", "cpu"]), q, q, q)
+
+
 def test_no_other_library_can_share_an_array():
     with pytest.raises(BufferError, match=r"use wootz\.to_numpy"):
         there(normal(4)).__dlpack__()

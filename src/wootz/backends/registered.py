@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from wootz.core.arrays import is_tensor, to_torch
+from wootz.core.arrays import is_tensor, to_torch, torch_type
 from wootz.core.device import HOST, DeviceArray, open_device
+from wootz.core.dtypes import FLOATS
 from wootz.core.errors import UnsupportedError
 from wootz.core.exchange import as_array
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Runner
@@ -33,6 +34,12 @@ class Kernel:
         self.min_leading = sum(p.default is p.empty for p in positional)
         self.named = {p.name for p in theirs}
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in theirs)
+        self.takes_weights = any("Weight" in str(p.annotation) for p in theirs)
+        # The op's defaults replace its own, but None is passed only where it has none.
+        keywords = [p for p in theirs if p.name in self.defaults and p.name not in self.leading]
+        self._filled = {
+            p.name: self.defaults[p.name] for p in keywords if self.defaults[p.name] is not None or p.default is p.empty
+        }
 
     def lacks(self, used: Collection[str]) -> list[str]:
         """Which of the arguments in `used` the function cannot take."""
@@ -41,14 +48,15 @@ class Kernel:
     def takes(self, name: str) -> bool:
         if name in self.leading:
             return self.leading.index(name) < self.max_leading
-        return self.takes_any_keyword or name in self.named
+        # **kwargs may swallow `out`, so only a function that names it is asked to write there.
+        return name in self.named or (self.takes_any_keyword and name not in self.op.outputs)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         leading = [arguments.get(name) for name in self.leading[: self.max_leading]]
         while len(leading) > self.min_leading and leading[-1] is None:
             leading.pop()
         keywords = {k: v for k, v in arguments.items() if k not in self.leading and self.takes(k)}
-        return self.function(*leading, **keywords)
+        return self.function(*leading, **self._filled | keywords)
 
 
 class RegisteredBackend(Backend):
@@ -82,6 +90,9 @@ class RegisteredBackend(Backend):
             return "cannot read a Weight, whose layout is private"
         used = [name for name in call.op.inputs if call.specs[name] is not None]
         used += [name for name, value in _options(call).items() if _differs(value, kernel.defaults[name])]
+        out, first = call.specs.get("out"), call.specs[call.op.inputs[0]]
+        if out and first and out.dtype in FLOATS and out.dtype != first.dtype and "out_dtype" not in kernel.defaults:
+            used.append("out")  # its result would be rounded twice
         lacking = kernel.lacks(used)
         return f"does not take {', '.join(lacking)}" if lacking else None
 
@@ -98,9 +109,11 @@ class RegisteredBackend(Backend):
             return self._convert(device.holding(value) if device and isinstance(value, np.ndarray) else value)
 
         def run(operands: Operands) -> None:
-            inputs = zip(op.inputs, operands, strict=False)
-            returned = kernel({name: argument(name, value) for name, value in inputs if value is not None} | options)
-            _deliver(op, returned, operands[len(op.inputs) :])
+            named = zip(op.operands, operands, strict=True)
+            given = {name: argument(name, value) for name, value in named if value is not None and kernel.takes(name)}
+            returned = kernel(given | options)
+            if returned is not None or not all(map(kernel.takes, op.outputs)):
+                _deliver(op, returned, operands[len(op.inputs) :])
 
         return run
 
@@ -112,7 +125,7 @@ class RegisteredBackend(Backend):
 
             return value._owner if is_tensor(value._owner) and value._library else torch.from_dlpack(value)
         if self._arrays == "torch" and isinstance(value, np.dtype):
-            return to_torch(np.empty(0, value)).dtype
+            return torch_type(value)
         return value
 
 

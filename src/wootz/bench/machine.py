@@ -12,6 +12,7 @@ from wootz.backends.cpu.isa import TARGET
 from wootz.bench import limits, peers
 from wootz.bench.results import ABSENT, Measurement
 from wootz.core.device import kind_of
+from wootz.core.host import processor
 from wootz.dispatch.choice import BACKENDS
 
 _PEER_SETTINGS = ("OPENBLAS_", "OMP_", "GOMP_", "MKL_", "ONEDNN_", "ATEN_")
@@ -19,14 +20,14 @@ _CPU_TIMES = Path("/proc/stat")
 _CROWDED = 0.25  # of a core
 
 
-def describe(processor: str, device: str = "cpu") -> dict[str, str]:
+def describe(device: str = "cpu") -> dict[str, str]:
     cache = limits.cache_bytes()
     amx = "; has AMX, which peers may use and wootz does not" * TARGET.has("amx-tile")
     # These can weaken a peer, so a reader should know of them.
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_PEER_SETTINGS)]
     return {
         "date": datetime.date.today().isoformat(),
-        "processor": f"{processor} ({TARGET.cpu}, {TARGET.path}{amx})",
+        "processor": f"{processor()} ({TARGET.cpu}, {TARGET.path}{amx})",
         "last-level cache": f"{cache / 2**20:g} MiB" if cache else "unknown",
         "threads": str(wz.get_num_threads()),
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",

@@ -32,7 +32,7 @@ class Timing:
 class Measurement:
     """Contenders that took turns at one piece of work."""
 
-    group: str  # a family of ops, or "limits", "model", "breakdown" or "startup"
+    group: str  # a family of ops, or "limits", "model", "breakdown", "strain" or "startup"
     name: str  # the op, or what the model does
     shape: str = ""  # or the model
     rows: int = 0

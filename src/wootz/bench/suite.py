@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import wootz as wz
 from wootz.bench import limits, ops, peers
 from wootz.bench.models import breakdown, speed, startup, strain
-from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS, Subject
+from wootz.bench.models.speed import CHECKPOINT, FILE_TYPES, PATCHED, WORKS, Subject
 from wootz.bench.ops import gpu
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
@@ -20,7 +20,6 @@ from wootz.core.device import HOST
 from wootz.core.dtypes import one_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
 _SMALL, _LARGE = MODELS.values()
 # Unless they are asked for by name, these take too long to run on every file.
 _ONLY_ON = {"long": (_SMALL, "Q8_0"), "batch": (_LARGE, "Q4_0"), "breakdown": (_SMALL, "Q8_0")}

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wootz.bench.models import startup, strain
-from wootz.bench.models.speed import CHECKPOINT, PATCHED, WORKS
+from wootz.bench.models.speed import CHECKPOINT, FILE_TYPES, PATCHED, WORKS
 from wootz.bench.peers import TORCH
 from wootz.bench.results import OURS, Measurement, Run
 
 _SMALL, _LARGE = "SmolLM2-135M", "SmolLM2-360M"
 _FAMILIES = ("norms", "gated activations", "RoPE", "sampling")
-_FILES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
 RATIO, SHARE, SECONDS = "{:.2f}×", "{:.0%}", "{:.1f} s"
 
 
@@ -72,9 +71,9 @@ def _targets() -> Iterator[Target]:
         where = {"group": ("model",), "name": (WORKS[work].title,), "type": types}
         return Target(text, goal, {**where, "shape": sizes or (_SMALL, _LARGE)})
 
-    yield model("Decode of BF16, Q8_0 and Q4_K_M, against llama.cpp", 1.1, "decode", _FILES[:3])
+    yield model("Decode of BF16, Q8_0 and Q4_K_M, against llama.cpp", 1.1, "decode", FILE_TYPES[:3])
     yield model("Decode of Q4_0, against llama.cpp", 1.2, "decode", ("Q4_0",))
-    yield model("Prefill of 512 tokens, against llama.cpp", 1.3, "prefill", _FILES)
+    yield model("Prefill of 512 tokens, against llama.cpp", 1.3, "prefill", FILE_TYPES)
     yield model("Decode after 2048 tokens, 135M Q8_0, against llama.cpp", 1.5, "long", ("Q8_0",), _SMALL)
     yield model("Eight sequences at once, 360M Q4_0, against llama.cpp", 1.2, "batch", ("Q4_0",), _LARGE)
     yield model("Prefill of 512 tokens, 135M, against transformers", 1, "prefill", (CHECKPOINT,), _SMALL)

@@ -39,9 +39,9 @@ def main(args: list[str] | None = None) -> int:
         message, status = error.format_message(), error.exit_code
         if context := getattr(error, "ctx", None):
             message += f" (see {context.command_path} --help)"
-    except (*USER_ERRORS, BackendError, OSError) as error:
-        message, status = str(error), 1
     except MemoryError as error:
         message, status = f"out of memory: {error}", 1
+    except (*USER_ERRORS, BackendError, OSError) as error:
+        message, status = str(error), 1
     print("wootz:", printable(" ".join(message.splitlines())), file=sys.stderr)
     return status

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import BadParameter, Option
 
-from wootz.cli.info import processor
 from wootz.cli.options import Device
 from wootz.cli.terminal import printable
 
@@ -71,7 +70,7 @@ def bench(
             print(printable(text), file=sys.stderr if as_json or markdown else sys.stdout, flush=True)
 
     if load is None:
-        run = Run(machine.describe(processor(), device), machine.versions(selection.peers), str(selection))
+        run = Run(machine.describe(device), machine.versions(selection.peers), str(selection))
         show(tables.heading(run))
         _measure(run, tasks, show, save)
     else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import BadParameter, Option
 
+from wootz.cli.options import Quantize
 from wootz.cli.terminal import printable
 from wootz.core.dtypes import STORAGE, as_dtype
 from wootz.core.op import OPS
@@ -23,7 +24,7 @@ def check(
     op: Annotated[list[str] | None, Option(help="An op to check; may repeat. Default: all.")] = None,
     impl: Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="Check your own function.")] = None,
     model: Annotated[str | None, Option(help="Check the op calls of this model on a prompt.")] = None,
-    quantize: Annotated[Literal["q8_0", "q4_0", "int4"] | None, Option(help="Quantize that model's weights.")] = None,
+    quantize: Quantize = None,
     arrays: Annotated[Literal["numpy", "torch"], Option(help="What the kernels are handed.")] = "numpy",
     device: Annotated[str, Option(help="Where those arrays are.")] = "cpu",
     dtype: Annotated[list[str] | None, Option(help="Only cases in this float type; may repeat.")] = None,

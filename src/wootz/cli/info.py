@@ -1,11 +1,10 @@
 """`wootz info`: what this installation can run, as a bug report needs it."""
 
-import contextlib
 import platform
-from pathlib import Path
 
 import wootz as wz
 from wootz.core import cache
+from wootz.core.host import processor
 from wootz.dispatch.choice import BACKENDS
 
 
@@ -34,11 +33,3 @@ def info() -> None:
     width = max(map(len, lines))
     for label, value in lines.items():
         print(f"{label:{width}}  {value}")
-
-
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -50,7 +50,10 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> HostArray:
     """Aligned zeros, which take no memory until they are written."""
     size = math.prod(shape) * dtype.itemsize
     if size >= _WORTH_MAPPING:  # `calloc` would clear, and so occupy, memory that it uses again
-        return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        try:
+            return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        except (OSError, OverflowError):
+            raise MemoryError(f"shape {shape} needs {size >> 20:,} MiB, which the system refuses") from None
     buffer = np.zeros(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -address(buffer) % ALIGNMENT)
 
@@ -70,6 +73,8 @@ def as_numpy(name: str, value: Array) -> HostArray:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} needs to be an array, got {type(value).__name__}")
+    if dlpack.is_on_metal(value) and isinstance(value, getattr(mlx := sys.modules.get("mlx.core"), "array", ())):
+        return _from_mlx(value, mlx)
     if not dlpack.is_on_host(value):
         raise UnsupportedError(f"{name} is on a device that cannot be used here")
     return dlpack.to_numpy(value)
@@ -92,9 +97,23 @@ def to_torch(array: HostArray) -> Array:
     return torch.from_numpy(array)
 
 
+@functools.cache
+def torch_type(dtype: DType) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
+
+
 def require_no_grad(name: str, tensor: Array) -> None:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
+
+
+def _from_mlx(array: Array, mlx: Any) -> HostArray:
+    """On a Mac, DLPack may give the handle of a Metal buffer. The buffer protocol gives the memory that it shares."""
+    if array.dtype == mlx.bfloat16:
+        return np.asarray(memoryview(array.view(mlx.uint16))).view(bfloat16)
+    return np.asarray(memoryview(array))
 
 
 def _from_torch(name: str, tensor: Array) -> HostArray:

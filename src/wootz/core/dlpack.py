@@ -7,7 +7,7 @@ import numpy as np
 
 from wootz.core.dtypes import bfloat16
 
-CPU, CUDA, _CUDA_HOST, _CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15  # DLDeviceType
+CPU, CUDA, _CUDA_HOST, _METAL, _CUDA_MANAGED, WEBGPU = 1, 2, 3, 8, 13, 15  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
 _DEVICE_FIELD, _CODE_FIELD = 8, 20  # offsets of DLTensor.device and DLTensor.dtype.code
 _TENSOR_FIELD = {b"dltensor": 0, b"dltensor_versioned": 32}  # offset of the DLTensor, by capsule name
@@ -41,6 +41,10 @@ class _Relabelled:
 
 def is_on_host(array: Any) -> bool:
     return array.__dlpack_device__()[0] in (CPU, _CUDA_HOST)
+
+
+def is_on_metal(array: Any) -> bool:
+    return array.__dlpack_device__()[0] == _METAL
 
 
 def is_on_cuda(value: Any) -> bool:

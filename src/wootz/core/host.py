@@ -1,9 +1,19 @@
-"""How much of this machine the process may use: a container's limits count too."""
+"""This machine, and how much of it the process may use: a container's limits count too."""
 
+import contextlib
 import functools
 import math
 import os
+import platform
 from pathlib import Path
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wootz.core.arrays import Array, require_no_grad
+from wootz.core.arrays import Array, require_no_grad, torch_type
 from wootz.core.dtypes import DType
 
 
@@ -48,7 +48,7 @@ class _Torch(Library):
         return Stream(raw(device) if raw else torch.cuda.current_stream(device).cuda_stream, self)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Array, int]:
-        tensor = sys.modules["torch"].empty(shape, dtype=_torch_type(dtype), device=f"cuda:{device}")
+        tensor = sys.modules["torch"].empty(shape, dtype=torch_type(dtype), device=f"cuda:{device}")
         return tensor, tensor.data_ptr()
 
     def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
@@ -63,11 +63,6 @@ class _Torch(Library):
 
     def alias(self, array: Array) -> Array:
         return array.detach()
-
-
-@functools.cache
-def _torch_type(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The one form that every quantized format is read into, and that every backend packs from."""
 
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Quantized:
     def arrays(self) -> dict[str, HostArray]:
         named = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: value for name, value in named if isinstance(value, np.ndarray)}
+
+    def rows(self, which: Any) -> "Quantized":
+        parts: dict[str, Any] = {name: part[which] for name, part in self.arrays().items() if name != "order"}
+        return replace(self, **parts)
 
     def values(self) -> HostArray:
         (rows, stored), scheme = self.codes.shape, self.scheme

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-from wootz.core.device import HOST
+from wootz.core.device import HOST, DeviceArray
 from wootz.core.dtypes import DType
 from wootz.core.weight import Layout
 
@@ -33,6 +33,12 @@ class Spec:
     def dense(cls, shape: Shape, dtype: DType, slot: int, offset: int = 0) -> Self:
         return cls(shape, dense_strides(shape, dtype.itemsize), dtype, slot, offset)
 
+    @classmethod
+    def of(cls, array: Any, slot: int) -> Self:
+        """Of a NumPy array or a DeviceArray."""
+        phase = array._address % WIDEST_ACCESS if isinstance(array, DeviceArray) else 0
+        return cls(array.shape, array.strides, array.dtype, slot, device=array.device, phase=phase)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -44,6 +50,18 @@ class Spec:
     @property
     def has_dense_rows(self) -> bool:
         return self.shape[-1] <= 1 or self.strides[-1] == self.dtype.itemsize
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """Where its bytes begin and end, counted from its array's address."""
+        spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)] if self.size else []
+        low, high = sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
+        return self.offset + low, self.offset + high + self.dtype.itemsize * bool(self.size)
+
+    def with_axis(self, axis: int) -> Self:
+        """With one more axis there, of size 1."""
+        shape, strides = self.shape, self.strides
+        return replace(self, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
 
     def transpose(self, order: list[int]) -> Self:
         shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import HostArray
-from wootz.core.device import DeviceArray
-from wootz.core.exchange import kept
+from wootz.core.device import DeviceArray, share_memory
+from wootz.core.exchange import AnyArray, as_array, kept
 from wootz.core.op import Backend, Op, Operands, Runner
 from wootz.dispatch.calls import bind, failure, intercepted, results
 from wootz.dispatch.operands import LITERALS
@@ -42,6 +42,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.steps: list[tuple[Backend, Runner, Operands]] = []
+        self.unfilled: list[AnyArray] = []
 
     def __call__(self, op: Op, arguments: Operands, options: Any, backend: Any, out_dtype: Any) -> Any:
         # An array may be filled only later, so just the frozen arguments can be checked now.
@@ -49,8 +50,13 @@ class _Recorder:
         frozen = [name for name, value in named if value is None or isinstance(value, LITERALS)]
         plan, operands, _ = bind(op, arguments, options, backend, out_dtype, frozen)
         own = tuple(kept(x) if isinstance(x, np.ndarray | DeviceArray) else x for x in operands)
+        returned, outputs = results(op, arguments, operands), own[len(op.inputs) :]
+        for result, output in zip([returned] if len(outputs) == 1 else returned, outputs, strict=True):
+            if output.size and not _shares(as_array("the result", result), output):
+                raise TypeError(f"{op.name}: a capture needs an out, as {type(result).__module__} copies results")
         self.steps.append((plan.backend, plan.run, own))
-        return results(op, arguments, operands)
+        self.unfilled += outputs
+        return returned
 
     def finish(self) -> None:
         self.graph._runs = [
@@ -74,6 +80,18 @@ def capture() -> Iterator[Graph]:
     finally:
         state.is_capturing = False
     recorder.finish()
+
+
+def require_filled(name: str, array: AnyArray) -> None:
+    """For a function that reads its argument at once, even inside a capture."""
+    if isinstance(state.intercept, _Recorder) and any(_shares(array, out) for out in state.intercept.unfilled):
+        raise ValueError(f"{name} needs its values now, and is an output that only a replay fills")
+
+
+def _shares(a: AnyArray, b: AnyArray) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return a.device == b.device and share_memory(a, b)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
 def fresh_seed() -> HostArray:

@@ -10,7 +10,7 @@ from wootz.core.device import DeviceArray, share_memory
 from wootz.core.dtypes import DType, boolean, float64, int64
 from wootz.core.exchange import AnyArray, as_array
 from wootz.core.op import Op, Operands
-from wootz.core.spec import WIDEST_ACCESS, Spec
+from wootz.core.spec import Spec
 from wootz.core.weight import Packed
 
 LITERALS = (int, float, list, tuple, range, np.generic)
@@ -30,10 +30,7 @@ def spec_of(operand: AnyArray | Packed, slot: int) -> Spec:
     if isinstance(operand, Packed):
         layout = operand._layout
         return Spec(layout.shape, (0, 0), layout.dtype, slot, layout=layout, device=operand._data.device)
-    if isinstance(operand, DeviceArray):
-        phase = operand._address % WIDEST_ACCESS
-        return Spec(operand.shape, operand.strides, operand.dtype, slot, device=operand.device, phase=phase)
-    return Spec(operand.shape, operand.strides, operand.dtype, slot)
+    return Spec.of(operand, slot)
 
 
 def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | None:
@@ -50,7 +47,7 @@ def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | No
         for other in arrays
         if (other not in written or other < slot) and given[slot].device == given[other].device
     ]
-    reaches = {slot: _reach(given[slot]) for slot in arrays}
+    reaches = {slot: Spec.of(given[slot], slot).reach for slot in arrays}
 
     def read_only(slot: int) -> ValueError:
         return ValueError(f"{names[slot]} needs to be writable, got a read-only array")
@@ -82,12 +79,6 @@ def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | No
     if not written:
         return None
     return device_guard if any(isinstance(given[slot], DeviceArray) for slot in arrays) else guard
-
-
-def _reach(array: AnyArray) -> tuple[int, int]:
-    """Where its bytes begin and end, counted from its first element."""
-    spans = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
 
 
 def _same_layout(a: AnyArray, b: AnyArray) -> bool:

@@ -37,8 +37,8 @@ def load(
 
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
     the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
-    float16, but on CUDA both bfloat16 for bfloat16 weights, and else float16. `max_context` may shorten
-    the model's own context.
+    float16, but on CUDA both bfloat16 for bfloat16 weights and for Gemma, and else float16. `max_context`
+    may shorten the model's own context.
     """
     with prefixed("load"):
         dtype = None if dtype is None else as_dtype("dtype", dtype, STORAGE)
@@ -138,10 +138,11 @@ class Model:
     def generate(
         self, prompt_or_prompts: Any, *, max_tokens: int = 256, stop: Stop = None, **options: Unpack[Sampling]
     ) -> str | list[str]:
-        """The new text of a prompt, or of each in a list: exactly the text that it gives alone.
+        """The new text of a prompt, or of each in a list: on the CPU, what it gives alone with that seed.
 
         It ends before an end-of-text token or a `stop` string, after `max_tokens`, or when the context is
-        full. `options` are those of `wootz.sample`, each one value or one per prompt.
+        full. `options` are those of `wootz.sample` but for `history` and `step`, each one value or
+        one per prompt.
         """
         given = prompt_or_prompts
         is_batch = isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given)

@@ -1,14 +1,12 @@
-"""Rotary position embedding, and the tables of angles that it reads."""
+"""Rotary position embedding."""
 
-import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from wootz.core.arrays import Array, HostArray
-from wootz.core.dtypes import float32, float64, int64
-from wootz.core.errors import prefixed
+from wootz.core.dtypes import float64, int64
 from wootz.core.op import Checked, Op, Result
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
@@ -72,89 +70,3 @@ ROPE = Op(
     in_place=("x",),
     check_values=_check_positions,
 )
-
-
-def rope_tables(
-    rotary_dim: int,
-    max_positions: int,
-    *,
-    theta: float | None = None,
-    scaling: Mapping[str, Any] | None = None,
-) -> tuple[HostArray, HostArray]:
-    """`(cos, sin)` of `position * theta ** (-2i / rotary_dim)`: float32 `[max_positions, rotary_dim / 2]`.
-
-    Angles are computed in float64. `scaling` is a transformers-style dict whose `rope_type` (or `type`) is
-    "default", "linear", "llama3" or "yarn"; YaRN's attention factor is folded into the tables. `theta`
-    defaults to the dict's `rope_theta`, else 10000.
-    """
-    with prefixed("rope_tables"):
-        if require.integer("rotary_dim", rotary_dim, minimum=0) % 2:
-            raise ValueError(f"rotary_dim needs to be even, got {rotary_dim}")
-        require.integer("max_positions", max_positions, minimum=0)
-        if not isinstance(scaling, Mapping | None):
-            raise TypeError(f"scaling needs to be a dict, got {scaling!r}")
-        settings = {key: value for key, value in (scaling or {}).items() if value is not None}
-        base = _theta(theta, settings)
-        kind = settings.get("rope_type", settings.get("type", None if "factor" in settings else "default"))
-        rescale = _SCALINGS[require.choice("scaling's rope_type", kind, tuple(_SCALINGS))]
-        frequencies, amplitude = rescale(base ** (-np.arange(0, rotary_dim, 2) / rotary_dim), base, settings)
-    angles = np.outer(np.arange(max_positions), frequencies)
-    return (amplitude * np.cos(angles)).astype(float32), (amplitude * np.sin(angles)).astype(float32)
-
-
-def _theta(theta: float | None, settings: dict[str, Any]) -> float:
-    stated = settings.get("rope_theta")
-    if theta is not None and stated is not None and theta != stated:
-        raise ValueError(f"theta needs to equal scaling's rope_theta, {stated}, got {theta}")
-    return require.positive("theta", next(value for value in (theta, stated, 10000.0) if value is not None))
-
-
-def _setting(settings: dict[str, Any], key: str, default: float | None = None) -> float:
-    if key not in settings and default is None:
-        raise ValueError(f"scaling needs the key {key!r}, got only {sorted(settings)}")
-    return require.positive(f"scaling's {key}", settings.get(key, default))
-
-
-def _llama3(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tuple[HostArray, float]:
-    """Slows the pairs that turn rarely within the original context, and blends by the number of turns."""
-    low, high = _setting(settings, "low_freq_factor"), _setting(settings, "high_freq_factor")
-    if high < low:
-        raise ValueError(f"scaling's high_freq_factor needs to be at least {low}, got {high}")
-    turns = _setting(settings, "original_max_position_embeddings") * frequencies / (2 * math.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
-    return frequencies * (kept + (1 - kept) / _setting(settings, "factor")), 1.0
-
-
-def _yarn(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tuple[HostArray, float]:
-    """Like llama3, but blends by the pair's index, and also sharpens attention."""
-    factor, pairs = _setting(settings, "factor"), len(frequencies)
-    context = _setting(settings, "original_max_position_embeddings")
-    if theta <= 1:
-        raise ValueError(f"theta needs to be above 1 for yarn, got {theta}")
-
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(context / (2 * math.pi * times)) / math.log(theta)
-
-    start = pair_that_turns(_setting(settings, "beta_fast", 32))
-    stop = pair_that_turns(_setting(settings, "beta_slow", 1))
-    if settings.get("truncate", True):
-        start, stop = math.floor(start), math.ceil(stop)
-    start, stop = max(start, 0), min(stop, 2 * pairs - 1)
-    slowed = np.clip((np.arange(pairs) - start) / (stop - start or 0.001), 0, 1)
-
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    amplitude = sharpening(1)
-    if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = sharpening(_setting(settings, "mscale")) / sharpening(_setting(settings, "mscale_all_dim"))
-    return frequencies * (1 - slowed + slowed / factor), _setting(settings, "attention_factor", amplitude)
-
-
-# Each takes the plain frequencies, theta and the settings, and gives the frequencies and the tables' amplitude.
-_SCALINGS: dict[str, Callable[[HostArray, float, dict[str, Any]], tuple[HostArray, float]]] = {
-    "default": lambda frequencies, theta, settings: (frequencies, 1.0),
-    "linear": lambda frequencies, theta, settings: (frequencies / _setting(settings, "factor"), 1.0),
-    "llama3": _llama3,
-    "yarn": _yarn,
-}

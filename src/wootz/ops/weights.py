@@ -11,6 +11,7 @@ from wootz.core.errors import prefixed
 from wootz.core.exchange import AnyArray, as_array, on_host
 from wootz.core.weight import Packed, unpacked, values
 from wootz.dispatch.choice import CPU
+from wootz.dispatch.graph import require_filled
 from wootz.dispatch.transfer import device_of, pack_on
 from wootz.ops import require
 from wootz.ops.formats import checkpoints, ggml, pickled, rounding
@@ -127,6 +128,7 @@ def _matrix(weight: Array, dtypes: Sequence[DType]) -> AnyArray:
         raise TypeError(f"weight needs type {one_of(dtypes)}, got {matrix.dtype}")
     if matrix.ndim != 2:
         raise ValueError(f"weight needs shape [N, K], got {matrix.shape}")
+    require_filled("weight", matrix)
     return matrix
 
 

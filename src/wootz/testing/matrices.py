@@ -17,10 +17,7 @@ def values_of(matrix: Matrix) -> HostArray:
 
 
 def rows_of(matrix: Matrix, rows: Any) -> Matrix:
-    if not isinstance(matrix, Quantized):
-        return matrix[rows]
-    parts: dict[str, Any] = {name: part[rows] for name, part in matrix.arrays().items() if name != "order"}
-    return replace(matrix, **parts)
+    return matrix.rows(rows) if isinstance(matrix, Quantized) else matrix[rows]
 
 
 def cut(weight: Packed, axis: int, part: slice) -> Weight:

@@ -121,7 +121,7 @@ class Arena:
             raise Unavailable(f"{device} has no lazily mapped memory")
         if buffer not in self._copies:
             self._copies[buffer] = arrays.to_torch(buffer.memory).to(device)
-        flat = self._copies[buffer].view(arrays.to_torch(np.empty(0, dtype)).dtype)
+        flat = self._copies[buffer].view(arrays.torch_type(dtype))
         return flat.as_strided(shape, [step // dtype.itemsize for step in strides], offset // dtype.itemsize)
 
     def on_device(self, name: str, device: Device) -> DeviceArray:

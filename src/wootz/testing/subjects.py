@@ -1,6 +1,5 @@
 """What can be checked: a backend by its name, or anyone's function."""
 
-import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from wootz.backends.registered import Kernel, RegisteredBackend
-from wootz.core.arrays import to_torch
+from wootz.core.arrays import torch_type
 from wootz.core.device import kind_of
 from wootz.core.errors import BackendError, UnsupportedError
 from wootz.core.op import Op
@@ -132,38 +131,23 @@ class Function(Subject):
         self.name = name or f"{module}:{own_name}"
         is_global = module != "__main__" and getattr(sys.modules.get(str(module)), own_name, None) is function
         self.is_importable = name is not None or is_global
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # a built-in function without a signature
-            parameters = []
-        self._expects_weights = any("Weight" in str(p.annotation) for p in parameters)
-        # The op's defaults replace its own, but None is passed only where it has none.
-        ours = self._kernel.defaults
-        self._defaults = {
-            p.name: ours[p.name]
-            for p in parameters
-            if p.name in ours
-            and p.name not in self._kernel.leading
-            and (ours[p.name] is not None or p.default is p.empty)
-        }
 
     def takes(self, keyword: str) -> bool:
-        # **kwargs may swallow `out`, so only a function that names it is asked to write there.
-        return keyword in self._kernel.named if keyword in self.op.outputs else self._kernel.takes(keyword)
+        return self._kernel.takes(keyword)
 
     def declines(self, arguments: Mapping[str, Any]) -> str | None:
         return next((f"does not take {name}" for name in arguments if not self.takes(name)), None)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         kernel = self._kernel
-        given = self._defaults | {name: self._convert(value) for name, value in arguments.items()}
+        given = {name: self._convert(value) for name, value in arguments.items()}
         try:
             return kernel(given)
         except (NotImplementedError, UnsupportedError) as error:
             raise Declined(str(error) or "raises NotImplementedError") from None
         except Exception as error:
             # Its signature does not say whether it handles a Weight, or None for a required parameter.
-            if not self._expects_weights and any(isinstance(value, Packed) for value in given.values()):
+            if not kernel.takes_weights and any(isinstance(value, Packed) for value in given.values()):
                 raise Declined("cannot read a Weight") from None
             absent = [name for name in kernel.leading[: kernel.min_leading] if name not in given]
             if absent and isinstance(error, TypeError | AttributeError):
@@ -172,5 +156,5 @@ class Function(Subject):
 
     def _convert(self, value: Any) -> Any:
         if self.arrays.library == "torch" and isinstance(value, np.dtype):
-            return to_torch(np.empty(0, value)).dtype
+            return torch_type(value)
         return value

@@ -209,8 +209,9 @@ class Pool:
                 slot = self._slots[1 + index]
                 slot[_LOCK], slot[_INDEX] = new_lock(), index
                 ctypes.pythonapi.PyThread_acquire_lock(_WORD(int(slot[_LOCK])), 1)
-                start(_compiled(_work), arrays.address(slot))  # if the system refuses, the others take this one's share
-                self.threads = index + 1
+                # In this order, an interrupt cannot give a slot two workers. The others take a missing one's share.
+                work, self.threads = _compiled(_work), index + 1
+                start(work, arrays.address(slot))
 
 
 POOL = Pool()

@@ -54,9 +54,8 @@ def variable(value: float) -> Any:
     return Argument("integer", int(value))
 
 
-def pointer(spec: Spec, dtype: DType, offset: int = 0) -> Pointer:
-    """To `offset` bytes into an operand."""
-    return Pointer(Argument("operand", (spec.offset + offset) << _SLOT_BITS | spec.slot), dtype)
+def pointer(spec: Spec, dtype: DType) -> Pointer:
+    return Pointer(Argument("operand", spec.offset << _SLOT_BITS | spec.slot), dtype)
 
 
 def are_fast(*specs: Spec | None, tile: int = STEP) -> bool:

@@ -12,15 +12,15 @@ from wootz.backends.cuda.kernels import elementwise, transfer
 from wootz.backends.cuda.launches import Executable
 from wootz.backends.cuda.memory import Loans, Memory, Pool, wait
 from wootz.backends.cuda.program import Kernel, Program, Traits
-from wootz.backends.gpu import layouts
+from wootz.backends.gpu import copy_specs, layouts
 from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
-from wootz.core.dtypes import INDICES, STORAGE, DType
+from wootz.core.dtypes import DType
 from wootz.core.errors import UnsupportedError
 from wootz.core.libraries import Library, Stream, current_stream
 from wootz.core.quantized import Quantized
-from wootz.core.spec import WIDEST_ACCESS, Spec, dense_strides
+from wootz.core.spec import dense_strides
 
 _OLDEST = 75
 
@@ -111,17 +111,12 @@ class CudaDevice(Device):
                 checked(cu.cuStreamSynchronize(stream))
 
     def copy(self, array: DeviceArray, out: DeviceArray) -> None:
-        source, target = (
-            Spec(x.shape, x.strides, x.dtype, slot, phase=x._address % WIDEST_ACCESS)
-            for slot, x in enumerate((array, out))
-        )
+        source, target = copy_specs(array, out)
         program = Program(self.traits)
         if array.dtype == out.dtype:
             transfer.move_bits(program, source, target)
-        elif any({array.dtype, out.dtype} <= set(kind) for kind in (STORAGE, INDICES)):
-            elementwise.copy(program, source, target)
         else:
-            raise TypeError(f"an array of {array.dtype} cannot become one of {out.dtype} on {self.name}")
+            elementwise.copy(program, source, target)
         Executable(program, self)((array, out))
 
     def copy_bytes(self, array: DeviceArray, out: DeviceArray) -> None:

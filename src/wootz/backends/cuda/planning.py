@@ -14,7 +14,7 @@ from wootz.core.errors import UnsupportedError
 from wootz.core.op import Call
 from wootz.core.spec import Spec
 
-_PLANNERS = planners(attention, cache, elementwise, embedding, linear, rope, rowwise, sampling)
+PLANNERS = planners(attention, cache, elementwise, embedding, linear, rope, rowwise, sampling)
 
 
 def refusal(call: Call) -> str | None:
@@ -49,7 +49,7 @@ def plan(call: Call, traits: Traits) -> Program:
     for name, (own, aligned) in copies.items():
         if name in op.inputs:
             move(program, own, aligned)
-    _PLANNERS[op.name](program, **specs, **call.options)
+    PLANNERS[op.name](program, **specs, **call.options)
     for name, (own, aligned) in copies.items():
         if name in op.outputs + op.updates:
             move(program, aligned, own)

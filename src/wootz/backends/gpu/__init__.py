@@ -1,19 +1,29 @@
 """What the GPU backends share. Their libraries load only when something asks for them."""
 
+import importlib
 import itertools
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
 
+from wootz.core.device import DeviceArray
+from wootz.core.dtypes import INDICES, STORAGE
 from wootz.core.errors import UnsupportedError
 from wootz.core.op import OPS, Backend, Operands, Runner
+from wootz.core.spec import Spec
 
 
 def planners(*families: ModuleType) -> dict[str, Callable[..., None]]:
     """By op: the function of its name in one of these modules."""
     return {op: getattr(family, op) for family in families for op in OPS if op in vars(family)}
+
+
+def copy_specs(array: DeviceArray, out: DeviceArray) -> tuple[Spec, Spec]:
+    if array.dtype != out.dtype and not any({array.dtype, out.dtype} <= set(kind) for kind in (STORAGE, INDICES)):
+        raise TypeError(f"an array of {array.dtype} cannot become one of {out.dtype} on {out.device}")
+    return Spec.of(array, 0), Spec.of(out, 1)
 
 
 class GpuBackend(Backend):
@@ -22,6 +32,10 @@ class GpuBackend(Backend):
     def __init__(self) -> None:
         self._devices: dict[int, Any] = {}
         self._opening = threading.Lock()
+
+    @property
+    def ops(self) -> Collection[str]:
+        return importlib.import_module(f"wootz.backends.{self.name}.planning").PLANNERS.keys()
 
     @abstractmethod
     def _new_device(self, number: int) -> Any: ...

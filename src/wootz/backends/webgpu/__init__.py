@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from wootz.backends.gpu import GpuBackend
 from wootz.core.device import HOST
 from wootz.core.errors import UnsupportedError
 from wootz.core.op import Call, Operands, Runner
+from wootz.core.spec import Spec
 
 
 class WebGpuBackend(GpuBackend):
@@ -28,8 +30,12 @@ class WebGpuBackend(GpuBackend):
         if call.is_double:
             return "does not compute in float64"
         try:
-            if all(spec.device != HOST for spec in call.data.values()):
-                planning.plan(call, self.open(0).traits)
+            # Host data would be copied. Only a Weight's layout there cannot be known beforehand.
+            staged = {name: spec for name, spec in call.data.items() if spec.device == HOST}
+            if not any(spec.layout for spec in staged.values()):
+                dense = {name: Spec.dense(spec.shape, spec.dtype, spec.slot) for name, spec in staged.items()}
+                copies = {name: replace(spec, device=self.device) for name, spec in dense.items()}
+                planning.plan(replace(call, specs=call.specs | copies), self.open(0).traits)
         except UnsupportedError as reason:
             return str(reason)
         return None

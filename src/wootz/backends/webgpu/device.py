@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from wootz.backends.gpu import layouts
+from wootz.backends.gpu import copy_specs, layouts
 from wootz.backends.sizes import round_up
 from wootz.backends.webgpu import adapters, matrix, shaders
 from wootz.backends.webgpu.buffers import Pool, is_loss
@@ -20,11 +20,11 @@ from wootz.backends.webgpu.program import Program, Shader
 from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
-from wootz.core.dtypes import INDICES, STORAGE, DType
+from wootz.core.dtypes import DType
 from wootz.core.errors import BackendError
 from wootz.core.libraries import Library
 from wootz.core.quantized import Quantized
-from wootz.core.spec import WIDEST_ACCESS, Spec, dense_strides
+from wootz.core.spec import dense_strides
 
 _MOST_STAGED = 64 << 20  # bytes: wgpu keeps a copy of each upload until the queue has taken it
 
@@ -148,12 +148,7 @@ class WebGpuDevice(Device):
         return values
 
     def copy(self, array: DeviceArray, out: DeviceArray) -> None:
-        if array.dtype != out.dtype and not any({array.dtype, out.dtype} <= set(kind) for kind in (STORAGE, INDICES)):
-            raise TypeError(f"an array of {array.dtype} cannot become one of {out.dtype} on {self.name}")
-        source, target = (
-            Spec(x.shape, x.strides, x.dtype, slot, phase=x._address % WIDEST_ACCESS)
-            for slot, x in enumerate((array, out))
-        )
+        source, target = copy_specs(array, out)
         program = Program(self.traits)
         if array.size:
             elementwise.copy(program, source, target)

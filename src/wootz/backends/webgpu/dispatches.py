@@ -29,7 +29,7 @@ class Compiled:
     def __init__(self, dispatch: Dispatch, device: "WebGpuDevice") -> None:
         self._dispatch, self._device = dispatch, device
         self._pipeline, self._layout = device.pipeline(dispatch.shader)
-        self._views = [(view.spec, view.is_constant, *view.reach, view.fields()) for view in dispatch.views]
+        self._views = [(view.spec, view.is_constant, *view.spec.reach, view.fields()) for view in dispatch.views]
         self._bound: dict[tuple[int, ...], Bound] = {}
 
     def bound(self, arrays: Sequence[DeviceArray]) -> Bound:

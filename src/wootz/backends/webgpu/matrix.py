@@ -39,8 +39,7 @@ class Slabs(NamedTuple):
 
 def pack(matrix: Quantized, window: int) -> tuple[Slabs, HostArray]:
     def rows(first: int, count: int) -> tuple[CodedRows, HostArray]:
-        own: dict[str, Any] = {name: x[first : first + count] for name, x in matrix.arrays().items() if name != "order"}
-        return pack_coded(replace(matrix, **own))
+        return pack_coded(matrix.rows(slice(first, first + count)))
 
     fixed = rows(0, 0)[1].size
     step = max(1, (window - fixed) // max(1, rows(0, _ROWS)[1].size - fixed)) * _ROWS

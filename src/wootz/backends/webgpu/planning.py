@@ -6,7 +6,7 @@ from wootz.backends.webgpu.program import Program, Traits
 from wootz.core.device import HOST
 from wootz.core.op import Call
 
-_PLANNERS = planners(attention, elementwise, linear, rope, rowwise, sampling)
+PLANNERS = planners(attention, elementwise, linear, rope, rowwise, sampling)
 
 
 def plan(call: Call, traits: Traits) -> Program:
@@ -15,5 +15,5 @@ def plan(call: Call, traits: Traits) -> Program:
         specs = {
             name: program.setting(spec) if spec and spec.device == HOST else spec for name, spec in call.specs.items()
         }
-        _PLANNERS[call.op.name](program, **specs, **call.options)
+        PLANNERS[call.op.name](program, **specs, **call.options)
     return program

@@ -9,7 +9,7 @@ import numpy as np
 
 from wootz.backends.gpu.temporaries import Temporaries
 from wootz.backends.sizes import count_rows, divide_up, has_vectors, is_aligned, leading, round_up
-from wootz.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
+from wootz.core.dtypes import bfloat16, float16, float32, float64, int32, int64
 from wootz.core.errors import UnsupportedError
 from wootz.core.spec import Spec
 
@@ -41,14 +41,6 @@ class View(NamedTuple):
     spec: Spec
     merges_axes: bool = True  # else they keep their places, for `at`
     is_constant: bool = False  # a Weight's memory, which no other binding of the dispatch writes
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """Where its bytes begin and end, counted from its operand's address."""
-        spec = self.spec
-        spans = [(size - 1) * step for size, step in zip(spec.shape, spec.strides, strict=True)] if spec.size else []
-        low, high = sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
-        return spec.offset + low, spec.offset + high + spec.dtype.itemsize * bool(spec.size)
 
     def fields(self) -> list[int]:
         """Of its `Array`, but for the base."""
@@ -101,7 +93,7 @@ class Program(Temporaries):
         """
         views = {name: value for name, value in arguments.items() if isinstance(value, View)}
         numbers = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
-        for low, high in (view.reach for view in views.values()):
+        for low, high in (view.spec.reach for view in views.values()):
             if high - low > self.traits.window_bytes:
                 limit = self.traits.binding_bytes >> 20
                 raise UnsupportedError(
@@ -130,9 +122,9 @@ class Program(Temporaries):
         """For a shader whose threads work alone."""
         self.dispatch(file, divide_up(threads, 64), 64, arguments, **options)
 
-    def padded(self, spec: Spec, dtype: DType | None = None) -> Spec:
+    def padded(self, spec: Spec) -> Spec:
         """Scratch space of the same shape, but for rows of whole vectors."""
-        return self.scratch((*spec.shape[:-1], round_up(spec.shape[-1], 4)), spec.dtype if dtype is None else dtype)
+        return self.scratch((*spec.shape[:-1], round_up(spec.shape[-1], 4)), spec.dtype)
 
     def vectors(self, spec: Spec, merges_axes: bool = True) -> View:
         """For reading."""
@@ -187,11 +179,11 @@ def _item(spec: Spec, index: int) -> Spec:
     return replace(spec, shape=spec.shape[1:], strides=spec.strides[1:], offset=spec.offset + index * spec.strides[0])
 
 
-def part(spec: Spec, axis: int, start: int, stop: int, step: int = 1) -> Spec:
-    """The slice `start:stop:step` along an axis."""
-    shape, strides = list(spec.shape), list(spec.strides)
-    shape[axis], strides[axis] = len(range(start, min(stop, shape[axis]), step)), step * strides[axis]
-    return replace(spec, shape=(*shape,), strides=(*strides,), offset=spec.offset + start * spec.strides[axis])
+def part(spec: Spec, axis: int, start: int, stop: int) -> Spec:
+    """The slice `start:stop` along an axis."""
+    shape = list(spec.shape)
+    shape[axis] = len(range(start, min(stop, shape[axis])))
+    return replace(spec, shape=(*shape,), offset=spec.offset + start * spec.strides[axis])
 
 
 def vectors_in(spec: Spec) -> int:

@@ -15,6 +15,7 @@ from wootz.bench.results import ABSENT, OURS, Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.llm import Model
 
+FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
 CHECKPOINT = "safetensors"  # the type of a model as it was published
 # And those of it in transformers, in bfloat16, with the options of `patch`.
 PATCHED: dict[str, dict[str, str]] = {"patched": {}, "patched-q4_0": {"quantize": "q4_0"}}

@@ -51,7 +51,15 @@ SPLITTINGS = {
     "tekken": Splitting((_TEKKEN,), True, True),
 }
 # A file names one end of text, but a chat model ends its turn with any of these.
-_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
+_ENDS_OF_TURN = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 _LONGEST_PIECE = 1024  # twice what SentencePiece can train. Finding its merges takes the square of its length.
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wootz.core.dtypes import STORAGE, float32, int32, int64
-from wootz.ops.rope import rope_tables
+from wootz.ops.rope_tables import rope_tables
 from wootz.testing import layouts
 from wootz.testing.cases.case import (
     MIXES,

@@ -109,9 +109,10 @@ class Traced:
 
 class Routine(Traced):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        assert not keywords, "a routine takes its arguments by position"
         from wootz.backends.cpu.jit import bridge  # Numba loads only when there is something to compile
 
-        return bridge.call(self, arguments, **keywords)
+        return bridge.call(self, arguments)
 
 
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """Plans for flash.cu, prefill.cu, decode.cu and sequences.cu."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wootz.backends.cuda.arguments import Heads, Row, heads, row, tag
@@ -60,14 +59,10 @@ def paged_attention(
     out: Spec,
     **rest: Any,
 ) -> None:
-    def with_axis(spec: Spec, axis: int) -> Spec:
-        shape, strides = spec.shape, spec.strides
-        return replace(spec, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
-
     # Without q_lens, each token is a sequence. With them, all tokens lie along the axis of queries.
-    q, out = (with_axis(spec, 0 if q_lens else 1) for spec in (q, out))
+    q, out = (spec.with_axis(0 if q_lens else 1) for spec in (q, out))
     sizes: dict[str, Any] = {"sequences": page_table.shape[0], "capacity": page_table.shape[1] * k_cache.shape[1]}
-    table = with_axis(with_axis(page_table, 1), 1)
+    table = page_table.with_axis(1).with_axis(1)
     _attend(program, q, k_cache, v_cache, out, page_table=table, q_lens=q_lens, **sizes, **rest)
 
 

@@ -1,6 +1,15 @@
 // rms_norm and add_rms_norm. A team has a row, and reads it once if it fits the registers.
 #include "teams.cuh"
 
+// A row whose squares overflow or underflow is scaled by this, or its inverse. It is read only once, so the squares
+// are summed at all three scales.
+constexpr float RESCALE = 0x1p90f;
+
+struct Squares {
+    float plain, shrunk, grown;
+    Squares operator+(Squares other) const { return {plain + other.plain, shrunk + other.shrunk, grown + other.grown}; }
+};
+
 // X, R, W and O are the types of x, the residual and its sum, the weight, and the output.
 template <class X, class R, class W, class O, int V, bool ACROSS>
 __global__ void __launch_bounds__(512, 1) rms_norm(
@@ -23,10 +32,13 @@ __global__ void __launch_bounds__(512, 1) rms_norm(
         }
         return values;
     };
-    float squares = 0;
+    Squares squares = {};
     auto count = [&](i64 i, const Floats<V>& values) {
         if constexpr (ADDS) sum.store<R, V>(i, end, values);
-        UNROLL for (int e = 0; e < V; e++) squares += values[e] * values[e];
+        UNROLL for (int e = 0; e < V; e++) {
+            const float shrunk = values[e] * (1 / RESCALE), grown = values[e] * RESCALE;
+            squares = squares + Squares{values[e] * values[e], shrunk * shrunk, grown * grown};
+        }
     };
     // An output may be an input, so no load can pass a store: the loads come first.
     Floats<V> held[HELD];
@@ -34,9 +46,13 @@ __global__ void __launch_bounds__(512, 1) rms_norm(
     UNROLL for (int n = 0; n < HELD; n++) count(share.held(n), held[n]);
     share.for_the_rest([&](i64 i) { count(i, summed(i)); });
 
-    const float scale = 1 / sqrtf(share.reduce(squares, Sum()) / width + eps);
+    squares = share.reduce(squares, Sum());
+    const float mean = squares.plain / width + eps;
+    const float prescale = mean > 0x1p120f ? 1 / RESCALE : mean < 0x1p-100f ? RESCALE : 1;
+    const float total = prescale < 1 ? squares.shrunk : prescale > 1 ? squares.grown : squares.plain;
+    const float scale = 1 / sqrtf(total / width + eps * prescale * prescale);
     auto normed = [&](Floats<V> values) {
-        UNROLL for (int e = 0; e < V; e++) values[e] *= scale;
+        UNROLL for (int e = 0; e < V; e++) values[e] = values[e] * prescale * scale;
         if (round_normed != F32) {
             UNROLL for (int e = 0; e < V; e++) values[e] = rounded(Type(round_normed), values[e]);
         }

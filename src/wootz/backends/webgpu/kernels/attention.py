@@ -1,6 +1,5 @@
 """Plans for attention.wgsl and its helpers, and for cache.wgsl."""
 
-from dataclasses import replace
 from typing import Any
 
 from wootz.backends.sizes import count_rows, divide_up, power_of_two
@@ -25,8 +24,7 @@ def paged_attention(
     program: Program, q: Spec, k_cache: Spec, v_cache: Spec, page_table: Spec, q_lens: Spec | None, **rest: Any
 ) -> None:
     # Without q_lens, each token is a sequence. With them, all tokens lie along the axis of queries.
-    axis = 0 if q_lens else 1
-    q = replace(q, shape=(*q.shape[:axis], 1, *q.shape[axis:]), strides=(*q.strides[:axis], 0, *q.strides[axis:]))
+    q = q.with_axis(0 if q_lens else 1)
     sequences, pages = page_table.shape
     own = {"page_table": program.numbers(page_table), "sequences": sequences, "capacity": pages * k_cache.shape[1]}
     _attend(program, q, k_cache, v_cache, own=own, q_lens=q_lens, **rest)

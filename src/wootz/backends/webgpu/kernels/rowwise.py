@@ -41,6 +41,9 @@ def add_rms_norm(
             "out": outputs.enter_context(program.writing(out)),
             "width": float(x.shape[-1]),
             "eps": eps,
+            # Fast math would square the scale first, which float32 cannot hold. A large eps is never grown.
+            "shrunk_eps": eps * 2.0**-180,
+            "grown_eps": min(eps, 2.0**-100) * 2.0**180,
             "weight_offset": weight_offset,
             "round_normed": 0 if round_normed is None else KINDS.index(round_normed),
         }
