@@ -51,6 +51,33 @@ def test_a_full_context_forgets_the_oldest_turns(folder, monkeypatch, capsys):
     assert err.count("does not fit the context of 80 tokens") == 1
 
 
+def answers(folder, monkeypatch, capsys, typed):
+    monkeypatch.setattr(sys, "stdin", typed and io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+    assert main(["chat", "--model", str(folder), "--max-tokens", "3"]) == 0
+    return capsys.readouterr().out
+
+
+def test_a_stray_byte_does_not_end_the_conversation(folder, monkeypatch, capsys):
+    expected = answers(folder, monkeypatch, capsys, "caf\N{REPLACEMENT CHARACTER}\nHello\n".encode())
+    assert answers(folder, monkeypatch, capsys, b"caf\xe9\nHello\n") == expected
+
+
+def test_a_closed_input_is_an_empty_one(folder, monkeypatch, capsys):
+    assert answers(folder, monkeypatch, capsys, None) == ""
+
+
+def test_ctrl_c_before_the_answer_drops_the_line(folder, monkeypatch, capsys):
+    expected, encode = answers(folder, monkeypatch, capsys, b"Hello\n"), wz.llm.Model.encode
+
+    def interrupted(model, messages):
+        if messages[-1]["content"] == "Never mind":
+            raise KeyboardInterrupt
+        return encode(model, messages)
+
+    monkeypatch.setattr(wz.llm.Model, "encode", interrupted)
+    assert answers(folder, monkeypatch, capsys, b"Never mind\nHello\n") == expected
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_program(folder):
     command = [sys.executable, "-m", "wootz", "chat", "--model", folder, "--max-tokens", "40000"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

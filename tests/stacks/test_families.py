@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from llm.samples import assert_close, edit_json, oracle_logits, random_ids, save
 from safetensors.numpy import load_file, save_file
 from stacks.families import CONFIGS, WINDOW, random_model
@@ -43,6 +44,22 @@ def test_older_spellings_and_defaults(tmp_path):
     assert_same_logits(tmp_path, model)
 
 
+@pytest.mark.parametrize(
+    ("family", "inner", "outer"),
+    [
+        ("llama", {"original_max_position_embeddings": 64}, {"original_max_position_embeddings": 512}),
+        ("llama", {}, {"original_max_position_embeddings": 64}),
+        ("gemma3_text", {}, {"original_max_position_embeddings": 64}),
+        ("qwen2", {"original_max_position_embeddings": 64, "truncate": None}, {}),
+    ],
+    ids=str,
+)
+def test_rope_settings_rank_as_in_transformers(family, inner, outer, tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0} | inner
+    edit_json(save(random_model(family), tmp_path) / "config.json", rope_scaling=scaling, **outer)
+    assert_same_logits(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 @pytest.mark.parametrize(("stated", "window", "cap"), [(None, None, None), (..., 4096, 30)])
 def test_a_null_turns_a_default_off(stated, window, cap, tmp_path):
     for family, key in (("mistral", "sliding_window"), ("gemma2", "final_logit_softcapping")):
@@ -64,6 +81,7 @@ def test_a_null_turns_a_default_off(stated, window, cap, tmp_path):
         ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
         ("mistral", "layer_types", ["full_attention", "sliding_attention"]),
         ("mistral", "attention_bias", True),
+        ("mistral", "per_layer_config", {"1": {"sliding_window": 4}}),
         ("llama", "quantization_config", {"quant_method": "bitsandbytes"}),
         ("llama", "quantization_config", {"quant_method": "gptq", "bits": 8}),
         ("llama", "quantization_config", {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}),

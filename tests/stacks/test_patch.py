@@ -2,6 +2,10 @@
 
 import copy
 import gc
+import inspect
+import subprocess
+import sys
+import warnings
 import weakref
 
 import pytest
@@ -141,6 +145,82 @@ def test_a_copy_of_a_patched_model_works():
     assert_close(oracle_logits(twin, IDS), oracle_logits(original, IDS))
 
 
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_another_process_keeps_the_masks(quantize, tmp_path):
+    _, patched = both("mistral", quantize=quantize)
+    ids = torch.tensor([IDS, [0] * 7 + IDS[7:]])
+    torch.save((patched, ids, patched(ids, attention_mask=ids != 0).logits), tmp_path / "saved")
+    script = """
+import sys, torch
+model, ids, logits = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(ids, attention_mask=ids != 0).logits, logits)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
+
+
+def test_forward_keeps_its_signature():
+    original, patched = both("gemma3_text")
+    for theirs, ours in zip(original.modules(), copy.deepcopy(patched).modules(), strict=True):
+        if "forward" in vars(ours):
+            assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_on_the_activation_runs(family, hook):
+    original, patched = both(family)
+    for model in (original, patched):
+        getattr(model.model.layers[0].mlp.act_fn, hook)(lambda _, inputs, *__: -inputs[0])
+    assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@torch.no_grad()
+def test_attention_can_be_handed_back(family):
+    original, patched = both(family)
+    patched.set_attn_implementation("eager")
+    ids = torch.tensor([IDS])
+    expected, weights = (torch.cat(model(ids, output_attentions=True).attentions) for model in (original, patched))
+    assert_close(weights.numpy(), expected.numpy())
+    assert patched.generate(ids, max_new_tokens=4).tolist() == original.generate(ids, max_new_tokens=4).tolist()
+
+
+def test_the_older_name_of_the_cache_is_followed():
+    _, patched = both("llama")
+    cache, table = transformers.DynamicCache(), torch.ones(1, 3, 16)
+    with warnings.catch_warnings(action="ignore"):
+        patched.model.layers[0].self_attn(torch.ones(1, 3, 64), (table, table), None, past_key_values=cache)
+    assert cache.get_seq_length() == 3
+
+
+@pytest.mark.parametrize("positions", [[[5]], [[*range(7), *range(5)]], [range(0, 24, 2), range(90, 102)]], ids=str)
+@torch.no_grad()
+def test_given_positions(positions):
+    inputs = {"input_ids": torch.tensor([IDS[:12], IDS[12:24]]), "position_ids": torch.tensor(positions)}
+    expected, logits = (model(**inputs, use_cache=positions == [[5]]).logits.numpy() for model in both("qwen2"))
+    assert_close(logits, expected)
+
+
+def test_a_tied_embedding_that_does_more_is_kept():
+    class Doubled(torch.nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    original = random_model("llama")
+    original.model.embed_tokens.__class__ = Doubled
+    assert_close(oracle_logits(wz.torch.patch(copy.deepcopy(original)), IDS), oracle_logits(original, IDS))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_tying_and_resizing_leave_the_model_as_it_was(family):
+    original, patched = both(family)
+    patched.tie_weights()
+    with pytest.raises(ValueError, match=r"before wootz\.torch\.patch"):
+        patched.resize_token_embeddings(8)
+    assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_what_cannot_work_is_refused(tmp_path):
     original, patched = both("llama", quantize="q4_0")
     ids = torch.tensor([IDS[:4]])
@@ -149,6 +229,9 @@ def test_what_cannot_work_is_refused(tmp_path):
         (lambda: patched.load_state_dict(original.state_dict()), ValueError, "before wootz.torch.patch"),
         (lambda: patched(inputs_embeds=torch.ones(1, 4, 64, requires_grad=True)), ValueError, "requires grad"),
         (lambda: patched(ids, attention_mask=torch.ones(1, 1, 4, 4)), ValueError, "needs to be boolean"),
+        (lambda: setattr(patched.lm_head, "weight", original.lm_head.weight), ValueError, "before wootz.torch.patch"),
+        (lambda: wz.torch.patch(random_model("gemma2", use_bidirectional_attention=True)), ValueError, "not supported"),
+        (lambda: torch.jit.trace(lambda x: patched(x).logits, ids), ValueError, "cannot follow a patched model"),
         (lambda: patched.train()(ids), ValueError, "inference only"),
         (lambda: wz.torch.patch(patched), ValueError, "patched already"),
         (lambda: wz.torch.patch(torch.nn.Linear(2, 2)), TypeError, "needs to be a transformers model"),
@@ -164,6 +247,22 @@ def test_what_cannot_work_is_refused(tmp_path):
             misuse()
     assert not list(tmp_path.glob("*.safetensors"))
     assert type(original.lm_head) is torch.nn.Linear
+
+
+def test_a_graph_never_gets_another_models_weights():
+    original, patched = both("llama")
+    numbers = {patched.lm_head.number}
+    graph = torch.export.export(patched.lm_head, (torch.ones(1, 64),)).module()
+    assert_close(graph(torch.ones(1, 64)).numpy(), original.lm_head(torch.ones(1, 64)).detach().numpy())
+    head = copy.deepcopy(patched.lm_head)
+    for _ in range(20):  # each takes the address of an earlier one
+        head = copy.deepcopy(head)
+        numbers.add(head.number)
+    assert len(numbers) == 21
+    del patched
+    gc.collect()
+    with pytest.raises(ValueError, match="needs the patched model"):
+        graph(torch.ones(1, 64))
 
 
 def test_a_patched_model_compiles_whole():

@@ -1,6 +1,7 @@
 """`wootz chat`: a conversation with a model."""
 
 import contextlib
+import io
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,11 +35,16 @@ def chat(
         loaded.encode([*opening, {"role": "user", "content": ""}])  # a model without a template fails now
         loaded.stream("warm up", max_tokens=2).prepare()
     write_anything()
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte is no reason to lose the conversation
+        sys.stdin.reconfigure(errors="replace")
     turns: list[dict[str, str]] = []
     while (line := _next_line()) is not None:
         if not line.strip():
             continue
-        fitting = _fitting(loaded, opening, [*turns, {"role": "user", "content": line}])
+        try:
+            fitting = _fitting(loaded, opening, [*turns, {"role": "user", "content": line}])
+        except KeyboardInterrupt:
+            continue
         if not fitting:
             print(f"wootz: that does not fit the context of {loaded.max_context} tokens", file=sys.stderr)
             continue
@@ -53,6 +59,8 @@ def chat(
 
 def _next_line() -> str | None:
     """None at the end of the input."""
+    if sys.stdin is None:  # it was closed
+        return None
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if is_terminal:
         with contextlib.suppress(ImportError):

@@ -1,6 +1,7 @@
 """The ops as `torch.ops.wootz.*`, which torch.compile keeps whole. They take neither `out` nor `backend`."""
 
 import functools
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import wootz as wz
 _LIBRARY = torch.library.Library("wootz", "DEF")
 # A graph's arguments cannot hold a Weight, so a patched model passes its number.
 WEIGHTS: "weakref.WeakValueDictionary[int, wz.Weight]" = weakref.WeakValueDictionary()
+_NUMBERS: "weakref.WeakKeyDictionary[wz.Weight, int]" = weakref.WeakKeyDictionary()
 
 _NORM = (
     "Tensor? weight=None, *, float eps=1e-06, int axis=-1, float weight_offset=0., ScalarType? round_normed=None, "
@@ -20,6 +22,19 @@ _NORM = (
 _ATTENTION = "float? scale=None, int? window=None, float? softcap=None"
 _LINEAR = 'Tensor? bias=None, *, str activations="exact", ScalarType? out_dtype=None'
 _PER_ROW = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "history", "seed", "step")
+
+
+def number_of(weight: wz.Weight) -> int:
+    """Random, as a graph may outlive its model and its process, and an address would pass to another Weight."""
+    number = _NUMBERS.setdefault(weight, secrets.randbits(62))
+    WEIGHTS[number] = weight
+    return number
+
+
+def _weight(number: int) -> wz.Weight:
+    if (weight := WEIGHTS.get(number)) is None:
+        raise ValueError("this graph needs the patched model that it was made from, which is gone")
+    return weight
 
 
 def _same(x: Any, *_: Any, out_dtype: Any = None, **__: Any) -> Any:
@@ -31,13 +46,13 @@ def _pair(x: Any, residual: Any, *_: Any, **options: Any) -> Any:
 
 
 def _product(x: Any, weight: Any, *_: Any, out_dtype: Any = None, **__: Any) -> Any:
-    rows = (WEIGHTS[weight] if isinstance(weight, int) else weight).shape[0]
+    rows = (_weight(weight) if isinstance(weight, int) else weight).shape[0]
     return x.new_empty((*x.shape[:-1], rows), dtype=out_dtype)
 
 
 def _rows(table: Any, ids: Any, *, out_dtype: Any = None) -> Any:
     if isinstance(table, int):
-        return ids.new_empty((*ids.shape, WEIGHTS[table].shape[1]), dtype=out_dtype)
+        return ids.new_empty((*ids.shape, _weight(table).shape[1]), dtype=out_dtype)
     return table.new_empty((*ids.shape, table.shape[1]), dtype=out_dtype)
 
 
@@ -85,7 +100,7 @@ _OPS: dict[str, tuple[str, Callable[..., Any]]] = {
 
 
 def _with_weight(function: Callable[..., Any], place: int, *arguments: Any, **options: Any) -> Any:
-    return function(*arguments[:place], WEIGHTS[arguments[place]], *arguments[place + 1 :], **options)
+    return function(*arguments[:place], _weight(arguments[place]), *arguments[place + 1 :], **options)
 
 
 def _for_inference(name: str, fake: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

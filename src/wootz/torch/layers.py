@@ -8,7 +8,7 @@ import torch
 import wootz as wz
 from wootz.core.arrays import to_torch
 from wootz.core.weight import values
-from wootz.torch.custom_ops import WEIGHTS
+from wootz.torch.custom_ops import number_of
 
 # Tied layers put one tensor in a state dict, by which transformers knows them.
 _UNPACKED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -22,12 +22,16 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
     """Holds a Weight in the place of its `weight`. A layer becomes one in place, and so keeps its hooks."""
 
     def hold(self, packed: wz.Weight, dtype: Any) -> None:
-        self.packed, self.weight_dtype, self.number = packed, dtype, id(packed)
-        WEIGHTS[self.number] = packed
+        self.packed, self.weight_dtype, self.number = packed, dtype, number_of(packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.hold(self.packed, self.weight_dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # it would be stored, and never used
+            raise ValueError("this layer's weight is packed: change it before wootz.torch.patch")
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return repr(self.packed)
@@ -80,11 +84,21 @@ def gemma_norm(module: Any, x: Any) -> Any:
     return _ops().rms_norm(x, module.weight, eps=module.eps, weight_offset=1.0)
 
 
+def _has_hooks(mlp: Any) -> bool:
+    """On its activation, which the fused op would pass by."""
+    activation = mlp._modules["act_fn"]  # faster than the attribute
+    return bool(activation._forward_hooks or activation._forward_pre_hooks)
+
+
 def silu_mlp(module: Any, x: Any) -> Any:
+    if _has_hooks(module):
+        return type(module).forward(module, x)
     return module.down_proj(_ops().silu_mul(module.gate_proj(x), module.up_proj(x)))
 
 
 def gelu_mlp(module: Any, x: Any) -> Any:
+    if _has_hooks(module):
+        return type(module).forward(module, x)
     return module.down_proj(_ops().gelu_mul(module.gate_proj(x), module.up_proj(x)))
 
 
@@ -95,8 +109,12 @@ def attention_block(
     attention_mask: Any = None,
     cache: Any = None,
     **kwargs: Any,
-) -> tuple[Any, None]:
+) -> Any:
     """transformers has no extension point for RoPE, so the block around it is replaced."""
+    # Another attention has its own kind of mask, and may need what is not passed on here.
+    if module.config._attn_implementation_internal != "wootz" or "past_key_values" in kwargs:
+        kwargs |= {} if cache is None else {"cache": cache}
+        return type(module).forward(module, hidden_states, position_embeddings, attention_mask, **kwargs)
     ops, (batch, tokens, _) = _ops(), hidden_states.shape
     q, k, v = (
         projection(hidden_states).view(batch, tokens, -1, module.head_dim)
@@ -106,12 +124,12 @@ def attention_block(
         q, k = module.q_norm(q), module.k_norm(k)
     # The model has looked up a row for each token, with both halves alike.
     cos, sin = (table.reshape(-1, module.head_dim)[:, : module.head_dim // 2] for table in position_embeddings)
-    positions = torch.arange(len(cos), device=cos.device).view(-1, tokens)
+    positions = torch.arange(len(cos), device=cos.device).view(position_embeddings[0].shape[:-1])
     q, k, v = (x.transpose(1, 2) for x in (ops.rope(q, cos, sin, positions), ops.rope(k, cos, sin, positions), v))
     if cache is not None:
         k, v = cache.update(k, v, module.layer_idx, kwargs=kwargs)
     options = {"scaling": module.scaling, "is_causal": kwargs.get("is_causal")}
-    cap = module.attn_logit_softcapping if module.config.model_type == "gemma2" else None
+    cap = module.attn_logit_softcapping if type(module).__name__ == "Gemma2Attention" else None
     attended, _ = attend(module, q, k, v, attention_mask, softcap=cap, **options)
     return module.o_proj(attended.view(batch, tokens, -1)), None
 

@@ -46,7 +46,7 @@ def _patch(model: Any, quantize: str | None) -> None:
     for name, module in sorted(model.named_modules(), key=lambda item: item[1] is not head):
         if hasattr(module, "_hf_hook") or "forward" in vars(module):
             left_alone[name] = "has a forward of its own"
-        elif _is_plain(module) or (module is table and is_tied and "head" in packed):
+        elif _is_plain(module) or (module is table and is_tied and "head" in packed and _is_lookup(table)):
             # Scores and other heads are small, and as sensitive as the language model's.
             format = quantize and ("q8_0" if ".layers." not in f".{name}" else quantize)
             with prefixed(name):
@@ -54,10 +54,14 @@ def _patch(model: Any, quantize: str | None) -> None:
             packed["head" if module is head else name] = weight
             _convert(module, layers.Embedding if module is table else layers.Linear, weight)
         elif forward := _forward_for(module, family):
-            module.forward = functools.partial(forward, module)
+            # Libraries read the signature, and drop the inputs that it lacks.
+            module.forward = functools.update_wrapper(functools.partial(forward, module), module.forward, (), ())
         elif reason := _reason_to_leave(module, family):
             left_alone[name] = reason
     model.wootz_left_alone = left_alone
+    model.tie_weights = functools.partial(_tie_weights, model)
+    if isinstance(head, layers.Linear):
+        model.resize_token_embeddings = _refuse_to_resize
     _report(left_alone)
 
 
@@ -73,6 +77,9 @@ def _family_of(model: Any, quantize: str | None) -> Family:
         "transformers.models."
     ):
         raise ValueError(f"model needs to be transformers' own {one_of(list(FAMILIES))}, got {type(model).__name__}")
+    if model.config.model_type == "gemma2" and getattr(model.config, "use_bidirectional_attention", False):
+        # In transformers its masks stay causal, so the result would depend on whether a batch is padded.
+        raise ValueError("use_bidirectional_attention is not supported for Gemma 2")
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.dtype not in _TYPES:
             raise TypeError(f"{name} needs type float32, float16 or bfloat16, got {parameter.dtype}")
@@ -83,17 +90,46 @@ def _family_of(model: Any, quantize: str | None) -> Family:
     return FAMILIES[model.config.model_type]
 
 
-def _use_our_attention(model: Any) -> None:
-    import transformers
-    from transformers.masking_utils import sdpa_mask
+class _Registration:
+    """Makes our attention known to transformers, and again in any process that unpickles the model."""
 
-    transformers.AttentionInterface.register("wootz", layers.attend)
-    transformers.AttentionMaskInterface.register("wootz", sdpa_mask)  # without one, padding would be dropped
+    def __init__(self) -> None:
+        import transformers
+        from transformers.masking_utils import sdpa_mask
+
+        transformers.AttentionInterface.register("wootz", layers.attend)
+        transformers.AttentionMaskInterface.register("wootz", sdpa_mask)  # without one, padding would be dropped
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
+def _use_our_attention(model: Any) -> None:
+    model.base_model._wootz_registration = _Registration()
     shared, own = model.config, copy.deepcopy(model.config)  # other models may have been built on the same one
     for module in model.modules():
         if getattr(module, "config", None) is shared:
             module.config = own
     model.set_attn_implementation("wootz")
+
+
+def _tie_weights(model: Any, *arguments: Any, **options: Any) -> None:
+    """transformers' own looks for parameters, which layers that share a Weight no longer have."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if getattr(head, "packed", None) is not getattr(table, "packed", ...):
+        type(model).tie_weights(model, *arguments, **options)
+
+
+def _refuse_to_resize(*_: Any, **__: Any) -> None:
+    """transformers' own would resize the embedding, and then fail at the head."""
+    raise ValueError("the head is packed: resize the embeddings before wootz.torch.patch")
+
+
+def _is_lookup(table: Any) -> bool:
+    """Whether `layers.Embedding` does all that it does."""
+    kind = type(table)
+    is_gemmas = kind.__module__.startswith("transformers.models.gemma") and hasattr(table, "embed_scale")
+    return (kind is torch.nn.Embedding or is_gemmas) and table.max_norm is None
 
 
 def _is_plain(module: Any) -> bool:

@@ -14,6 +14,8 @@ _set_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", No
 
 
 def forward_alone(module: Any, *arguments: Any, **options: Any) -> Any:
+    if torch.jit.is_tracing():  # it cannot see our ops, and would record their results as constants
+        raise ValueError("torch.jit.trace cannot follow a patched model: use torch.compile")
     if torch.compiler.is_compiling() or _set_threads is None:
         return type(module).forward(module, *arguments, **options)
     before = torch.get_num_threads()

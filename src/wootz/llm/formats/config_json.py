@@ -9,6 +9,7 @@ from wootz.llm.formats.settings import Settings
 
 _BIASES = {"attention_bias": ("q", "k", "v", "o"), "mlp_bias": ("gate", "up", "down")}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_ORIGINAL = "original_max_position_embeddings"
 # The settings that no family varies, each with the values that the decoder implements.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
@@ -19,6 +20,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (),
     "dual_chunk_attention_config": (),
     "quantization": (),
+    "per_layer_config": ({},),
 }
 
 
@@ -105,7 +107,9 @@ def _ropes(settings: Settings, family: Family, max_context: int) -> tuple[dict[s
     """That of all layers, or those of the full and the sliding ones: from both spellings, in transformers' order."""
     scaling, parameters = (settings.get(key, dict, {}) for key in ("rope_scaling", "rope_parameters"))
     if family.name != "Gemma3":
-        return _rope(settings, scaling or parameters, "rope_theta", max_context), None
+        # This key outranks its namesake among the RoPE settings. Gemma 3 does not read it.
+        outer = {_ORIGINAL: settings.size(_ORIGINAL)} if _ORIGINAL in settings.values else {}
+        return _rope(settings, (scaling or parameters) | outer, "rope_theta", max_context), None
     by_kind = Settings(parameters)
     full, sliding = by_kind.get(_FULL, dict, {}) | scaling, by_kind.get(_SLIDING, dict, {})
     by_kind.refuse_others("")
@@ -122,10 +126,9 @@ def _rope(settings: Settings, given: dict[str, Any], theta: str, max_context: in
     for key, value in stated.values.items():
         if type(value) in (int, float):
             stated.number(key)
-    rope = {
-        "rope_theta": settings.number(theta, 10000),
-        "original_max_position_embeddings": settings.size("original_max_position_embeddings", max_context),
-    } | stated.values
+    rope = {"rope_theta": settings.number(theta, 10000), _ORIGINAL: max_context} | stated.values
+    if "truncate" in given:  # true if absent, but false if null
+        rope["truncate"] = bool(given["truncate"])
     try:
         wz.rope_tables(2, 0, scaling=rope)
     except (TypeError, ValueError) as error:
