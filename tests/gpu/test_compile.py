@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -154,8 +155,15 @@ def test_kernels_are_cached_by_architecture(empty_cache):
     assert (len(compiles), first == again, first == other) == (2, True, False)
 
 
-def test_compiling_leaves_the_driver_alone(is_emulated):
-    assert compiler.Compilation(next(iter(catalogue(75).values()))[0].kernel, 75).cubin[:4] == b"\x7fELF"
+def test_compiling_leaves_the_driver_alone(run_python):
+    # The emulator lacks the driver's private tables, so NVRTC would crash if it looked for them.
+    script = """
+from gpu import catalogue, emulator
+emulator.library()
+launch, _ = next(iter(catalogue.catalogue(75).values()))
+print(emulator.compiler.Compilation(launch.kernel, 75).cubin[1:4].decode())
+"""
+    assert run_python(script, PYTHONPATH=Path(__file__).parents[1]) == "ELF"
 
 
 def test_threads_may_make_the_first_compiles_at_once(run_python, tmp_path):

@@ -71,6 +71,13 @@ def test_unseeded_draws_stay_apart_when_compiled():
     assert not torch.equal(*draw_twice(torch.zeros(8, 1000)))
 
 
+def test_a_trace_follows_the_custom_ops_and_refuses_the_others():
+    x = torch.linspace(-1, 1, 8)
+    assert torch.equal(torch.jit.trace(lambda x: torch.ops.wootz.silu(x), x)(2 * x), wz.silu(2 * x))
+    with pytest.raises(ValueError, match="silu: x is being traced"):
+        torch.jit.trace(lambda x: wz.silu(x), x)
+
+
 def test_an_input_that_requires_grad_is_an_error():
     x = torch.ones(4, requires_grad=True)
     for function in (torch.ops.wootz.silu, torch.compile(lambda x: torch.ops.wootz.silu(x), fullgraph=True)):

@@ -104,8 +104,12 @@ def torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.name)
 
 
-def require_no_grad(name: str, tensor: Array) -> None:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+def require_untracked(name: str, tensor: Array) -> None:
+    """torch sees nothing of what kernels do, so it would lose the gradient, or trace the result as a constant."""
+    torch = sys.modules["torch"]
+    if torch._C._is_tracing():
+        raise ValueError(f"{name} is being traced by torch.jit, which sees only torch.ops.wootz")
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
 
 
@@ -120,8 +124,8 @@ def _from_torch(name: str, tensor: Array) -> HostArray:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise UnsupportedError(f"{name} is on {tensor.device}, which cannot be used here")
+    require_untracked(name, tensor)
     if tensor.requires_grad:
-        require_no_grad(name, tensor)
         tensor = tensor.detach()
     try:
         if tensor.dtype is torch.bfloat16:

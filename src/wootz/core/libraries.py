@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wootz.core.arrays import Array, require_no_grad, torch_type
+from wootz.core.arrays import Array, require_untracked, torch_type
 from wootz.core.dtypes import DType
 
 
@@ -52,7 +52,7 @@ class _Torch(Library):
         return tensor, tensor.data_ptr()
 
     def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
-        require_no_grad(name, array)
+        require_untracked(name, array)
         try:
             dtype, address, strides = _numpy_type(array.dtype), array.data_ptr(), array.stride()
             if array.is_neg() or (not address and array.numel()):

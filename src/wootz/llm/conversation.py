@@ -16,8 +16,10 @@ class Conversation:
         self._ids: list[int] = []  # of which the sequence holds a prefix
         self.reused = 0  # tokens, by the latest answer
 
-    def answer(self, messages: Sequence[Mapping[str, Any]], max_tokens: int, **options: Any) -> Iterator[str]:
-        """Its text, piece by piece. `options` are those of `wootz.sample`."""
+    def answer(
+        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, temperature: float, seed: int | None = None
+    ) -> Iterator[str]:
+        """Its text, piece by piece. A draw's step is its position, so that turns do not repeat their draws."""
         model, sequence, ids = self._model, self._sequence, self._model.encode(messages)
         # A template may rewrite earlier turns, so the ids decide. The last one is fed anew, for its logits.
         pairs = zip(self._ids[: len(sequence)], ids[:-1], strict=False)
@@ -26,7 +28,7 @@ class Conversation:
         self._ids, transcript = ids, Transcript(model._tokenizer, ids, [])
         for _ in range(min(max_tokens, model.max_context - len(ids))):
             logits = sequence.feed(ids[len(sequence) :])
-            token = int(wz.sample(logits, step=len(ids), **options))
+            token = int(wz.sample(logits, temperature=temperature, seed=seed, step=len(ids)))
             if token in model.eos_ids:
                 break
             ids.append(token)

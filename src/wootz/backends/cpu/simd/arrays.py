@@ -80,14 +80,10 @@ class Row(Record):
         whole, buffer = self._is_whole(index, tile.width), local(Shape(1, tile.width))
         address = where(whole, self._at(index), buffer.address)
 
-        def write(dtype: DType) -> Tile:
-            Pointer(address, dtype).store(0, tile)
-            return widened(narrowed(tile, dtype), dtype)
-
         def scatter() -> None:
             self._each(index, tile.width, buffer, lambda ours, theirs, i: ours.store(0, theirs[i]))
 
-        written = _by_type(self.code, STORAGE, write)
+        written = _by_type(self.code, STORAGE, lambda dtype: Pointer(address, dtype).store_rounded(0, tile))
         branch(whole, lambda: None, scatter, likely=True)
         return written
 
@@ -141,8 +137,7 @@ class FastRow(Row):
         return self.load(index)
 
     def store(self, index: Int, tile: Tile) -> Tile:
-        _by_type(self.code, (float32,), lambda dtype: Pointer(self.address, dtype).store(index, tile))
-        return rounded(tile, self.code)
+        return _by_type(self.code, (float32,), lambda dtype: Pointer(self.address, dtype).store_rounded(index, tile))
 
 
 class Rows(Record):

@@ -48,9 +48,16 @@ class Pointer(Record):
                 yield from (self.load(index + i, column, stride).expand(shape.rows, shape.width) for i in range(4))
 
     def store(self, index: Int, tile: Any, stride: Int = None) -> None:
-        tile = as_tile(tile)
-        stride = tile.width if stride is None else stride
-        for r, row in enumerate(narrowed(tile, self.dtype).parts):
+        self._store_bits(index, narrowed(as_tile(tile), self.dtype), stride)
+
+    def store_rounded(self, index: Int, tile: Tile) -> Tile:
+        """Gives the values that it has stored."""
+        self._store_bits(index, bits := narrowed(tile, self.dtype), None)
+        return widened(bits, self.dtype)
+
+    def _store_bits(self, index: Int, bits: Tile, stride: Int) -> None:
+        stride = bits.width if stride is None else stride
+        for r, row in enumerate(bits.parts):
             emit().store(row, self._to(index + r * stride, row.type), align=1)
 
     def __getitem__(self, index: Int) -> Any:
