@@ -114,6 +114,11 @@ def test_values_are_checked_against_an_output_that_is_not_given():
         wz.copy(np.array([2**40 + 5]), out_dtype="int32")
 
 
+def test_a_weight_is_no_array():
+    with pytest.raises(TypeError, match="linear: x needs to be an array, got Weight"):
+        wz.linear(wz.pack(X), X)
+
+
 def test_a_bad_slot_leaves_the_caches_alone():
     caches = np.zeros((2, *CACHE.shape), np.float16)
     with pytest.raises(ValueError, match="write_kv: slots needs values from -1 to 11"):

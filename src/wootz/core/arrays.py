@@ -66,7 +66,7 @@ def is_tensor(value: object) -> bool:
 def as_numpy(name: str, value: Array) -> HostArray:
     """A NumPy view of argument `name`, sharing its memory."""
     if is_tensor(value):
-        return _from_torch(name, value)
+        return from_torch(name, value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} needs to be a plain array, got a masked one")
     if isinstance(value, np.ndarray | np.generic):
@@ -120,7 +120,7 @@ def _from_mlx(array: Array, mlx: Any) -> HostArray:
     return np.asarray(memoryview(array))
 
 
-def _from_torch(name: str, tensor: Array) -> HostArray:
+def from_torch(name: str, tensor: Array) -> HostArray:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise UnsupportedError(f"{name} is on {tensor.device}, which cannot be used here")

@@ -15,7 +15,7 @@ def as_array(name: str, value: Array) -> AnyArray:
     if isinstance(value, DeviceArray):
         return value
     if arrays.is_tensor(value):
-        return adopt(name, value, TORCH) if value.is_cuda else arrays.as_numpy(name, value)
+        return adopt(name, value, TORCH) if value.is_cuda else arrays.from_torch(name, value)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         return adopt(name, value, CUPY)
     return device.from_dlpack(value) if dlpack.is_on_cuda(value) else arrays.as_numpy(name, value)

@@ -23,7 +23,6 @@ from wootz.dispatch.state import plans, state
 from wootz.dispatch.transfer import needs_staging, staged
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
-_NOT_ARRAYS = (Packed, *LITERALS)
 
 
 class _Declined(Exception):
@@ -70,32 +69,34 @@ def bind(
     """
     try:
         chain = state.chain if backend is None else backend if type(backend) is str else as_chain(backend)
-        # With their types, as 1, 1.0 and True are equal but not equally valid.
-        key: list[Any] = [op, chain, out_dtype, options, *map(type, options)] if options else [op, chain, out_dtype]
-        operands, foreign = [*arguments], False
-        for slot, operand in enumerate(arguments):
+        key: list[Any] = [op, chain, out_dtype, options]
+        for option in options:  # 1, 1.0 and True are equal, but not equally valid
+            key.append(type(option))
+        operands, foreign, slot = [*arguments], False, -1
+        for operand in arguments:
+            slot += 1  # this loop is a third of a small call, and `enumerate` a fifth of that
             if type(operand) is ndarray:
                 key += operand.shape, operand.strides, operand.dtype
             elif operand is None:
                 key.append(None)
+            elif isinstance(operand, Packed):
+                key += operand._layout, operand._data.device
             else:
-                foreign = foreign or not isinstance(operand, _NOT_ARRAYS)
+                foreign = foreign or not isinstance(operand, LITERALS)
                 operands[slot] = operand = as_operand(op, op.operands[slot], operand)
-                if isinstance(operand, Packed):
-                    key += operand._layout, operand._data.device
-                else:
-                    key += operand.shape, operand.strides, operand.dtype
-                    if type(operand) is DeviceArray:
-                        key.append((operand._device, operand._library, operand._address % WIDEST_ACCESS))
+                key += operand.shape, operand.strides, operand.dtype
+                if type(operand) is DeviceArray:
+                    key.append((operand._device, operand._library, operand._address % WIDEST_ACCESS))
+        key.append(foreign)
         try:
-            plan = plans[*key, foreign]
+            plan = plans[tuple(key)]
         except (KeyError, TypeError):  # the latter from an unhashable option, which validation will name
             plan = None
         if plan is None:
-            plan = _plan(op, tuple(operands), options, chain, out_dtype, foreign)
+            plan = _plan(op, as_operands(op, tuple(operands)), options, chain, out_dtype, foreign)
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plans[*key, foreign] = plan
+            plans[tuple(key)] = plan
         if plan.guard is not None:
             plan.guard(operands)
         for slot, allocate in plan.allocators:
@@ -110,13 +111,15 @@ def bind(
 def results(op: Op, arguments: Operands, operands: Operands) -> Any:
     """The outputs for the caller: its own where it gave them, else in the library of its first array."""
     kind = type(operands[-1])  # indices in host memory have no say in what a device's result is
-    given = (a for a, operand in zip(arguments, operands, strict=True) if type(operand) is kind and a is not None)
-    first = next((a for a in given if not isinstance(a, LITERALS)), None)
-    outputs = tuple(
-        like(first, operands[slot]) if arguments[slot] is None else arguments[slot]
-        for slot in range(len(op.inputs), len(operands))
-    )
-    return outputs[0] if len(outputs) == 1 else outputs
+    for slot, first in enumerate(arguments):
+        if type(operands[slot]) is kind and first is not None and not isinstance(first, LITERALS):
+            break
+    else:
+        first = None
+    outputs = []
+    for slot in range(len(op.inputs), len(operands)):
+        outputs.append(like(first, operands[slot]) if arguments[slot] is None else arguments[slot])
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def failure(context: str, backend: Backend, error: Exception) -> BackendError:

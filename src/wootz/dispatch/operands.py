@@ -18,7 +18,7 @@ LITERALS = (int, float, list, tuple, range, np.generic)
 _KINDS = {int64: ("iu", "integers"), float64: ("iuf", "numbers"), boolean: ("b", "booleans")}
 
 
-def as_operand(op: Op, name: str, value: Any) -> AnyArray | Packed:
+def as_operand(op: Op, name: str, value: Any) -> Any:
     if name in op.literals and isinstance(value, LITERALS):
         return _from_literal(name, value, op.literals[name])
     if name in op.weights and isinstance(value, Packed):

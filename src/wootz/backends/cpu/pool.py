@@ -26,14 +26,15 @@ USED, TEMP_BYTES, SCRATCH_BYTES, LAUNCHES = range(4)
 SIZE, ENTRY, ITEMS, GRAIN, ARGUMENTS = range(5)
 # The pool has a slot of its own and then one per thread, each on cache lines that no other shares.
 _SLOT = 16
-_BUSY, _PENDING, _ACQUIRE, _RELEASE, _YIELD = 0, 8, 1, 2, 3
+_BUSY, _PENDING = 0, 8
+_FUNCTIONS = _ACQUIRE, _RELEASE, _YIELD, _DROP_GIL, _TAKE_GIL, _NEW_BOOL = range(1, 7)
 # A thread's share is `next << 32 | end`, in grains. The words after it are valid for whoever has taken from it.
 _SHARE, _LAUNCH, _FRAME, _TEMPS, _SCRATCH, _COUNT, _THREADS, _ASLEEP, _LOCK, _INDEX = range(10)
 _SPINS, _YIELDS = 1000, 3000  # about 20 µs, then about a millisecond
 _NEIGHBOURS = 8  # the shares that a worker tries to steal from; the caller tries all
 # A caller's workspace is this header, with room for an eager call's frame, then temps and each thread's scratch.
 POOL_ADDRESS, TEAM, _OPERANDS, HEADER_BYTES = 0, 1, 2, 256
-_TUPLE_ITEMS, _DATA = tuple.__basicsize__ // 8, arrays.DATA_FIELD // 8
+_DATA = arrays.DATA_FIELD // 8
 
 
 @routine
@@ -149,38 +150,54 @@ def _finish(pool: Words, team: int) -> None:
 
 @routine
 def _data(arrays: int, index: int) -> Words:
-    """The memory of an item of a tuple of NumPy arrays. Looking it up here is far faster than in Python."""
-    return words(words(words(arrays)[_TUPLE_ITEMS + index])[_DATA])
+    """The memory of a NumPy array among a call's arguments. Looking it up here is far faster than in Python."""
+    return words(words(words(arrays)[index])[_DATA])
 
 
 @routine
-def _run_call(arrays: int) -> None:
+def _run_call(module: int, arrays: int, count: int) -> int:
     """Takes a workspace, a program and its operands."""
     workspace, program, slot = _data(arrays, 0), _data(arrays, 1), 0
     while program[USED] >> slot:
         if program[USED] >> slot & 1:
             workspace[_OPERANDS + slot] = _data(arrays, 2 + slot).address
         slot += 1
+    pool = words(workspace[POOL_ADDRESS])
+    thread = call(pool[_DROP_GIL])
     _run(workspace, program, (workspace + _OPERANDS).address)
+    return _back_to_python(pool, thread)
 
 
 @routine
-def _run_steps(arrays: int) -> None:
+def _run_steps(module: int, arrays: int, count: int) -> int:
     """Takes a workspace, and the addresses of programs and of their frames in turn, ended by 0."""
-    steps = _data(arrays, 1)
+    workspace, steps = _data(arrays, 0), _data(arrays, 1)
+    pool = words(workspace[POOL_ADDRESS])
+    thread = call(pool[_DROP_GIL])
     while steps[0]:
-        _run(_data(arrays, 0), words(steps[0]), steps[1])
+        _run(workspace, words(steps[0]), steps[1])
         steps += 2
+    return _back_to_python(pool, thread)
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    address = native.address_of("pool", function.__name__, function, 1)
-    return ctypes.CFUNCTYPE(None, ctypes.py_object)(address)  # which releases the GIL during a call
+@routine
+def _back_to_python(pool: Words, thread: int) -> int:
+    call(pool[_TAKE_GIL], thread)
+    return call(pool[_NEW_BOOL], thread)  # a function has to return some object
 
 
-_WORD = ctypes.c_void_p
-run_call = functools.cache(lambda: _compiled(_run_call))
-run_steps = functools.cache(lambda: _compiled(_run_steps))
+def _builtin(function: Callable[..., Any]) -> Any:
+    """As a function of Python's own kind, which is called in a tenth of the time that ctypes takes."""
+    address = native.address_of("pool", function.__name__, function, 3)
+    definition = (_WORD * 4)(ctypes.addressof(_NAME), address, _FASTCALL, None)  # a PyMethodDef
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, _NAME)))
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, _WORD, _WORD, _WORD)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new(definition, None, None)
+
+
+_WORD, _NAME, _FASTCALL = ctypes.c_void_p, ctypes.create_string_buffer(b"run"), 0x80
+run_call = functools.cache(lambda: _builtin(_run_call))
+run_steps = functools.cache(lambda: _builtin(_run_steps))
 
 
 class Pool:
@@ -199,7 +216,8 @@ class Pool:
         # Python's own locks are portable, and these two calls need no interpreter.
         api, libc = ctypes.pythonapi, ctypes.CDLL(None)
         functions = api.PyThread_acquire_lock, api.PyThread_release_lock, libc.sched_yield
-        self._slots[0, [_ACQUIRE, _RELEASE, _YIELD]] = [ctypes.cast(f, _WORD).value for f in functions]
+        in_python = api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyBool_FromLong
+        self._slots[0, _FUNCTIONS] = [ctypes.cast(f, _WORD).value for f in (*functions, *in_python)]
 
     def grow(self, threads: int) -> None:
         new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -210,7 +228,7 @@ class Pool:
                 slot[_LOCK], slot[_INDEX] = new_lock(), index
                 ctypes.pythonapi.PyThread_acquire_lock(_WORD(int(slot[_LOCK])), 1)
                 # In this order, an interrupt cannot give a slot two workers. The others take a missing one's share.
-                work, self.threads = _compiled(_work), index + 1
+                work, self.threads = native.address_of("pool", "_work", _work, 1), index + 1
                 start(work, arrays.address(slot))
 
 

@@ -175,9 +175,9 @@ class _Caller(threading.local):
 _caller = _Caller()
 
 
-def _workspace(temp: int, scratch: int, users: int) -> arrays.HostArray:
+def _workspace(needs: tuple[int, ...]) -> arrays.HostArray:
     """One with room for the temps and for the scratch of so many threads. It also starts the pool's workers."""
-    space, team = _caller.workspace, threads.count()
+    (temp, scratch, users), space, team = needs, _caller.workspace, threads.chosen or threads.count()
     size = temp + scratch * (team if team < users else users)
     if team != space.team or team > POOL.threads or size > space.size:
         POOL.grow(team)
@@ -197,7 +197,7 @@ class Runner:
     def __call__(self, operands: Operands) -> None:
         if (weight := self.weight) is not None:
             operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
-        self.entry((_workspace(*self.needs), self.code, *operands))
+        self.entry(_workspace(self.needs), self.code, *operands)
 
 
 class Recording:
@@ -213,4 +213,4 @@ class Recording:
         self._entry = pool.run_steps()
 
     def __call__(self) -> None:
-        self._entry((_workspace(*self._needs), self._steps))
+        self._entry(_workspace(self._needs), self._steps)

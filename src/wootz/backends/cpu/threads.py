@@ -6,23 +6,23 @@ import os
 from wootz.core.host import usable_cores
 
 MAX_THREADS = 1024
-_count: int | None = None
+chosen: int | None = None  # until it is set or first needed
 
 
 def count() -> int:
-    global _count
-    if _count is None:
-        _count = _from_environment() or min(usable_cores(), MAX_THREADS)
-    return _count
+    global chosen
+    if chosen is None:
+        chosen = _from_environment() or min(usable_cores(), MAX_THREADS)
+    return chosen
 
 
 def set_count(n: int) -> None:
-    global _count
+    global chosen
     if isinstance(n, bool) or not isinstance(n, numbers.Integral):
         raise TypeError(f"set_num_threads: n needs to be an integer, got {n!r}")
     if not 1 <= n <= MAX_THREADS:
         raise ValueError(f"set_num_threads: n needs to be from 1 to {MAX_THREADS}, got {n}")
-    _count = int(n)
+    chosen = int(n)
 
 
 def _from_environment() -> int | None:

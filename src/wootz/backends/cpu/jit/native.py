@@ -22,8 +22,8 @@ _addresses: dict[str, int] = {}
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def address_of(name: str, variant: str, body: Callable[..., None], arity: int) -> int:
-    """The address of a C function of `arity` 64-bit words, whose code `body` emits.
+def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) -> int:
+    """The address of a C function of `arity` 64-bit words, whose code `body` emits. It may return one.
 
     `name` and `variant` must tell apart all bodies that these sources can make.
     """
@@ -39,7 +39,7 @@ def address_of(name: str, variant: str, body: Callable[..., None], arity: int) -
         return _addresses[key]
 
 
-def _assemble(symbol: str, body: Callable[..., None], arity: int) -> bytes:
+def _assemble(symbol: str, body: Callable[..., Any], arity: int) -> bytes:
     machine = _machine()
     module = _link(_entry(symbol, body, arity))
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
@@ -57,13 +57,13 @@ def _assemble(symbol: str, body: Callable[..., None], arity: int) -> bytes:
     return machine.emit_object(module)
 
 
-def _entry(symbol: str, body: Callable[..., None], arity: int) -> str:
+def _entry(symbol: str, body: Callable[..., Any], arity: int) -> str:
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arity), symbol)
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * arity), symbol)
     builder = ir.IRBuilder(function.append_basic_block())
     with emitting(builder):
-        body(*map(Tile, function.args))
-    builder.ret_void()
+        result = body(*map(Tile, function.args))
+    builder.ret(I64(0) if result is None else result.value)
     return str(module)
 
 

@@ -12,10 +12,10 @@ from wootz.core.dtypes import int32
 
 
 @traced
-def call(address: Int, *arguments: Int) -> None:
-    """Call a C function of words."""
-    function = emit().inttoptr(address.value, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
-    emit().call(function, [argument.value for argument in arguments])
+def call(address: Int, *arguments: Int) -> Tile:
+    """Call a C function of words, and give the word that it returns, if any."""
+    function = emit().inttoptr(address.value, ir.FunctionType(I64, [I64] * len(arguments)).as_pointer())
+    return Tile(emit().call(function, [argument.value for argument in arguments]))
 
 
 # Rounding, flushing and traps: their bits in the control register, and those bits' usual values.
