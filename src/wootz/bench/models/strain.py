@@ -24,6 +24,8 @@ CROWDED = ("decode on twice as many threads as cores", "decode beside a busy pro
 LARGE = ("prefill of 5120, beside one of 512", "decode of 80 sequences, beside 8")
 INTERRUPTED = "answering Ctrl-C in a prefill of 5120"
 _LONG = 10 * WORKS["prefill"].context
+# It ends with its parent, so that a killed benchmark leaves no core busy.
+_SPIN = "import os\nparent = os.getppid()\nprint()\nwhile os.getppid() == parent: sum(range(100_000))"
 
 
 def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
@@ -85,7 +87,7 @@ def _busy_neighbour() -> Iterator[Callable[[Callable[[], object]], None]]:
         call()
         neighbour.send_signal(signal.SIGSTOP)
 
-    with subprocess.Popen([sys.executable, "-uc", "print()\nwhile True: pass"], stdout=subprocess.PIPE) as neighbour:
+    with subprocess.Popen([sys.executable, "-uc", _SPIN], stdout=subprocess.PIPE) as neighbour:
         try:
             assert neighbour.stdout is not None
             neighbour.stdout.read(1)
