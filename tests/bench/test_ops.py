@@ -106,11 +106,12 @@ def test_calls_rotate_through_more_than_the_cache_holds():
     assert limits.copies_beyond_cache(1000) * 1000 >= 4 * (limits.cache_bytes() or 1)
 
 
+@pytest.mark.parametrize("level", [0, 1, 2])
 @pytest.mark.parametrize("streams", [1, 4])
-def test_the_read_kernel_reads_every_element_of_every_stream(streams):
+def test_the_read_kernel_reads_every_element_of_every_stream(streams, level):
     x = np.random.default_rng(0).integers(0, 9, (streams, 3 * kernels.CHUNK + 16)).astype(np.float32)
     sums = np.zeros(3, np.float32)
-    kernels.reader(x, sums)()
+    kernels.reader(x, sums, level)()
     np.testing.assert_array_equal(sums, x[:, :-16].reshape(streams, 3, -1).sum((0, 2)))
 
 

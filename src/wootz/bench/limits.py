@@ -71,14 +71,14 @@ def measure(timer: Timer) -> Iterator[Measurement]:
 
 @functools.cache
 def _best_reader() -> Contender:
-    """Processors differ in how many streams they like, and in whether prefetch instructions help."""
+    """Processors differ in how many streams they like, and in which prefetch instructions help."""
     memory = arrays.empty((beyond_cache(),), float32)  # four times that many bytes
     memory[...] = 1  # pages never written would all be one page
     readers = {}  # scaled to one byte
-    for streams, prefetches in itertools.product(_STREAMS, (False, True)):
+    for streams, level in itertools.product(_STREAMS, (0, 1, 2)):
         items = memory.size // streams // kernels.CHUNK - 1
         x = memory[: streams * (items * kernels.CHUNK + _STAGGER)].reshape(streams, -1)
-        call = kernels.reader(x, arrays.zeros((items,), float32), prefetches)
-        readers[f"{streams} {prefetches}"] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
+        call = kernels.reader(x, arrays.zeros((items,), float32), level)
+        readers[f"{streams} {level}"] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
     timings = Timer().race(readers)
     return readers[min(timings, key=lambda name: timings[name].median)]

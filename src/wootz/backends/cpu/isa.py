@@ -4,11 +4,19 @@ import ctypes
 import os
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 _ARM = ("aarch64", "arm64")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's
+
+
+class Streaming(NamedTuple):
+    """How one thread best reads a weight from memory."""
+
+    streams: int
+    ahead: int  # the bytes by which a quantized stream prefetches, if any
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,13 @@ class Target:
     def multiplies_pairs(self) -> bool:
         """Whether `vdpbf16ps` outruns two multiply-adds. Only AMD's has been seen to."""
         return self.path == "avx512" and self.has("avx512bf16") and self.cpu.startswith("znver")
+
+    @property
+    def streaming(self) -> Streaming:
+        """Zen 4 is fastest left to itself. The others fetch further ahead for several streams, and with help."""
+        if self.cpu == "znver4":
+            return Streaming(1, 0)
+        return Streaming(2, 2560) if self.lanes == 16 else Streaming(4, 640)
 
     @property
     def is_x86(self) -> bool:

@@ -12,7 +12,7 @@ from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import routine, traced
 from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.program import Program, pointer
-from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, fma, single, zeros
+from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, branch, fma, single, zeros
 from wootz.backends.cpu.simd.lanes import total
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.arrays import HostArray
@@ -29,9 +29,12 @@ FMA_STEPS = 16384
 
 
 @traced
-def _prefetch(streams: Shape, x: Pointer, at: Int, apart: Int) -> None:
-    for stream in range(streams.rows):
-        x.prefetch(at + stream * apart)
+def _prefetch(streams: Shape, x: Pointer, at: Int, apart: Int, level: Int) -> None:
+    def into(cache: int) -> None:
+        for stream in range(streams.rows):
+            x.prefetch(at + stream * apart, cache)
+
+    branch(level == 1, lambda: into(1), lambda: into(2))
 
 
 @traced
@@ -42,22 +45,27 @@ def _lines(streams: Shape, x: Pointer, at: Int, apart: Int) -> Tile:
 
 
 @routine
-def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer, prefetches: bool) -> None:
+def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer, level: int) -> None:
     for item in range(first, last):
         seen = zeros(_ONE_LINE)
         for i in range(item * CHUNK, (item + 1) * CHUNK, _PER_LINE):
-            if prefetches:
-                _prefetch(streams, x, i + _AHEAD, apart)
+            if level:
+                _prefetch(streams, x, i + _AHEAD, apart, level)
             seen += _lines(streams, x, i, apart)
         sums[item] = total(seen)
+
+
+@traced
+def _prefetch_step(x: Pointer, out: Pointer) -> None:
+    for line in range(0, STEP, _PER_LINE):
+        x.prefetch(line, level=1)
+        out.prefetch(line, level=1)
 
 
 @routine
 def _copy(first: int, last: int, x: Pointer, out: Pointer) -> None:
     for i in range(first * CHUNK, last * CHUNK, STEP):
-        for line in range(0, STEP, _PER_LINE):
-            x.prefetch(i + line + _AHEAD)
-            out.prefetch(i + line + _AHEAD)
+        _prefetch_step(x + i + _AHEAD, out + i + _AHEAD)
         out.store(i, x.load(i, WIDE))
 
 
@@ -71,11 +79,11 @@ def _multiply_add(first: int, last: int, factor: float, sums: Pointer) -> None:
         own.store(0, chains, LANES)
 
 
-def reader(x: HostArray, sums: HostArray, prefetches: bool = False) -> Callable[[], object]:
-    """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, reading from all streams at once."""
+def reader(x: HostArray, sums: HostArray, level: int = 0) -> Callable[[], object]:
+    """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, prefetching into the cache of that level."""
     streams, apart = x.shape
     source, target = _pointers(x, sums)
-    arguments = Shape(streams, _PER_LINE), source, apart, target, prefetches
+    arguments = Shape(streams, _PER_LINE), source, apart, target, level
     return _bound(_read, len(sums), arguments, x, sums)
 
 

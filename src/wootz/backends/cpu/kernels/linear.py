@@ -8,6 +8,7 @@ depend on the batch.
 from typing import Any
 
 from wootz.backends.cpu import panels
+from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
 from wootz.backends.cpu.kernels.products import Exact, Int8, Paired
@@ -28,8 +29,7 @@ _BAND = 192  # rows of x that pass over a staged piece; their share of x stays i
 _GROUP = 8  # panels that use that share before the next is read
 _PITCH = _GROUP * ROWS
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-# The hardware prefetches further for several streams. Wide panels keep enough loads in flight with fewer.
-_STREAMS = 2 if ROWS == 32 else 4
+_STREAMS = TARGET.streaming.streams
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wootz.backends.cpu.isa import LANES, LINE
+from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import Record, routine
 from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile, stack
 from wootz.backends.cpu.panels import QUADS, ROWS, Codec, CodedPanels, DensePanels, in_each_byte
@@ -25,7 +25,7 @@ from wootz.core.spec import Spec
 _INT8 = np.dtype(np.int8)
 # Decoding leaves the processor too few loads in flight, so a stream fetches so many bytes ahead. The fetches are
 # spread over a block: in bursts, or for float weights, they hinder the hardware's own prefetcher.
-_AHEAD = 2560 if LANES == 16 else 640
+_AHEAD = TARGET.streaming.ahead
 ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LANES, LANES)
 
 
@@ -62,7 +62,7 @@ class CodedBlock(Record):
         words, lines = (self.body + self.codec.offset("codes")).cast(int32), self.codec.lines * self.prefetches
         for quad in range(QUADS):
             for line in range(quad * lines // QUADS, (quad + 1) * lines // QUADS):
-                self.body.prefetch(_AHEAD + line * LINE)
+                self.body.prefetch(_AHEAD + line * LINE, level=1)
             codes: Any = 0
             for word, there, here, bits in self.codec.places(quad):
                 piece = words.load(word * ROWS, PAIR)
@@ -152,9 +152,8 @@ class Panels(Record):
         if codec is None:
             return DenseBlock(start + index * (BLOCK * ROWS))
         header = start + index // codec.span_blocks * codec.span_bytes
-        return CodedBlock(
-            codec, header, header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes), streamed
-        )
+        body = header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes)
+        return CodedBlock(codec, header, body, streamed and _AHEAD > 0)
 
     def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
         """One of the block's `pieces`."""

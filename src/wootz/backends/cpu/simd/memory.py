@@ -67,9 +67,12 @@ class Pointer(Record):
     def __setitem__(self, index: Int, value: Any) -> None:
         self.store(index, value)
 
-    def prefetch(self, index: Int) -> None:
-        """Start reading a cache line. Any address will do."""
-        intrinsic("llvm.prefetch.p0", ir.VoidType(), self._to(index, I8), I32(0), I32(3), I32(1))
+    def prefetch(self, index: Int, level: int = 2) -> None:
+        """Start reading a line into the cache of that level. Any address will do.
+
+        `level` is a compile-time constant. On Zen 4, a stream is much faster into the L2 cache than into the L1.
+        """
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self._to(index, I8), I32(0), I32(4 - level), I32(1))
 
     def _to(self, index: Int, kind: Any) -> Any:
         base = emit().inttoptr(self.address.value, stored_as(self.dtype).as_pointer())
