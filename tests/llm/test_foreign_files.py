@@ -13,8 +13,8 @@ from stacks.families import CONFIGS, random_model
 
 import wootz as wz
 from wootz.bench import gguf_files
-from wootz.llm import chat
 from wootz.llm.formats import open_checkpoint
+from wootz.llm.text import chat
 
 CHAT = [{"role": "user", "content": "Café?"}]
 FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]

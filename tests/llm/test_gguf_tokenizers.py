@@ -12,8 +12,10 @@ from llm.samples import AWKWARD, TEXTS
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from wootz.bench.gguf_files import finish
-from wootz.llm.formats import gguf_file, gguf_tokenizer
-from wootz.llm.tokenizer import Origin, Transcript
+from wootz.llm.formats import gguf_file
+from wootz.llm.text import from_gguf
+from wootz.llm.text.tokenizer import Origin
+from wootz.llm.text.transcript import Transcript
 
 SAMPLES = [*AWKWARD, *TEXTS.values(), "<s>one</s> two<tool>three ferryboat", ""]
 SPECIAL = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
@@ -47,15 +49,15 @@ def both(path, kind, tokens, keys):
     writer.add_eos_token_id(2)
     finish(writer)
     metadata, _ = gguf_file.read(path)
-    assert gguf_tokenizer.eos_ids(metadata) == {2, len(tokens) - 1}
+    assert from_gguf.eos_ids(metadata) == {2, len(tokens) - 1}
     parameters = llama_cpp.llama_model_default_params()
     parameters.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
     origin = Origin(str(path), str(path), len(tokens))
-    return gguf_tokenizer.read(metadata, origin), lambda text: peer.tokenize(text.encode(), True, True)
+    return from_gguf.read(metadata, origin), lambda text: peer.tokenize(text.encode(), True, True)
 
 
-@pytest.mark.parametrize("name", gguf_tokenizer.SPLITTINGS)
+@pytest.mark.parametrize("name", from_gguf.SPLITTINGS)
 def test_byte_level_bpe(name, tmp_path):
     tokens, merges = byte_vocabulary()
     keys = {"pre": name, "merges": [" ".join(pair) for pair in merges]}

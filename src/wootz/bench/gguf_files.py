@@ -19,8 +19,8 @@ from wootz.core.dtypes import float32
 from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor
 from wootz.llm.formats import open_checkpoint
 from wootz.llm.formats.gguf_model import NAMES
-from wootz.llm.formats.gguf_tokenizer import SPLITTINGS, TokenType
-from wootz.llm.tokenizer import Tokenizer
+from wootz.llm.text.from_gguf import SPLITTINGS, TokenType
+from wootz.llm.text.tokenizer import Tokenizer
 from wootz.ops import require
 
 TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M")

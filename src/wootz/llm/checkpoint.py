@@ -1,7 +1,6 @@
 """A model as its files describe it, in one form for every file format. No weight has been read yet."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,26 +10,12 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import bfloat16, float16, float32
 
 if TYPE_CHECKING:
-    from wootz.llm.tokenizer import Tokenizer
+    from wootz.llm.text.tokenizer import Tokenizer
 
 FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
 MAX_LAYERS = 10_000
 MAX_CONTEXT = 2**23  # it sizes the RoPE tables, and no tensor bears it out. Published models reach half of this.
 MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
-_LONGEST_CAUSE = 400  # characters
-
-
-@contextlib.contextmanager
-def naming(file: object) -> Iterator[None]:
-    """Blames the block's errors on a file, in one short line. They may quote it, so controls are escaped."""
-    try:
-        yield
-    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-        cause = str(error)
-        if len(cause) > _LONGEST_CAUSE:
-            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 4 :]}"
-        escaped = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cause)
-        raise ValueError(f"{file}: {escaped}") from None
 
 
 class Tensor(NamedTuple):

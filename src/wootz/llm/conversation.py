@@ -5,7 +5,7 @@ from typing import Any
 
 import wootz as wz
 from wootz.llm.model import Model
-from wootz.llm.tokenizer import Transcript
+from wootz.llm.text.transcript import Transcript
 
 
 class Conversation:

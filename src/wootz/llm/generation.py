@@ -9,7 +9,7 @@ from wootz.core.arrays import Array, HostArray
 from wootz.llm.decoder import Decoder
 from wootz.llm.engine import Engine, Step, require_fit
 from wootz.llm.sampler import Sampler
-from wootz.llm.tokenizer import Transcript
+from wootz.llm.text.transcript import Transcript
 
 
 class Generation:

@@ -16,7 +16,8 @@ from wootz.llm.formats import open_checkpoint
 from wootz.llm.generation import Generation, Stream, pieces
 from wootz.llm.sampler import Sampling, per_prompt
 from wootz.llm.sequence import Sequence, as_ids, require_room
-from wootz.llm.tokenizer import Prompt, Tokenizer, Transcript
+from wootz.llm.text.tokenizer import Prompt, Tokenizer
+from wootz.llm.text.transcript import Transcript
 from wootz.llm.weights import Weights, load_weights
 from wootz.ops import require
 

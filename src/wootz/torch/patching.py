@@ -6,20 +6,35 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 import wootz as wz
 from wootz.core.dtypes import one_of
 from wootz.core.errors import prefixed
-from wootz.llm.families import FAMILIES, Family
 from wootz.torch import layers, threads
 
 Model = TypeVar("Model")
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MLPS = {"silu": layers.silu_mlp, "swish": layers.silu_mlp, "gelu_pytorch_tanh": layers.gelu_mlp}
 _BY_DESIGN = "does no work worth replacing"
+
+
+class Family(NamedTuple):
+    name: str  # with which the names of transformers' classes start
+    is_gemma: bool = False  # its norms add 1 to their weight, and its activation has another key
+
+
+# By `model_type`.
+FAMILIES = {
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral"),
+    "qwen2": Family("Qwen2"),
+    "qwen3": Family("Qwen3"),
+    "gemma2": Family("Gemma2", is_gemma=True),
+    "gemma3_text": Family("Gemma3", is_gemma=True),
+}
 
 
 def patch(model: Model, *, quantize: str | None = None) -> Model:

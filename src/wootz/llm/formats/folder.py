@@ -7,10 +7,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from wootz.core.dtypes import one_of
-from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, assign_roles, naming, with_biases
-from wootz.llm.formats import config_json, four_bit, tokenizer_json
+from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, assign_roles, with_biases
+from wootz.llm.errors import naming
+from wootz.llm.formats import config_json, four_bit
 from wootz.llm.formats.files import Files, require_content
 from wootz.llm.formats.settings import Settings
+from wootz.llm.text import from_folder
 
 NAMES = {
     "embedding": "model.embed_tokens.weight",
@@ -44,7 +46,7 @@ def read(files: Files) -> Checkpoint:
         tied = settings.get("tie_word_embeddings", bool, False)
     with naming(generation := files.optional("generation_config.json")):
         eos_ids |= Settings.from_json(generation).ids("eos_token_id")
-    tokenizer = tokenizer_json.read(files, config.vocab_size)
+    tokenizer = from_folder.read(files, config.vocab_size)
     path = files.require("model.safetensors", "model.safetensors.index.json", hint=" (pickled weights are never read)")
     types = [*FLOAT_TYPES, *["I32"] * bool(method)]
     stored = _sharded(files, path, types) if path.suffix == ".json" else _tensors(path, types)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import wootz as wz
 from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import Tensor, naming
+from wootz.llm.checkpoint import Tensor
+from wootz.llm.errors import naming
 from wootz.llm.formats.settings import Settings
 
 

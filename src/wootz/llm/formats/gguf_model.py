@@ -14,13 +14,14 @@ from wootz.llm.checkpoint import (
     Tensor,
     as_vector,
     assign_roles,
-    naming,
     with_biases,
 )
+from wootz.llm.errors import naming
 from wootz.llm.families import FAMILIES, Family
-from wootz.llm.formats import gguf_file, gguf_tokenizer
+from wootz.llm.formats import gguf_file
 from wootz.llm.formats.settings import Settings
-from wootz.llm.tokenizer import Origin
+from wootz.llm.text import from_gguf
+from wootz.llm.text.tokenizer import Origin
 
 NAMES = {
     "embedding": "token_embd.weight",
@@ -53,8 +54,8 @@ def read(path: Path) -> Checkpoint:
         config = _config(metadata, _FAMILIES[metadata.get("general.architecture", str)], stored)
         tensors = assign_roles(config, stored, NAMES, tied=True)
         origin = Origin(str(path), str(path), config.vocab_size)
-        tokenizer = gguf_tokenizer.read(metadata, origin) or f"{path}: has no tokenizer"
-        return Checkpoint(config, tensors, gguf_tokenizer.eos_ids(metadata), tokenizer)
+        tokenizer = from_gguf.read(metadata, origin) or f"{path}: has no tokenizer"
+        return Checkpoint(config, tensors, from_gguf.eos_ids(metadata), tokenizer)
 
 
 def _config(metadata: Settings, family: Family, stored: dict[str, Tensor]) -> Config:

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from wootz.llm.formats.settings import Settings
-from wootz.llm.tokenizer import Origin, Tokenizer
+from wootz.llm.text.tokenizer import Origin, Tokenizer
 
 
 class TokenType(IntEnum):

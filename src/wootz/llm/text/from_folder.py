@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import tokenizers
 
-from wootz.llm.checkpoint import naming
+from wootz.llm.errors import naming
 from wootz.llm.formats.files import Files, read_text
 from wootz.llm.formats.settings import Settings
-from wootz.llm.tokenizer import Origin, Tokenizer, codec_errors
+from wootz.llm.text.tokenizer import Origin, Tokenizer, codec_errors
 
 _STDERR = 2
 _stderr_lock = threading.Lock()

@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizers from both containers, chat templates, and text as it streams."""
