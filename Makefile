@@ -3,18 +3,22 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why steel is stronger than iron.
 BIN := .venv/bin
 
-.PHONY: run test soak lint bench gpu-check
+.PHONY: run test test-slow soak lint bench gpu-check
 
 run: .venv/installed
 	$(BIN)/wootz generate "$(PROMPT)"
 
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow and not soak"
+
+test-slow: .venv/installed-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "slow and not soak"
 
 # What takes too long for CI: 100,000 wrong calls, the checker on 20 seeds, and its model-sized cases on the GPU stand-ins.
 soak: .venv/installed-test
 	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto \
 		tests/cpu/test_wrong_calls.py tests/testing/test_no_false_alarms.py tests/gpu/*op_diff.py
+	$(BIN)/pytest --numprocesses=auto -m soak
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
 gpu-check:
