@@ -1,7 +1,13 @@
-# Each target sets up what it needs in .venv. `make run` needs neither torch nor a compiler.
+# Each target sets up what it needs in .venv. `make run` needs neither torch nor a compiler, and `make test` no compiler.
 PYTHON ?= python3
 PROMPT ?= Explain in three sentences why steel is stronger than iron.
 BIN := .venv/bin
+# Python compiles a module when it is first imported, and most of torch's never are.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
+# llama.cpp is compiled for this processor, so that it is a fair peer. That takes some minutes, once.
+LLAMA_CPP := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/llama.cmake'
+# A worker that runs out of tests takes half of another's. The workers fill the cores, so no library's threads may spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=worksteal
 
 .PHONY: run test test-slow soak lint bench gpu-check
 
@@ -9,16 +15,13 @@ run: .venv/installed
 	$(BIN)/wootz generate "$(PROMPT)"
 
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow and not soak"
+	$(PYTEST) --maxprocesses=4 -m "not slow and not soak" --ignore=tests/gpu
 
-test-slow: .venv/installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "slow and not soak"
+test-slow: .venv/installed-test-slow
+	$(PYTEST) --maxprocesses=4 -m "slow and not soak"
 
-# What takes too long for CI: 100,000 wrong calls, the checker on 20 seeds, and its model-sized cases on the GPU stand-ins.
-soak: .venv/installed-test
-	WOOTZ_SOAK=1 $(BIN)/pytest --numprocesses=auto \
-		tests/cpu/test_wrong_calls.py tests/testing/test_no_false_alarms.py tests/gpu/*op_diff.py
-	$(BIN)/pytest --numprocesses=auto -m soak
+soak: .venv/installed-test-slow
+	$(PYTEST) -m soak
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
 gpu-check:
@@ -36,10 +39,9 @@ bench: .venv/installed-bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(INSTALL) .
 	@touch $@
 
-# llama.cpp is compiled for this processor, so that it is a fair peer. That takes some minutes, once.
 .venv/installed-%: .venv/installed
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	CMAKE_ARGS="$(LLAMA_CPP)" $(INSTALL) ".[$*]"
 	@touch $@

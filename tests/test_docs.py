@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ assert (out == 2 * x).all()
 """,
     "models.md": "assert len(sequence) == len(ids) and model.decode([logits.argmax()]) == ' Paris'",
 }
+SLOW = {"gpus.md", "stacks.md"}  # their programs use WebGPU and torch.compile
 PRINTED = {"README.md": r"^\[( *\d{1,3}){4}\]$", "models.md": "iron", "stacks.md": r"is Paris(.|\n)*tensor\(2\.\)"}
 
 
@@ -38,10 +40,14 @@ def pages_with(language):
     return [page for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.slow] if page in SLOW else []) for page in pages_with("python")]
+)
 def test_the_programs_run(page, run_python):
     if page == "gpus.md" and (reason := next(info.reason for info in wz.backends() if info.name == "webgpu")):
         pytest.skip(reason)
+    if page == "stacks.md" and not shutil.which("c++"):
+        pytest.skip("torch.compile needs a C++ compiler")
     printed = run_python("\n".join([*blocks(page, "python"), AFTERWARDS.get(page, "")]))
     assert re.search(PRINTED.get(page, "^$"), printed), printed
 

@@ -1,6 +1,7 @@
 """Capture and replay, on each backend."""
 
 import gc
+import importlib.util
 import sys
 import weakref
 
@@ -133,6 +134,8 @@ def test_an_output_cannot_be_packed_before_it_is_filled():
                 make(tripled)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("mlx"), reason="needs mlx")
 def test_mlx_in_a_capture_and_as_on_a_mac(run_python):
     script = """
 import mlx.core as mx, numpy as np, wootz as wz

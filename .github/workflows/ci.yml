@@ -26,8 +26,10 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # tests/released takes the last release from the history
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
       # There is no CUDA here, so its tests have to be allowed to skip.
-      - run: CI=false make lint test
+      - run: CI=false make lint test test-slow

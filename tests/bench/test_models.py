@@ -21,7 +21,7 @@ def source(tmp_path_factory):
     return str(samples.save(llama, tmp_path_factory.mktemp("llama")))
 
 
-@pytest.fixture(params=[speed.CHECKPOINT, "GGUF"])
+@pytest.fixture(params=[speed.CHECKPOINT, pytest.param("GGUF", marks=pytest.mark.slow)])
 def subject(request, source, tmp_path):
     if request.param == speed.CHECKPOINT:
         return speed.Subject(source, request.param)

@@ -86,11 +86,14 @@ def test_a_preview_spares_the_full_call_of_a_hopeless_peer_only():
     assert measurement.fastest_peer() == "overstated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "type"),
     [(name, "float16") for name in dict.fromkeys(case.name for case in ops.CASES)] + [("linear", "q4_0")],
 )
 def test_the_peers_of_each_op_compute_the_same(name, type, monkeypatch):
+    if absent := [peer for peer in (peers.NUMPY, peers.ONNX) if not peers.is_installed(peer)]:
+        pytest.skip(f"needs the extra wootz[bench], for the peer {absent[0]}")
     monkeypatch.setattr(limits, "copies_beyond_cache", lambda nbytes: 2)
     monkeypatch.setattr(limits, "read", lambda nbytes: {})
     case = smallest(name, type)

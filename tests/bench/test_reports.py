@@ -101,6 +101,7 @@ def test_tables_show_figures_marks_and_absent_peers(saved, capsys):
     assert "onnxruntime: not installed" in tables.line(run.measurements[0])
 
 
+@pytest.mark.slow
 def test_the_plot_is_drawn_from_a_saved_run(saved, tmp_path):
     pytest.importorskip("matplotlib")
     assert main(["bench", "--load", str(saved[1]), "--plot", str(tmp_path / "plot.svg")]) == 0
@@ -132,6 +133,7 @@ def test_filters_choose_the_tasks():
     assert {"SmolLM2-135M safetensors", "SmolLM2-360M BF16", *titles(op=["all"])} < set(titles())
 
 
+@pytest.mark.slow
 def test_the_command_measures_one_op(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(peers, "keep_freed_memory", lambda: None)  # it would outlast this test
     filters = "--op rms_norm --rows 1 --shape 960 --type float32 --peer torch"

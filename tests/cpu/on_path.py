@@ -1,4 +1,4 @@
-"""Checks ops on whichever vector path this process has: `python -m cpu.on_path LONGEST_TAIL [OP ...]`."""
+"""Checks ops on whichever vector path this process has: `python -m cpu.on_path LONGEST_TAIL OP ...`."""
 
 import faulthandler
 import sys
@@ -9,7 +9,7 @@ import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 
 faulthandler.enable()
-for op in sys.argv[2:] or fences.OPS:
+for op in sys.argv[2:]:
     report = wz.testing.check(op, "cpu", small=True)
     assert report.passed, str(report)
     assert report.counts["passed"] == len(report.results), str(report)

@@ -10,12 +10,16 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from cpu.op_groups import GROUPS
+from sharing import one_at_a_time
 
 import wootz as wz
 from wootz.core import cache
-from wootz.core.op import OPS
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run on this processor itself")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run on this processor itself"),
+]
 PACKAGES = [f"{name}=={importlib.metadata.version(name)}" for name in ("llvmlite", "ml_dtypes", "numba", "numpy")]
 PATH = [Path(__file__).parents[1], Path(wz.__file__).parents[1]]
 TARGET = "from wootz.backends.cpu.isa import TARGET; print(TARGET)"
@@ -54,15 +58,18 @@ def on_arm():
             os.rename(draft, root)
 
     root = cache.folder() / "-".join(["arm", *PACKAGES])
-    if not root.exists():
-        root.parent.mkdir(parents=True, exist_ok=True)
-        build()
+    with one_at_a_time(root.name):
+        if not root.exists():
+            build()
     python = "-L", root, root / "usr/bin/python3.11"
     return lambda cpu, *words: run("qemu-aarch64", "-cpu", cpu, *python, *words, PYTHONPATH=[root / "site"])
 
 
-@pytest.mark.parametrize(("cpu", "has_dot", "ops"), [("neoverse-n1", True, [*OPS]), ("cortex-a72", False, ["linear"])])
-def test_ops_pass_the_checker_and_stay_in_bounds(on_arm, cpu, has_dot, ops):
+@pytest.mark.parametrize(
+    ("cpu", "has_dot", "group"), [*(("neoverse-n1", True, group) for group in GROUPS), ("cortex-a72", False, "linear")]
+)
+def test_ops_pass_the_checker_and_stay_in_bounds(on_arm, cpu, has_dot, group):
+    ops = GROUPS[group]
     target = on_arm(cpu, "-c", TARGET)
     assert ("+dotprod" in target) == has_dot
     run(sys.executable, "-c", CROSS.format(target, ops))

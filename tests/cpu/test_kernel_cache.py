@@ -16,6 +16,7 @@ def run(run_python):
     return lambda folder, **variables: run_python(SCRIPT, WOOTZ_CACHE_DIR=folder, WOOTZ_NUM_THREADS=1, **variables)
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_one_empty_cache(run, tmp_path):
     with ThreadPoolExecutor(8) as starters:
         assert "compiled" in set(starters.map(run, [tmp_path] * 8))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cpu.op_groups import GROUPS
 
 import wootz as wz
 from wootz.backends.cpu.isa import TARGET
@@ -12,20 +13,25 @@ from wootz.backends.cpu.isa import TARGET
 AVX2 = "+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq"
 PORTABLE = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-# A processor, its features and path, and its ops if only those differ from another entry's.
+# A processor, its features and path, and the groups of ops that differ from every other entry's.
 X86 = [
-    ("generic", "", "portable 4", []),
-    ("haswell", AVX2, "avx2 8", []),
+    ("generic", "", "portable 4", GROUPS),
+    ("haswell", AVX2, "avx2 8", GROUPS),
     ("haswell", AVX2 + ",+avxvnni", "avx2 8", ["linear"]),
     ("skylake-avx512", AVX512, "avx512 16", ["linear"]),
 ]
 ON_THIS_HOST = [
-    pytest.param({"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}, path, ops, id=f"{cpu}{features[-9:]}")
-    for cpu, features, path, ops in X86
+    pytest.param(
+        {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}, path, group, id=f"{cpu}{features[-9:]}-{group}"
+    )
+    for cpu, features, path, groups in X86
+    for group in groups
     if TARGET.is_x86 and all(TARGET.has(feature[1:]) for feature in features.split(",") if feature)
 ]
 if TARGET.path != "avx512":  # its sizes of vectors and tiles, on narrower instructions
-    ON_THIS_HOST.append(pytest.param({"WOOTZ_CPU_LANES": 16}, f"{TARGET.path} 16", [], id="16 lanes"))
+    ON_THIS_HOST += [
+        pytest.param({"WOOTZ_CPU_LANES": 16}, f"{TARGET.path} 16", group, id=f"16 lanes-{group}") for group in GROUPS
+    ]
 
 CONVERT = """
 import ml_dtypes, numpy as np, wootz as wz
@@ -57,17 +63,19 @@ with wz.capture():
 """
 
 
-@pytest.mark.parametrize(("variables", "path", "ops"), ON_THIS_HOST)
-def test_ops_pass_the_checker_and_stay_in_bounds(run_python, variables, path, ops):
-    script = f"import sys; sys.argv[1:] = {['66', *ops]}; import cpu.on_path"
+@pytest.mark.slow
+@pytest.mark.parametrize(("variables", "path", "group"), ON_THIS_HOST)
+def test_ops_pass_the_checker_and_stay_in_bounds(run_python, variables, path, group):
+    script = f"import sys; sys.argv[1:] = {['66', *GROUPS[group]]}; import cpu.on_path"
     assert run_python(script, PYTHONPATH=Path(__file__).parents[1], **variables) == path
 
 
-@pytest.mark.parametrize("variables", [{}, PORTABLE])
+@pytest.mark.parametrize("variables", [{}, pytest.param(PORTABLE, marks=pytest.mark.slow)])
 def test_16_bit_conversions_are_exact(run_python, variables):
     assert run_python(CONVERT, **variables) == "exact"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles for the host's architecture")
 @pytest.mark.parametrize(("extra", "instruction"), [(",+avx512vnni", "vpdpbusd"), ("", "vpmaddubsw")])
 def test_avx512_compiles_to_its_instructions(run_python, tmp_path, extra, instruction):

@@ -131,6 +131,7 @@ def test_the_callers_floating_point_mode(run_python):
     assert run_python("import cpu.float_modes", PYTHONPATH=TESTS) == "untouched"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat(run):
     script = """

@@ -13,7 +13,7 @@ import wootz as wz
 from wootz.core.op import OPS
 from wootz.testing.layouts import FOR_OUTPUTS
 
-CALLS = (100_000 if os.environ.get("WOOTZ_SOAK") else 6000) // len(OPS)
+WITH_INDICES = ["attention", "embedding", "paged_attention", "rope", "sample", "write_kv"]
 TYPES = [
     "float32",
     "float16",
@@ -114,11 +114,10 @@ def outcome(op, arguments):
     return "answered"
 
 
-@pytest.mark.parametrize("name", sorted(OPS))
-def test_the_right_answer_or_a_clear_error(name):
+def make_wrong_calls(name, calls):
     op, seen = OPS[name], collections.Counter()
     trials = [t for t in fences.small_trials(name) if sum(np.size(x) for x in t.arguments.values()) < 20_000]
-    for number in range(CALLS):
+    for number in range(calls):
         rng = np.random.default_rng(number)
         arguments = fences.placed(pick(rng, trials), rng.integers(2))
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
@@ -132,11 +131,10 @@ def test_the_right_answer_or_a_clear_error(name):
                 }
                 error.add_note(f"call {number}: {shown!r:.1000}")
                 raise
-    assert min(seen["refused"], seen["answered"]) > CALLS // 10
+    assert min(seen["refused"], seen["answered"]) > calls // 10
 
 
-@pytest.mark.parametrize("name", ["attention", "embedding", "paged_attention", "rope", "sample", "write_kv"])
-def test_a_replay_stays_in_bounds_whatever_its_indices_become(name):
+def replay_with_wrong_indices(name, each):
     rng, replays = np.random.default_rng(0), 0
     for trial in fences.small_trials(name):
         arguments = fences.placed(trial, rng.integers(2))
@@ -145,13 +143,31 @@ def test_a_replay_stays_in_bounds_whatever_its_indices_become(name):
         ]
         with wz.capture() as graph:
             OPS[name].function(**arguments)
-        for _ in range(CALLS // 50 * bool(indices)):
+        for _ in range(each if indices else 0):
             x = pick(rng, indices)
             saved = x.copy()
             x.flat[rng.integers(x.size, size=2)] = np.int64(pick(rng, INDICES)).astype(x.dtype)
             graph.replay()
             x[...], replays = saved, replays + 1
     assert replays > 50
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_the_right_answer_or_a_clear_error(name):
+    make_wrong_calls(name, 300)
+
+
+@pytest.mark.parametrize("name", WITH_INDICES)
+def test_a_replay_stays_in_bounds_whatever_its_indices_become(name):
+    replay_with_wrong_indices(name, each=6)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_many_more_calls_and_replays(name):
+    make_wrong_calls(name, 5000)
+    if name in WITH_INDICES:
+        replay_with_wrong_indices(name, each=100)
 
 
 @pytest.mark.parametrize("at_end", [False, True])

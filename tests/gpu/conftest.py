@@ -1,4 +1,7 @@
-"""These tests run on a GPU where there is one. Else CUDA runs on the emulator, and WebGPU on a software adapter."""
+"""These tests run on a GPU where there is one. Else CUDA runs on the emulator, and WebGPU on a software adapter.
+
+All are in the slow tier, without a marker of their own.
+"""
 
 import shutil
 import zlib
@@ -11,6 +14,10 @@ from wootz.backends.cuda.program import Kernel, Launch, Program, Traits
 from wootz.core.device import open_device
 from wootz.core.spec import Spec
 from wootz.dispatch.state import plans
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.slow)
 
 
 def _has_gpu():

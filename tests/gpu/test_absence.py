@@ -10,6 +10,7 @@ import wootz as wz
 pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
 pytestmark = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="a real driver is installed")
 
+TESTS = Path(__file__).parents[1]
 SCRIPT = """
 import numpy as np, wootz as wz
 from wootz.cli import main
@@ -35,7 +36,7 @@ def test_the_reason_is_given(run_python, before, variable, reason):
     if variable:
         if not shutil.which("g++"):
             pytest.skip("the emulator needs g++")
-        before = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import emulator; emulator.library()"
+        before = f"import sys; sys.path.append({str(TESTS)!r}); from gpu import emulator; emulator.library()"
     printed = run_python(before + SCRIPT, **({variable: 1} if variable else {}))
     assert printed.count(f"not available: {reason}") == 3
 

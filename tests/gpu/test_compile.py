@@ -1,6 +1,8 @@
 """What NVRTC makes of the kernels for real GPUs. Nothing here runs them."""
 
 import functools
+import inspect
+import pickle
 import re
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
 
+import sharing
 from gpu.catalogue import catalogue
 from gpu.emulator import TOOLKIT
 
@@ -24,11 +27,17 @@ ARCHITECTURES = [75, 80, 90, 120]
 ON_TENSOR_CORES = {"tensor_gemm", "flash"}
 
 
+def compilation(kernel, architecture):
+    """wootz caches only the machine code, and these tests read the log and the PTX too."""
+    key = f"{compiler._fingerprint()} {inspect.getsource(compiler)} {kernel} {architecture}"
+    return pickle.loads(sharing.fetch("nvrtc", key, lambda: pickle.dumps(compiler.Compilation(kernel, architecture))))
+
+
 @functools.cache
 def compiled(architecture):
     """A launch of each kernel, whether it is hot, and its compilation."""
     entries = catalogue(architecture).values()
-    return [(launch, is_hot, compiler.Compilation(launch.kernel, architecture)) for launch, is_hot in entries]
+    return [(launch, is_hot, compilation(launch.kernel, architecture)) for launch, is_hot in entries]
 
 
 @functools.cache

@@ -1,30 +1,46 @@
 """`wootz check` on WebGPU: the small cases, and in `make soak` all."""
 
 import json
-import os
+
+import pytest
 
 from wootz.cli import main
 from wootz.core.op import OPS
 
+pytestmark = pytest.mark.usefixtures("webgpu")
+SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks=pytest.mark.soak)]
 
-def assert_conforms(capsys):
-    status = main(["check", "--backend", "webgpu", "--json", *["--small"] * (not os.environ.get("WOOTZ_SOAK"))])
-    reports = json.loads(capsys.readouterr().out)["reports"]
-    others = [case for report in reports for case in report["results"] if case["outcome"] != "passed"]
+
+@pytest.fixture
+def baseline(monkeypatch):
+    """It holds for the process in which the command runs the cases, which opens a device of its own."""
+    monkeypatch.setenv("WOOTZ_WEBGPU_BASELINE", "1")
+
+
+def assert_conforms(op, size, capsys):
+    status = main(["check", "--backend", "webgpu", "--op", op, "--json", *size])
+    [report] = json.loads(capsys.readouterr().out)["reports"]
+    others = [case for case in report["results"] if case["outcome"] != "passed"]
     # The docs list these: rows that lie 2^30 elements apart do not fit a buffer or a binding.
     assert [case for case in others if "2^30-apart" not in case["call"] or case["outcome"] == "failed"] == []
-    assert (status, {report["op"] for report in reports}) == (0, set(OPS))
+    assert (status, report["op"]) == (0, op)
 
 
-def test_with_all_that_the_adapter_has(webgpu, capsys):
-    assert_conforms(capsys)
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("op", sorted(OPS))
+def test_with_all_that_the_adapter_has(op, size, capsys):
+    assert_conforms(op, size, capsys)
 
 
-def test_without_optional_features_and_with_the_default_limits(webgpu, capsys, monkeypatch, run_python):
-    monkeypatch.setenv("WOOTZ_WEBGPU_BASELINE", "1")
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("op", sorted(OPS))
+def test_without_optional_features_and_with_the_default_limits(baseline, op, size, capsys):
+    assert_conforms(op, size, capsys)
+
+
+def test_the_baseline_is_granted_no_more(baseline, run_python):
     script = "import wootz as wz; gpu = wz.zeros(1, 'int32', 'webgpu')._device.gpu; print(gpu.features, gpu.limits)"
     granted = run_python(script)
     assert "subgroup" not in granted
     assert "'max-storage-buffers-per-shader-stage': 8," in granted
     assert "'max-compute-workgroup-storage-size': 16384," in granted
-    assert_conforms(capsys)

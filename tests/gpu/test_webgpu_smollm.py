@@ -2,9 +2,9 @@
 
 import pytest
 from llm.samples import SMOL, mean_kl
+from sharing import gguf_file
 
 import wootz as wz
-from wootz.bench.gguf_files import gguf_file
 
 pytestmark = pytest.mark.usefixtures("webgpu")
 CHAT = [{"role": "user", "content": "Explain in three sentences why steel is stronger than iron."}]

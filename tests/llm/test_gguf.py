@@ -138,7 +138,9 @@ def test_only_matrices_of_one_format_are_joined(original, edited, exact_products
     assert {weight.format for weight in requantized.qkv} == {"q4_0"}
 
 
+@pytest.mark.slow
 def test_gguf_file_is_cached_until_its_folder_changes(tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
     monkeypatch.setattr(gguf_files.cache, "folder", lambda: tmp_path / "cache")
     folder = save(random_llama().to(torch.bfloat16), tmp_path / "model")
     path = gguf_files.gguf_file(folder, "Q8_0")

@@ -4,7 +4,6 @@ import functools
 import json
 
 import gguf
-import llama_cpp
 import pytest
 import tokenizers
 from gguf import TokenType
@@ -17,6 +16,7 @@ from wootz.llm.text import from_gguf
 from wootz.llm.text.tokenizer import Origin
 from wootz.llm.text.transcript import Transcript
 
+pytestmark = pytest.mark.slow
 SAMPLES = [*AWKWARD, *TEXTS.values(), "<s>one</s> two<tool>three ferryboat", ""]
 SPECIAL = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
 
@@ -40,6 +40,7 @@ def byte_vocabulary():
 
 def both(path, kind, tokens, keys):
     """Our tokenizer and llama.cpp's, for a file with these typed tokens and `tokenizer.ggml` keys."""
+    llama_cpp = pytest.importorskip("llama_cpp")
     tokens = SPECIAL | tokens | {"<tool>": TokenType.USER_DEFINED, "<|im_end|>": TokenType.CONTROL}
     writer = gguf.GGUFWriter(path, "llama")
     common = {"model": kind, "tokens": list(tokens), "token_type": list(map(int, tokens.values()))}

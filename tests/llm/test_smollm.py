@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import llama_cpp
 import numpy as np
 import pytest
 import tokenizers
@@ -16,10 +15,12 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from llm.samples import AWKWARD, SMOL, TEXTS, mean_kl, oracle_logits
+from sharing import gguf_file
 
 import wootz as wz
-from wootz.bench.gguf_files import TYPES, gguf_file
+from wootz.bench.gguf_files import TYPES
 
+pytestmark = pytest.mark.slow
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 TOKENS = 256
 
@@ -118,6 +119,7 @@ def test_a_file_has_the_ids_of_the_hubs_tokenizer(from_file, smol):
 
 
 def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth):
+    llama_cpp = pytest.importorskip("llama_cpp")
     peer = llama_cpp.Llama(str(file), n_ctx=TOKENS, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
     ours, theirs = [], []
     for ids, expected in map(truth, TEXTS):

@@ -1,5 +1,8 @@
 """`torch.ops.wootz`, and the arrays of other libraries."""
 
+import importlib.util
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,7 @@ torch.manual_seed(0)
 X, W, Q = torch.randn(3, 32).bfloat16(), torch.randn(5, 32), torch.randn(1, 3, 2, 8)
 CACHE, IDS, ONE = torch.randn(2, 4, 2, 8), torch.tensor([2, 0, 1]), torch.tensor([3])
 PACKED = custom_ops.WEIGHTS.setdefault(7, wz.quantize(W, "q4_0"))
+needs_inductor = pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 CALLS = {
     "rms_norm": ((X, W[0]), {"round_normed": torch.bfloat16, "out_dtype": torch.float32}),
     "add_rms_norm": ((X, W[:3], W[0]), {"eps": 0.1}),
@@ -48,6 +52,8 @@ def test_opcheck(name):
     assert set(torch.library.opcheck(overload(name), *CALLS[name]).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
+@needs_inductor
 def test_all_compile_into_one_graph_and_give_the_ops_results():
     def run(function_of):
         caches = CACHE.clone(), CACHE.clone()
@@ -66,6 +72,8 @@ def test_all_compile_into_one_graph_and_give_the_ops_results():
     torch.testing.assert_close(compiled(), run(plain), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@needs_inductor
 def test_unseeded_draws_stay_apart_when_compiled():
     draw_twice = torch.compile(lambda x: (torch.ops.wootz.sample(x), torch.ops.wootz.sample(x)), fullgraph=True)
     assert not torch.equal(*draw_twice(torch.zeros(8, 1000)))
@@ -87,9 +95,12 @@ def test_an_input_that_requires_grad_is_an_error():
         assert not torch.ops.wootz.silu(x).requires_grad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(("library", "kind"), [("jax.numpy", "ndarray"), ("mlx.core", "array")])
 def test_jax_and_mlx_arrays(run_python, library, kind, dtype):
+    if not importlib.util.find_spec(package := library.partition(".")[0]):
+        pytest.skip(f"needs {package}")
     # In a process of its own: JAX's threads do not survive the forks of other tests.
     script = f"""
 import numpy as np, wootz as wz, {library} as xp

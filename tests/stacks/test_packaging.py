@@ -15,6 +15,7 @@ KERNELS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installed_copy_is_whole(kind, tmp_path):
     def run(*command, cwd=tmp_path):

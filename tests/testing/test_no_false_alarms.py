@@ -1,16 +1,12 @@
-"""Right kernels pass, whatever the order of their sums. With WOOTZ_SOAK=1, every seed runs every case."""
-
-import os
+"""Right kernels pass, whatever the order of their sums."""
 
 import pytest
 from testing.right_kernels import Plain, Sequential, Tiled
 
 import wootz as wz
-from wootz.core.dtypes import STORAGE
 from wootz.core.op import OPS
 
 KERNELS = [Plain(), Sequential(), Tiled()]
-SOAK = os.environ.get("WOOTZ_SOAK") == "1"
 
 
 def assert_passes(op, kernels, **options):
@@ -20,12 +16,17 @@ def assert_passes(op, kernels, **options):
     assert all("invalid call" in r.reason or r.reason.endswith("take out") for r in report.results if r.reason)
 
 
+@pytest.mark.parametrize("seed", range(len(KERNELS)))
+def test_on_the_small_cases(seed):
+    for op in OPS:
+        assert_passes(op, KERNELS[seed], seed=seed, small=True)
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", range(20))
 def test_on_every_seed(seed):
-    # The first seeds try each implementation in all types and their mixes; the others take the types in turn.
-    part = {"small": True, "dtypes": None if seed < 3 else [STORAGE[seed // 3 % 3]]}
     for op in OPS:
-        assert_passes(op, KERNELS[seed % 3], seed=seed, **({} if SOAK else part))
+        assert_passes(op, KERNELS[seed % len(KERNELS)], seed=seed)
 
 
 @pytest.mark.parametrize("op", ["rms_norm", "softmax", "log_softmax", "linear", "attention"])

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import nvidia
 import pytest
+import sharing
 
 from wootz.backends import cuda
 from wootz.backends.cuda import compiler, cublas, driver
-from wootz.core import cache
 from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.state import plans
 
@@ -52,7 +52,7 @@ def _build(name, flags, source, key):
         return path.read_bytes()
 
     path = Path(tempfile.mkdtemp(dir=_folder.name), name)
-    path.write_bytes(cache.fetch("emulated", str([_COMMON, flags, source, key, _sources()]), build))
+    path.write_bytes(sharing.fetch("emulated", str([_COMMON, flags, source, key, _sources()]), build))
     return path
 
 
