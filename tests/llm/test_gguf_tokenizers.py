@@ -8,17 +8,18 @@ import pytest
 import tokenizers
 from gguf import TokenType
 from llm.samples import AWKWARD, TEXTS
-from tokenizers import models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
 from wootz.bench.gguf_files import finish
 from wootz.llm.formats import gguf_file
 from wootz.llm.text import from_gguf
+from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Origin
 from wootz.llm.text.transcript import Transcript
 
-pytestmark = pytest.mark.slow
 SAMPLES = [*AWKWARD, *TEXTS.values(), "<s>one</s> two<tool>three ferryboat", ""]
 SPECIAL = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+BYTES = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
 
 
 def trained(codec, texts, **options):
@@ -38,11 +39,11 @@ def byte_vocabulary():
     return [*tokens, "Ġferryboat"], merges  # which no merge reaches
 
 
-def both(path, kind, tokens, keys):
-    """Our tokenizer and llama.cpp's, for a file with these typed tokens and `tokenizer.ggml` keys."""
-    llama_cpp = pytest.importorskip("llama_cpp")
+def write(path, kind, tokens, keys, name="test"):
+    """Gives our tokenizer for a file with these typed tokens and `tokenizer.ggml` keys."""
     tokens = SPECIAL | tokens | {"<tool>": TokenType.USER_DEFINED, "<|im_end|>": TokenType.CONTROL}
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(name)
     common = {"model": kind, "tokens": list(tokens), "token_type": list(map(int, tokens.values()))}
     for key, value in (common | keys(len(tokens))).items():
         writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
@@ -50,46 +51,152 @@ def both(path, kind, tokens, keys):
     writer.add_eos_token_id(2)
     finish(writer)
     metadata, _ = gguf_file.read(path)
-    assert from_gguf.eos_ids(metadata) == {2, len(tokens) - 1}
+    return from_gguf.read(metadata, Origin(str(path), str(path), len(tokens)))
+
+
+def assert_as_llama_cpp(ours, path, texts):
+    """Both give the same ids, and stop at the same tokens."""
+    import llama_cpp
+
     parameters = llama_cpp.llama_model_default_params()
     parameters.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
-    origin = Origin(str(path), str(path), len(tokens))
-    return from_gguf.read(metadata, origin), lambda text: peer.tokenize(text.encode(), True, True)
+    for text in texts:
+        assert ours.encode(text) == peer.tokenize(text.encode(), True, True), text
+    tokens = range(ours.codec.get_vocab_size())
+    assert ours.eos_ids == {token for token in tokens if llama_cpp.llama_vocab_is_eog(peer.vocab, token)}
 
 
-@pytest.mark.parametrize("name", from_gguf.SPLITTINGS)
-def test_byte_level_bpe(name, tmp_path):
+def byte_level(path, name, extra=()):
     tokens, merges = byte_vocabulary()
     keys = {"pre": name, "merges": [" ".join(pair) for pair in merges]}
-    ours, theirs = both(tmp_path / "v.gguf", "gpt2", dict.fromkeys(tokens, TokenType.NORMAL), lambda _: keys)
+    return write(path, "gpt2", dict.fromkeys(tokens, TokenType.NORMAL) | dict(extra), lambda _: keys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPLITTINGS)
+def test_byte_level_bpe(name, tmp_path):
+    ours = byte_level(path := tmp_path / "v.gguf", name)
+    assert_as_llama_cpp(ours, path, SAMPLES)
     for text in SAMPLES:
-        assert ours.encode(text) == theirs(text)
         assert ours.decode(ours.encode(text)) in (text, f"<s>{text}")
 
 
-def sentencepiece(path, **keys):
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("refact", "It|'s| camelCase| |1|2|3|4| e|\u0301;/"),
+        ("dbrx", "It|'s| camelCase| |123|4| e|\u0301;/"),
+        ("deepseek-r1-qwen", "It|'s| camelCase| |1|2|3|4| e|\u0301;/"),
+        ("qwen35", "It|'s| camelCase| |1|2|3|4| e\u0301|;/"),
+        ("pixtral", "It|'s| camel|Case| |1|2|3|4| e\u0301|;/"),
+        ("gpt-4o", "It's| camel|Case| |123|4| e\u0301|;/"),
+    ],
+)
+def test_where_a_pre_tokenizer_cuts(name, words, tmp_path):
+    text = words.replace("|", "")
+    cuts = byte_level(tmp_path / "v.gguf", name).codec.pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in cuts) == words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type", [TokenType.NORMAL, TokenType.CONTROL, TokenType.USER_DEFINED])
+def test_an_end_of_turn_is_one_token_whatever_its_type(type, tmp_path):
+    ends = ["<|end|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>"]
+    ours = byte_level(path := tmp_path / "v.gguf", "gpt-4o", dict.fromkeys(ends, type))
+    assert len(ours.eos_ids) == len(ends) + 2
+    assert_as_llama_cpp(ours, path, [" and ".join(ends)])
+
+
+@functools.cache
+def character_vocabulary():
+    codec = tokenizers.Tokenizer(models.BPE())
+    codec.normalizer, codec.pre_tokenizer = (
+        normalizers.Replace(" ", "▁"),
+        pre_tokenizers.Split(Regex("\n+"), "isolated"),
+    )
+    return trained(codec, TEXTS.values())
+
+
+def gemma4(path, kind="gemma4", **keys):
+    pieces, merges = character_vocabulary()
+    tokens = BYTES | dict.fromkeys(pieces, TokenType.NORMAL)
+    tokens |= dict.fromkeys(["<eos>", "<|turn>", "<turn|>", "<|image|>"], TokenType.CONTROL)
+    tokens |= {"<|tool_response>": TokenType.USER_DEFINED}
+    return write(path, kind, tokens, lambda _: {"merges": [" ".join(pair) for pair in merges], **keys})
+
+
+GEMMA4_SAMPLES = [*SAMPLES, "<|turn>user\n Hi <turn|>\n\n\n\n\n<|tool_response>"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"add_bos_token": False},
+        *({"kind": "gpt2", "pre": name} for name in ("granite-embed-multi-311m", "sarvam-moe", "domyn-small")),
+    ],
+    ids=str,
+)
+def test_gemma4(keys, tmp_path):
+    ours = gemma4(path := tmp_path / "v.gguf", **keys)
+    # Beside Gemma 4's tokens llama.cpp takes </s> for plain text, as it is in the published vocabulary.
+    assert_as_llama_cpp(ours, path, [text for text in GEMMA4_SAMPLES if "</s>" not in text])
+
+
+def test_gemma4_spells_any_text_and_knows_its_ends_and_images(tmp_path):
+    ours = gemma4(tmp_path / "v.gguf")
+    for text in GEMMA4_SAMPLES:
+        assert ours.decode(ours.encode(text)) == f"<s>{text}"
+    assert {ours.decode([end]) for end in ours.eos_ids} == {
+        "</s>",
+        "<|im_end|>",
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+    }
+    with pytest.raises(ValueError, match=r"only text, got <\|image\|>, which stands for an image"):
+        ours.encode("What is <|image|>?")
+
+
+def sentencepiece(path, name="test", extra=(), **keys):
     codec = tokenizers.Tokenizer(models.BPE())
     codec.normalizer = normalizers.Replace("\n", " ")
     codec.pre_tokenizer = pre_tokenizers.Metaspace()
     pieces, _ = trained(codec, TEXTS.values())
-    tokens = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | dict.fromkeys(pieces, TokenType.NORMAL)
+    tokens = BYTES | dict.fromkeys(pieces, TokenType.NORMAL) | dict(extra)
     # Scores that differ from the order of ids, each of them once.
-    return both(path, "llama", tokens, lambda n: {"scores": [-float(i * 7919 % n) for i in range(n)], **keys})
+    return write(path, "llama", tokens, lambda n: {"scores": [-float(i * 7919 % n) for i in range(n)], **keys}, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}])
 def test_sentencepiece(keys, tmp_path):
-    ours, theirs = sentencepiece(tmp_path / "v.gguf", **keys)
-    for text in SAMPLES:
-        assert ours.encode(text) == theirs(text)
+    ours = sentencepiece(path := tmp_path / "v.gguf", **keys)
+    assert_as_llama_cpp(ours, path, SAMPLES)
     for text in AWKWARD:
         assert ours.decode([token for token in ours.encode(text) if token > 2]) == text
 
 
+PHI3 = dict.fromkeys(["<|endoftext|>", "<|user|>", "<|end|>"], TokenType.CONTROL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Phi3", "Phi-3.5-mini-instruct", "Phi 3 Mini", "Llama"])
+def test_phi3(name, tmp_path):
+    ours = sentencepiece(path := tmp_path / "v.gguf", name, PHI3)
+    assert_as_llama_cpp(ours, path, [*SAMPLES, "<s> <|user|>\n Hi <|end|>\n<|endoftext|> \n<unk> a<tool>\t"])
+
+
+def test_phi3_swallows_the_space_after_its_tokens(tmp_path):
+    phi3, other = (sentencepiece(tmp_path / f"{name}.gguf", name, PHI3) for name in ("Phi3", "Llama"))
+    assert phi3.encode("<|user|>\n Hi<|end|>\n<s> Hi") == other.encode("<|user|>Hi<|end|><s> Hi")
+
+
 @pytest.mark.parametrize("prompt", ["The ferry", "The ferry 🚀"])
 def test_streamed_sentencepiece_keeps_its_first_space_and_whole_characters(prompt, tmp_path):
-    ours, _ = sentencepiece(tmp_path / "v.gguf")
+    ours = sentencepiece(tmp_path / "v.gguf")
     ids, new = ours.encode(prompt), " had gone to 東京🚀\n at last"
     transcript = Transcript(ours, ids, [])
     assert "".join(transcript.add(token) for token in ours.encode(prompt + new)[len(ids) :]) == new

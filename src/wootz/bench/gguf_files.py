@@ -19,13 +19,14 @@ from wootz.core.dtypes import float32
 from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor
 from wootz.llm.formats import open_checkpoint
 from wootz.llm.formats.gguf_model import NAMES
-from wootz.llm.text.from_gguf import SPLITTINGS, TokenType
+from wootz.llm.text.from_gguf import TokenType
+from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Tokenizer
 from wootz.ops import require
 
 TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M")
 # Text that each pre-tokenizer cuts in its own way.
-_PROBE = "WE'LL see camelCase's 12345 (files)/\n/ \n\n  here?\n"
+_PROBE = "WE'LL see camelCase's 12345 (files)/\n/ \n\n  cafe\u0301?\n"
 
 
 def gguf_file(model: str | os.PathLike[str], type: str) -> Path:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
+from wootz.llm.text.messages import Message, require_unicode
+
 MAX_SECONDS = 5.0  # of the processor's time. Published templates take milliseconds.
 _OWN_TEXT = 2**20  # characters, beyond a few copies of the messages
 _LONGEST_INTEGER = 2**16  # bits
@@ -23,30 +25,45 @@ class _Budget(NamedTuple):
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def as_messages(prompt: Any) -> list[dict[str, Any]]:
-    if not isinstance(prompt, list | tuple) or not all(isinstance(entry, Mapping) for entry in prompt):
-        raise TypeError(f"prompt needs to be a string or a list of messages, got {prompt!r:.60}")
-    if not prompt:
-        raise ValueError("prompt needs at least one message, got an empty list")
-    for message in prompt:
-        if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str):
-            raise ValueError(f"a message needs a string as 'role' and as 'content', got {message!r:.60}")
-        require_unicode(message["role"] + message["content"])
-    return [dict(message) for message in prompt]
-
-
-def require_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"prompt needs to be valid Unicode, got {text[error.start]!r}") from None
-    return text
-
-
-def render(template: str, messages: list[dict[str, Any]], special: Mapping[str, str]) -> str:
+def render(template: str, messages: list[Message], special: Mapping[str, str]) -> str:
     """The text of a conversation, up to where the assistant's answer starts."""
     if not template:
         raise ValueError("the model has no chat template: give it plain text (on the command line, --raw)")
+    if any(isinstance(message["content"], list) for message in messages):
+        messages = _with_parts_joined(template, messages, special)
+    return _run(template, messages, special)
+
+
+def _with_parts_joined(template: str, messages: list[Message], special: Mapping[str, str]) -> list[Message]:
+    """Joins a message's parts into a string, unless the template reads them itself.
+
+    One that expects a string would fail on a list, print it or drop it. A trial with marks for texts tells.
+    """
+
+    def mark(turn: int, part: int) -> str:
+        return f"(part\\{turn}.{part})"  # a printed list would show the backslash twice
+
+    def marked(turn: int, message: Message) -> Message:
+        if isinstance(parts := message["content"], str):
+            return message
+        return message | {"content": [part | {"text": mark(turn, index)} for index, part in enumerate(parts)]}
+
+    try:
+        trial = _run(template, [marked(turn, message) for turn, message in enumerate(messages)], special)
+    except ValueError:
+        trial = ""
+    shown = set(re.findall(r"\(part\\\d+\.\d+\)", trial))
+
+    def readable(turn: int, message: Message) -> Message:
+        parts = message["content"]
+        if isinstance(parts, str) or (parts and all(mark(turn, index) in shown for index in range(len(parts)))):
+            return message
+        return message | {"content": "".join(part["text"] for part in parts)}
+
+    return [readable(turn, message) for turn, message in enumerate(messages)]
+
+
+def _run(template: str, messages: list[Message], special: Mapping[str, str]) -> str:
     variables = {"tools": None, "documents": None, "add_generation_prompt": True, **special}
     try:
         program = _compile(template)

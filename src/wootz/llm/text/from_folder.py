@@ -12,12 +12,13 @@ from wootz.llm.formats.files import Files, read_text
 from wootz.llm.formats.settings import Settings
 from wootz.llm.text.tokenizer import Origin, Tokenizer, codec_errors
 
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _STDERR = 2
 _stderr_lock = threading.Lock()
 
 
 def read(files: Files, vocab_size: int) -> Tokenizer | str:
-    """Or why there is none."""
+    """Gives the folder's tokenizer, or else the reason why it has none."""
     if (path := files.optional("tokenizer.json")) is None:
         return f"{files.name}: has no file tokenizer.json"
     with naming(path):
@@ -25,12 +26,16 @@ def read(files: Files, vocab_size: int) -> Tokenizer | str:
     with naming(config := files.optional("tokenizer_config.json")):
         settings = Settings.from_json(config)
         template, special = _chat_template(settings), _special_tokens(settings)
+        _add_declared_tokens(codec, settings)
+        eos = codec.token_to_id(special["eos_token"]) if "eos_token" in special else None
     # A template in its own file comes first, but if the config has one, the hub is not asked for it.
-    homes = ["chat_template.jinja", "tokenizer_config.json"] if template else ["chat_template.jinja"]
-    if (home := files.optional(*homes)) and home.suffix == ".jinja":
+    # A processor's template, in chat_template.json, serves a tokenizer that has none.
+    home = files.optional("chat_template.jinja", "tokenizer_config.json" if template else "chat_template.json")
+    if home and home != config:
         with naming(home):
-            template = read_text(home)
-    return Tokenizer(codec, template, special, Origin(str(path), str(home or config or files.name), vocab_size))
+            template = read_text(home) if home.suffix == ".jinja" else _chat_template(Settings.from_json(home))
+    origin = Origin(f"{path}", f"{home or config or files.name}", vocab_size)
+    return Tokenizer(codec, template, special, origin, frozenset() if eos is None else frozenset([eos]))
 
 
 def _codec(text: str) -> tokenizers.Tokenizer:
@@ -65,10 +70,22 @@ def _chat_template(settings: Settings) -> str:
 
 def _special_tokens(settings: Settings) -> dict[str, str]:
     special = {}
-    for key, value in settings.values.items():
+    extra = settings.values.get("extra_special_tokens")  # a list of tokens without roles, or an object with them
+    for key, value in (settings.values | (extra if isinstance(extra, dict) else {})).items():
         text = value.get("content") if isinstance(value, dict) else value
         if key.endswith("_token") and isinstance(text, str):
             special[key] = text
         elif key in ("bos_token", "eos_token"):  # a template would leave it out without a word
             raise ValueError(f"{key} needs to be a string, or an object with one as its content, got {value!r:.60}")
     return special
+
+
+def _add_declared_tokens(codec: tokenizers.Tokenizer, settings: Settings) -> None:
+    """As in transformers, the config may declare tokens that tokenizer.json lacks, or give them other flags."""
+    declared = settings.get("added_tokens_decoder", dict, {})
+    with codec_errors("added_tokens_decoder needs an object with a content for each token id"):
+        tokens = [
+            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
+            for entry in (declared[index] for index in sorted(declared, key=int))
+        ]
+        codec.add_tokens(tokens)

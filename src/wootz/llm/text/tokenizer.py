@@ -8,8 +8,15 @@ import tokenizers
 
 from wootz.llm.errors import naming
 from wootz.llm.text import chat
+from wootz.llm.text.messages import TEXT_ONLY, as_messages, require_unicode
 
 Prompt = str | Sequence[Mapping[str, Any]]
+# A processor would put an encoder's output in the place of these special tokens.
+_PLACEHOLDERS = {
+    **dict.fromkeys(["<start_of_image>", "<image_soft_token>", "<|image|>", "<|image_pad|>", "[IMG]"], "an image"),
+    **dict.fromkeys(["<|video|>", "<|video_pad|>"], "a video"),
+    **dict.fromkeys(["<|audio|>", "[AUDIO]"], "audio"),
+}
 
 
 class Origin(NamedTuple):
@@ -33,20 +40,35 @@ def codec_errors(lead: str) -> Iterator[None]:
 
 class Tokenizer:
     def __init__(
-        self, codec: tokenizers.Tokenizer, chat_template: str, special: Mapping[str, str], origin: Origin
+        self,
+        codec: tokenizers.Tokenizer,
+        chat_template: str,
+        special: Mapping[str, str],
+        origin: Origin,
+        eos_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """`special` gives the text of "bos_token" and its like, which chat templates use."""
+        """`special` gives the text of "bos_token" and its like, which chat templates use.
+
+        `eos_ids` are the ends of text that the tokenizer's own files name. A model's config may name more.
+        """
         codec.no_truncation()
         codec.no_padding()
         self.codec, self.chat_template, self.special = codec, chat_template, special
-        self._origin = origin
+        self.eos_ids, self._origin = eos_ids, origin
+        self._placeholders = {
+            index: token.content
+            for index, token in codec.get_added_tokens_decoder().items()
+            if token.special and token.content in _PLACEHOLDERS
+        }
 
     def encode(self, prompt: Prompt) -> list[int]:
-        text = chat.require_unicode(prompt) if isinstance(prompt, str) else self._chat_text(prompt)
+        text = require_unicode(prompt) if isinstance(prompt, str) else self._chat_text(prompt)
+        with naming(self._origin.codec_file), codec_errors("cannot encode the prompt"):
+            # A chat template writes the start of text itself.
+            ids = self.codec.encode(text, add_special_tokens=isinstance(prompt, str)).ids
+        if placeholder := next((self._placeholders[index] for index in ids if index in self._placeholders), None):
+            raise ValueError(f"{TEXT_ONLY}, got {placeholder}, which stands for {_PLACEHOLDERS[placeholder]}")
         with naming(self._origin.codec_file):
-            with codec_errors("cannot encode the prompt"):
-                # A chat template writes the start of text itself.
-                ids = self.codec.encode(text, add_special_tokens=isinstance(prompt, str)).ids
             if (last := max(ids, default=0)) >= self._origin.vocab_size:
                 raise ValueError(f"gives token id {last}, but the model has only {self._origin.vocab_size} tokens")
         return ids
@@ -56,6 +78,6 @@ class Tokenizer:
             return self.codec.decode(ids, skip_special_tokens=False)
 
     def _chat_text(self, prompt: Prompt) -> str:
-        messages = chat.as_messages(prompt)
+        messages = as_messages(prompt)
         with naming(self._origin.template_file):
             return chat.render(self.chat_template, messages, self.special)
