@@ -44,7 +44,7 @@ def test_backends_lists_the_default_chain(calls):
     listed = [(info.name, set(info.ops)) for info in wz.backends()]
     assert listed == [
         ("norm-only", {"rms_norm"}),
-        *((name, set(OPS)) for name in ("cpu", "cuda", "webgpu", "reference")),
+        *((name, OPS.keys() - choice.BACKENDS[name].gaps.keys()) for name in ("cpu", "cuda", "webgpu", "reference")),
     ]
     assert all(info.available == (info.reason is None) for info in wz.backends())
     assert {info.name for info in wz.backends() if info.available} >= {"norm-only", "cpu", "reference"}
@@ -142,7 +142,7 @@ def test_a_backend_of_torch_functions():
     assert_array_equal(wz.silu(X, backend="torch"), torch.nn.functional.silu(torch.from_numpy(X)))
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("cpu", {}), ("mine", {"layer_norm": abs})])
+@pytest.mark.parametrize(("name", "kernels"), [("cpu", {}), ("mine", {"unheard_of": abs})])
 def test_bad_registrations(name, kernels):
     with pytest.raises(ValueError, match="register_backend: "):
         wz.register_backend(name, kernels)

@@ -58,7 +58,7 @@ BAD = [
     ("rms_norm", {"x": X.astype(float), "backend": "cpu"}, wz.UnsupportedError, "cpu does not compute in float64"),
     ("add_rms_norm", {"residual": ones(8)}, ValueError, "residual needs shape (2, 8) to match x, got (8,)"),
     ("add_rms_norm", {"sum_out": ones(2, 8, dtype=np.float16)}, TypeError, "sum_out needs type float32"),
-    ("linear", {"weight": ones(3, 7)}, ValueError, "weight needs shape (3, 8) to match axis -1 of x, got (3, 7)"),
+    ("linear", {"weight": ones(3, 7)}, ValueError, "weight needs shape (3, 8) to match the K of x, got (3, 7)"),
     ("linear", {"weight": wz.pack(ones(3, 7))}, ValueError, "weight needs shape (3, 8)"),
     ("linear", {"x": wz.pack(X)}, TypeError, "x needs to be an array, got Weight"),
     ("linear", {"bias": ones(8)}, ValueError, "bias needs shape (3,)"),

@@ -11,7 +11,8 @@ class ReferenceBackend(Backend):
 
     def prepare(self, call: Call) -> Runner:
         op = call.op
-        is_double = next(iter(call.specs.values())).dtype == float64  # type: ignore[union-attr]
+        first = call.specs[op.inputs[0]]
+        is_double = first is not None and first.dtype == float64
 
         def run(operands: Operands) -> None:
             if call.writes_nothing:
@@ -20,6 +21,8 @@ class ReferenceBackend(Backend):
                 values = op.reference(**dict(zip(op.inputs, operands, strict=False)), **call.options)
                 values = (values,) if len(op.outputs) == 1 else values
                 for out, value in zip(operands[len(op.inputs) :], values, strict=True):
+                    if out is None:  # an optional output
+                        continue
                     # Arithmetic is defined in float32, so a 16-bit result is the rounding of a float32 one.
                     by_float32 = out.dtype in (float16, bfloat16) and not is_double
                     out[...] = np.asarray(value, float32) if by_float32 else value

@@ -19,7 +19,7 @@ class Kernel:
 
     def __init__(self, op: Op, function: Callable[..., Any]) -> None:
         self.op, self.function = op, function
-        ours = inspect.signature(op.function).parameters.values()
+        ours = op.parameters.values()
         self.defaults = {p.name: p.default for p in ours}
         self.leading = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
         try:
@@ -100,7 +100,8 @@ class RegisteredBackend(Backend):
         op, kernel = call.op, self._kernels[call.op.name]
         options = {name: self._convert(value) for name, value in _options(call).items()}
         # A scalar that users write as a Python number arrives as one. Indices are always arrays.
-        numbers = op.literals if op.name == "sample" else {"b"}
+        numbers = {name for name, array in op.reads.items() if array.may_be_number}
+        outputs = call.outputs
         device = None if call.device == HOST else open_device(call.device)
 
         def argument(name: str, value: Any) -> Any:
@@ -112,8 +113,8 @@ class RegisteredBackend(Backend):
             named = zip(op.operands, operands, strict=True)
             given = {name: argument(name, value) for name, value in named if value is not None and kernel.takes(name)}
             returned = kernel(given | options)
-            if returned is not None or not all(map(kernel.takes, op.outputs)):
-                _deliver(op, returned, operands[len(op.inputs) :])
+            if returned is not None or not all(map(kernel.takes, outputs)):
+                _deliver(returned, {name: operands[spec.slot] for name, spec in outputs.items()})
 
         return run
 
@@ -132,8 +133,7 @@ class RegisteredBackend(Backend):
 def _options(call: Call) -> dict[str, Any]:
     """The call's options, with `out_dtype` where the output's type is not the first input's."""
     out, first = call.specs.get("out"), call.specs[call.op.inputs[0]]
-    takes_dtype = "out_dtype" in inspect.signature(call.op.function).parameters
-    if takes_dtype and out and first and out.dtype != first.dtype:
+    if "out_dtype" in call.op.parameters and out and first and out.dtype != first.dtype:
         return call.options | {"out_dtype": out.dtype}
     return call.options
 
@@ -142,19 +142,20 @@ def _differs(value: Any, default: Any) -> bool:
     return value is not None if default is None else value != default
 
 
-def _deliver(op: Op, returned: Any, outputs: Operands) -> None:
+def _deliver(returned: Any, outputs: Mapping[str, Any]) -> None:
+    """Copies what a function returned into the call's outputs."""
     if not outputs:
         return
     values = (returned,) if len(outputs) == 1 else returned
     if not isinstance(values, tuple | list) or len(values) != len(outputs):
         raise TypeError(f"its result needs to be a tuple of {len(outputs)} arrays, got {type(values).__name__}")
     views = [as_array("its result", value) for value in values]
-    for name, view, out in zip(op.outputs, views, outputs, strict=True):
+    for view, (name, out) in zip(views, outputs.items(), strict=True):
         if view.shape != out.shape:
             raise ValueError(f"its result for {name} needs shape {out.shape}, got {view.shape}")
         if view.device != out.device:
             raise ValueError(f"its result for {name} needs to be on {out.device}, got an array on {view.device}")
-    for view, out in zip(views, outputs, strict=True):
+    for view, out in zip(views, outputs.values(), strict=True):
         if isinstance(out, DeviceArray) and isinstance(view, DeviceArray):
             out._device.copy(view, out)
         else:

@@ -5,6 +5,7 @@ import platform
 import wootz as wz
 from wootz.core import cache
 from wootz.core.host import processor
+from wootz.core.op import OPS, Backend
 from wootz.dispatch.choice import BACKENDS
 
 
@@ -23,13 +24,21 @@ def info() -> None:
         "threads": str(wz.get_num_threads()),
         "kernel cache": str(cache.folder()),
     }
-    backends = wz.backends()
-    ops = {op for backend in backends for op in backend.ops}
-    for backend in backends:
-        has = f"all {len(ops)} ops" if ops == set(backend.ops) else ", ".join(backend.ops)
-        state = f"available, {has}" if backend.available else f"not available: {backend.reason}"
+    for backend in wz.backends():
+        state = (
+            f"available, {_ops_of(BACKENDS[backend.name])}" if backend.available else f"not available: {backend.reason}"
+        )
         lines[f"backend {backend.name}"] = state
         lines |= BACKENDS[backend.name].describe() if backend.available else {}
     width = max(map(len, lines))
     for label, value in lines.items():
         print(f"{label:{width}}  {value}")
+
+
+def _ops_of(backend: Backend) -> str:
+    if len(backend.ops) == len(OPS):
+        return f"all {len(OPS)} ops"
+    if not backend.gaps:
+        return ", ".join(sorted(backend.ops))
+    gaps = (f"lacks {op}: {reason}" for op, reason in backend.gaps.items())
+    return "; ".join([f"{len(backend.ops)} of {len(OPS)} ops", *gaps])

@@ -5,11 +5,13 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from wootz.core.device import HOST
-from wootz.core.dtypes import FLOATS, DType, float64
+from wootz.core.dtypes import FLOATS, INDICES, DType, float64
+from wootz.core.operand import Input, Output, check_inputs, output_shape
 from wootz.core.spec import Shape, Spec
 
 Operands = tuple[Any, ...]  # a call's arrays in the order of `Op.operands`, None where absent
@@ -23,46 +25,82 @@ class Result(NamedTuple):
 
     shape: Shape
     dtype: DType
-    dtypes: tuple[DType, ...] = FLOATS
+    dtypes: tuple[DType, ...]
 
 
 class Checked(NamedTuple):
-    results: tuple[Result, ...]
+    results: dict[str, Result]  # for each output that the call has
     options: dict[str, Any]  # with defaults resolved and types normalized
 
 
-@dataclass(frozen=True, eq=False)
 class Op:
-    """One operation, declared once for all backends."""
+    """One operation, declared once. Validation, the checker's shrinker and the torch schemas derive from this.
 
-    function: Callable[..., Any]  # the public function, which gives the op its name and defaults
-    inputs: tuple[str, ...]
-    options: tuple[str, ...]
-    # Takes each input's Spec and each option by name. Raises on bad shapes, types and options.
-    check: Callable[..., Checked]
-    # Takes each input and checked option by name. Returns the outputs in float64, before their rounding.
-    reference: Callable[..., Any]
-    outputs: tuple[str, ...] = ("out",)
-    optional: tuple[str, ...] = ()  # inputs that may be None
-    literals: Mapping[str, DType] = field(default_factory=dict)  # inputs that may be numbers or lists
-    weights: tuple[str, ...] = ()  # inputs that may be a Weight
-    in_place: tuple[str, ...] = ()  # inputs that an output may be
-    updates: tuple[str, ...] = ()  # inputs that the op writes
-    crosses: bool = False  # whether it takes host and device data together
-    # Takes the names of the inputs whose contents are final, then the operands and options that it names, in that
-    # order. Raises on bad values.
-    check_values: Callable[..., None] | None = None
+    - `function` is the public function. It gives the op its name and defaults. Its parameters that are not arrays,
+      `out_dtype` or `backend` are the options.
+    - `arrays` declares the inputs and then the outputs, in the order in which `function` passes them to `run`.
+    - `reference` takes each input and checked option by name. It returns the outputs in float64, before their
+      rounding: all of them, even an optional one that is not wanted. It writes the updated inputs in place.
+    - `check` raises on what `arrays` cannot express. It takes all options, and the Spec of each input that it names.
+      It returns the options as kernels get them.
+    - `check_values` raises on bad contents. It takes the names of the inputs whose contents are final, and then the
+      operands and the options that it names, in that order.
+    - `crosses` says that the op takes host and device data together.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: Mapping[str, Input | Output],
+        reference: Callable[..., Any],
+        *,
+        check: Callable[..., dict[str, Any]] | None = None,
+        check_values: Callable[..., None] | None = None,
+        crosses: bool = False,
+    ) -> None:
+        self.name, self.function, self.arrays, self.reference = function.__name__, function, arrays, reference
+        self.check_values, self.crosses = check_values, crosses
+        self.parameters = inspect.signature(function).parameters
+        self.reads = {name: array for name, array in arrays.items() if isinstance(array, Input)}
+        self.returns = {name: array for name, array in arrays.items() if isinstance(array, Output)}
+
+        # Dispatch looks these up on every call, so they are plain attributes.
+        self.inputs, self.outputs = tuple(self.reads), tuple(self.returns)
+        self.operands = self.inputs + self.outputs
+        self.options = tuple(name for name in self.parameters if name not in (*arrays, "out_dtype", "backend"))
+        self.literals = {name: dtype for name, array in self.reads.items() if (dtype := array.literal_type) is not None}
+        self.weights = tuple(name for name, array in self.reads.items() if array.may_be_weight)
+        self.in_place = tuple(name for name, array in self.reads.items() if array.in_place)
+        self.updates = tuple(name for name, array in self.reads.items() if array.updated)
+
+        if check is None and self.options:
+            raise TypeError(f"{self.name} needs a check for its options, got none")
+        self._check = check
+        self._checked_inputs = [name for name in inspect.signature(check).parameters if name in arrays] if check else []
         OPS[self.name] = self
 
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+    def check(self, specs: Mapping[str, Spec | None], options: Mapping[str, Any]) -> Checked:
+        """Validates the inputs' types and shapes, and the options."""
+        given = {name: spec for name in self.inputs if (spec := specs[name]) is not None}
+        for name in self.inputs:
+            if name not in given and self.parameters[name].default is inspect.Parameter.empty:
+                raise TypeError(f"{name} needs to be an array, got None")
+        extents = check_inputs(self.reads, given)
+        checked = self._check(**{name: specs[name] for name in self._checked_inputs}, **options) if self._check else {}
+        results = {}
+        for name, output in self.returns.items():
+            if output.when is None or checked[output.when]:
+                dtype = given[self.like(name)].dtype if output.dtype is None else output.dtype
+                kind = INDICES if dtype in INDICES else FLOATS
+                shape = output_shape(output, extents, checked)
+                results[name] = Result(shape, dtype, kind if output.converts else (dtype,))
+            elif specs[name] is not None:
+                raise ValueError(f"{name} needs {output.when}=True, got {output.when}=False")
+        return Checked(results, checked)
 
-    @functools.cached_property
-    def operands(self) -> tuple[str, ...]:
-        return self.inputs + self.outputs
+    def like(self, output: str) -> str:
+        """Returns the input whose type an output has, unless it declares a type of its own."""
+        return self.returns[output].like or self.inputs[0]
 
     def is_setting(self, name: str, spec: Spec) -> bool:
         """Whether an operand is a number, indices or the like, which may be on the host while the data is not."""
@@ -82,6 +120,11 @@ class Call:
     def data(self) -> dict[str, Spec]:
         """The operands that are not settings."""
         return {name: spec for name, spec in self.specs.items() if spec and not self.op.is_setting(name, spec)}
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        """The outputs that this call has, which leaves out an optional one that is not wanted."""
+        return {name: spec for name in self.op.outputs if (spec := self.specs[name])}
 
     @property
     def is_double(self) -> bool:
@@ -107,10 +150,17 @@ class Call:
 class Backend(ABC):
     name: str
     device = HOST  # or another kind of device
+    gaps: Mapping[str, str] = MappingProxyType({})  # the ops that it declares that it lacks, each with the reason
 
     @property
     def ops(self) -> Collection[str]:
-        return OPS.keys()
+        return [name for name in OPS if name not in self.gaps]
+
+    def lacks(self, op_name: str) -> str | None:
+        """Says that the backend does not have this op, if so, and why where that is declared."""
+        if op_name in self.gaps:
+            return f"does not implement {op_name}: {self.gaps[op_name]}"
+        return None if op_name in self.ops else f"does not implement {op_name}"
 
     def unavailable(self) -> str | None:
         """Why this machine cannot run the backend, if so."""

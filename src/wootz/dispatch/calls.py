@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,7 @@ class Plan:
     guard: Callable[[Sequence[Any]], None] | None
     check_values: Callable[[Collection[str], Sequence[Any]], None] | None
     allocators: tuple[tuple[int, Callable[[], AnyArray]], ...]  # by slot, for the outputs not given
+    pick_outputs: Callable[[Operands], Any]  # gives the call's one output, or a tuple of them
 
 
 def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any = None) -> Any:
@@ -52,7 +54,7 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
         raise failure(op.name, plan.backend, error) from error
     if foreign:
         return results(op, arguments, operands)
-    return operands[-1] if len(op.outputs) == 1 else operands[len(op.inputs) :]
+    return plan.pick_outputs(operands)
 
 
 def bind(
@@ -110,7 +112,8 @@ def bind(
 
 def results(op: Op, arguments: Operands, operands: Operands) -> Any:
     """The outputs for the caller: its own where it gave them, else in the library of its first array."""
-    kind = type(operands[-1])  # indices in host memory have no say in what a device's result is
+    # Indices in host memory have no say in what a device's result is.
+    kind = type(operands[len(op.inputs)]) if op.outputs else None
     for slot, first in enumerate(arguments):
         if type(operands[slot]) is kind and first is not None and not isinstance(first, LITERALS):
             break
@@ -118,7 +121,8 @@ def results(op: Op, arguments: Operands, operands: Operands) -> Any:
         first = None
     outputs = []
     for slot in range(len(op.inputs), len(operands)):
-        outputs.append(like(first, operands[slot]) if arguments[slot] is None else arguments[slot])
+        if operands[slot] is not None:
+            outputs.append(like(first, operands[slot]) if arguments[slot] is None else arguments[slot])
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -165,12 +169,9 @@ def validate(op: Op, operands: Operands, options: tuple[Any, ...], out_dtype: An
         name: None if operand is None else spec_of(operand, slot)
         for slot, (name, operand) in enumerate(zip(op.operands, operands, strict=True))
     }
-    for name in op.inputs:
-        if specs[name] is None and name not in op.optional:
-            raise TypeError(f"{name} needs to be an array, got None")
-    checked = op.check(**{name: specs[name] for name in op.inputs}, **dict(zip(op.options, options, strict=True)))
+    checked = op.check(specs, dict(zip(op.options, options, strict=True)))
     device = _common_device(op, specs)
-    for name, result in zip(op.outputs, checked.results, strict=True):
+    for name, result in checked.results.items():
         wanted = out_dtype if name == "out" else None
         specs[name] = _output(name, specs[name], result, wanted, op.operands.index(name), device)
     return Call(op, specs, checked.options, device)
@@ -216,7 +217,9 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
     except Exception as error:
         raise failure(op.name, backend, error) from error
     allocators = tuple((spec.slot, _allocator(spec, operands, foreign)) for spec in missing)
-    return Plan(call, backend, runner, guard, call.value_check(), allocators)
+    slots = [spec.slot for spec in call.outputs.values()]
+    pick_outputs = operator.itemgetter(*slots) if slots else lambda _: ()
+    return Plan(call, backend, runner, guard, call.value_check(), allocators, pick_outputs)
 
 
 def _allocator(spec: Spec, operands: Operands, foreign: bool) -> Callable[[], AnyArray]:

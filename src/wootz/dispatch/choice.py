@@ -103,10 +103,11 @@ def choose(call: Call, chain: Chain) -> Choice:
 
 
 def warn_of_fallback(call: Call, choice: Choice) -> None:
-    """Warn, once per op and reason, of each backend that has the op and passed this call on."""
+    """Warn, once per op and reason, of each backend that passed this call on and has the op or declares the gap."""
     op = call.op.name
     for name, reason in choice.declined.items():
-        if op in BACKENDS[name].ops and (op, name, reason) not in _warned:
+        backend = BACKENDS[name]
+        if (op in backend.ops or op in backend.gaps) and (op, name, reason) not in _warned:
             message = f"{op}: runs on {choice.backend}, because {name} {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
             _warned.add((op, name, reason))
@@ -120,9 +121,7 @@ def _refusal(name: str, call: Call) -> str | None:
         return f"is not available: {reason}"
     if call.device != HOST and backend.device != kind_of(call.device):
         return f"does not read data on {call.device}: to_device moves it"
-    if call.op.name not in backend.ops:
-        return f"does not implement {call.op.name}"
-    return backend.declines(call)
+    return backend.lacks(call.op.name) or backend.declines(call)
 
 
 def _unknown() -> str:

@@ -50,7 +50,7 @@ class _Recorder:
         frozen = [name for name, value in named if value is None or isinstance(value, LITERALS)]
         plan, operands, _ = bind(op, arguments, options, backend, out_dtype, frozen)
         own = tuple(kept(x) if isinstance(x, np.ndarray | DeviceArray) else x for x in operands)
-        returned, outputs = results(op, arguments, operands), own[len(op.inputs) :]
+        returned, outputs = results(op, arguments, operands), [own[spec.slot] for spec in plan.call.outputs.values()]
         for result, output in zip([returned] if len(outputs) == 1 else returned, outputs, strict=True):
             if output.size and not _shares(as_array("the result", result), output):
                 raise TypeError(f"{op.name}: a capture needs an out, as {type(result).__module__} copies results")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import Array, HostArray
-from wootz.core.dtypes import boolean, int64
-from wootz.core.op import Checked, Op, Result
+from wootz.core.dtypes import INDICES, boolean, int64
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.ops import formulas, require
@@ -71,7 +73,7 @@ def write_kv(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, *
     run(WRITE_KV, (k, v, k_cache, v_cache, slots), (), backend)
 
 
-def _check_options(q: Spec, causal: Any, scale: Any, window: Any, softcap: Any) -> Checked:
+def _check_options(causal: Any, scale: Any, window: Any, softcap: Any) -> dict[str, Any]:
     options = {
         "causal": require.flag("causal", causal),
         "scale": None if scale is None else require.number("scale", scale),
@@ -81,69 +83,35 @@ def _check_options(q: Spec, causal: Any, scale: Any, window: Any, softcap: Any) 
     }
     if window is not None and not causal:
         raise ValueError("window needs causal=True, got causal=False")
-    return Checked((Result(q.shape, q.dtype),), options)
+    return options
 
 
 def _check_heads(q: Spec, name: str, k: Spec) -> None:
-    require.shape(name, k, k.shape[:-1] + q.shape[-1:], "the D of q")
     if k.shape[2] == 0 or q.shape[-2] % k.shape[2]:
         raise ValueError(f"q needs a multiple of the {k.shape[2]} heads of {name}, got {q.shape[-2]}")
 
 
-def _check_dense(q: Spec, k: Spec, v: Spec, kv_lens: Spec | None, mask: Spec | None, **options: Any) -> Checked:
-    require.floats(q=q, k=k, v=v)
-    require.indices(kv_lens=kv_lens)
-    require.typed((boolean,), mask=mask)
-    require.axes("q", q, "B, Tq, Hq, D")
-    require.axes("k", k, "B, Tk, Hkv, D")
-    batch, queries, heads, _ = q.shape
-    require.shape("k", k, (batch, *k.shape[1:]), "the B of q")
-    _check_heads(q, "k", k)
-    require.shape("v", v, k.shape, "k")
-    require.shape("kv_lens", kv_lens, (batch,), "the B of q")
-    require.broadcasts("mask", mask, (batch, heads, queries, k.shape[1]), "which is [B, Hq, Tq, Tk]")
-    return _check_options(q, **options)
-
-
-def _check_caches(k_cache: Spec, v_cache: Spec) -> None:
-    require.floats(k_cache=k_cache, v_cache=v_cache)
-    require.axes("k_cache", k_cache, "pages, page_size, Hkv, D")
-    require.shape("v_cache", v_cache, k_cache.shape, "k_cache")
+def _check_page_size(k_cache: Spec) -> None:
     if k_cache.shape[1] == 0:
         raise ValueError(f"k_cache needs a page_size of at least 1, got shape {k_cache.shape}")
 
 
-def _check_paged(
-    q: Spec,
-    k_cache: Spec,
-    v_cache: Spec,
-    page_table: Spec,
-    kv_lens: Spec,
-    q_lens: Spec | None,
-    **options: Any,
-) -> Checked:
-    require.floats(q=q)
-    require.indices(page_table=page_table, kv_lens=kv_lens, q_lens=q_lens)
-    require.axes("q", q, "T, Hq, D")
-    _check_caches(k_cache, v_cache)
+def _check_dense(q: Spec, k: Spec, **options: Any) -> dict[str, Any]:
+    _check_heads(q, "k", k)
+    return _check_options(**options)
+
+
+def _check_paged(q: Spec, k_cache: Spec, kv_lens: Spec, q_lens: Spec | None, **options: Any) -> dict[str, Any]:
+    _check_page_size(k_cache)
     _check_heads(q, "k_cache", k_cache)
-    require.axes("page_table", page_table, "B, max_pages")
-    require.shape("kv_lens", kv_lens, page_table.shape[:1], "the rows of page_table")
-    require.shape("q_lens", q_lens, page_table.shape[:1], "the rows of page_table")
     if q_lens is None and q.shape[0] < kv_lens.size:
         raise ValueError(f"q needs a token for each of the {kv_lens.size} sequences, got {q.shape[0]}")
-    return _check_options(q, **options)
+    return _check_options(**options)
 
 
-def _check_write(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec) -> Checked:
-    require.floats(k=k, v=v)
-    require.indices(slots=slots)
-    require.axes("k", k, "T, Hkv, D")
-    _check_caches(k_cache, v_cache)
-    require.shape("k", k, k.shape[:1] + k_cache.shape[2:], "the Hkv and D of k_cache")
-    require.shape("v", v, k.shape, "k")
-    require.shape("slots", slots, k.shape[:1], "the T of k")
-    return Checked((), {})
+def _check_write(k_cache: Spec) -> dict[str, Any]:
+    _check_page_size(k_cache)
+    return {}
 
 
 def _check_lengths(final: Collection[str], k: HostArray, kv_lens: HostArray | None) -> None:
@@ -172,7 +140,7 @@ def _check_pages(
         for row, keys, queries in zip(page_table, kv_lens.tolist(), counts, strict=True):
             if queries:
                 first = 0 if window is None else max(0, keys - queries - window + 1)
-                seen = row[first // page_size : -(-keys // page_size)]
+                seen = row[first // page_size : ceil_div(keys, page_size)]
                 require.within("page_table", seen, 0, pages - 1, "the pages of k_cache")
 
 
@@ -242,7 +210,7 @@ def _paged_attention(
     for row, n, count in zip(page_table, kv_lens.tolist(), counts, strict=True):
         new, start = np.s_[start : start + count], start + count
         if 0 <= n <= len(row) * page_size:
-            pages = row[: -(-n // page_size)]
+            pages = row[: ceil_div(n, page_size)]
             k, v = (formulas.rows(c, pages).reshape(-1, *c.shape[2:])[:n] for c in (k_cache, v_cache))
             out[new] = _attend(wide(q[new]), k, v, None, **options)
         else:
@@ -259,35 +227,46 @@ def _write_kv(k: HostArray, v: HostArray, k_cache: HostArray, v_cache: HostArray
     return ()
 
 
-_OPTIONS = ("causal", "scale", "window", "softcap")
+_CACHE = "pages, page_size, Hkv, D"
 ATTENTION = Op(
     attention,
-    ("q", "k", "v", "kv_lens", "mask"),
-    _OPTIONS,
-    _check_dense,
+    {
+        "q": Input("B, Tq, Hq, D"),
+        "k": Input("B, Tk, Hkv, D"),
+        "v": Input("B, Tk, Hkv, D"),
+        "kv_lens": Input("B", INDICES, limits="Tk"),
+        "mask": Input("B, Hq, Tq, Tk", (boolean,), broadcasts=True),
+        "out": Output("B, Tq, Hq, D"),
+    },
     _attention,
-    optional=("kv_lens", "mask"),
-    literals={"kv_lens": int64, "mask": boolean},
+    check=_check_dense,
     check_values=_check_lengths,
 )
 PAGED_ATTENTION = Op(
     paged_attention,
-    ("q", "k_cache", "v_cache", "page_table", "kv_lens", "q_lens"),
-    _OPTIONS,
-    _check_paged,
+    {
+        "q": Input("T, Hq, D"),
+        "k_cache": Input(_CACHE),
+        "v_cache": Input(_CACHE),
+        "page_table": Input("B, max_pages", INDICES),
+        "kv_lens": Input("B", INDICES),
+        "q_lens": Input("B", INDICES, splits="T"),
+        "out": Output("T, Hq, D"),
+    },
     _paged_attention,
-    optional=("q_lens",),
-    literals=dict.fromkeys(("page_table", "kv_lens", "q_lens"), int64),
+    check=_check_paged,
     check_values=_check_pages,
 )
 WRITE_KV = Op(
     write_kv,
-    ("k", "v", "k_cache", "v_cache", "slots"),
-    (),
-    _check_write,
+    {
+        "k": Input("T, Hkv, D"),
+        "v": Input("T, Hkv, D"),
+        "k_cache": Input(_CACHE, updated=True),
+        "v_cache": Input(_CACHE, updated=True),
+        "slots": Input("T", INDICES),
+    },
     _write_kv,
-    outputs=(),
-    literals={"slots": int64},
-    updates=("k_cache", "v_cache"),
+    check=_check_write,
     check_values=_check_slots,
 )

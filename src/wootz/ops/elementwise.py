@@ -8,8 +8,8 @@ import numpy as np
 
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import FLOATS, INDICES, float32, float64, int32, int64
-from wootz.core.op import Checked, Op, Result
-from wootz.core.spec import Spec
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.dispatch.calls import run
 from wootz.ops import formulas, require
 from wootz.ops.formulas import wide
@@ -60,34 +60,12 @@ def copy(x: Array, *, out_dtype: Any = None, out: Array | None = None, backend: 
     return run(COPY, (x, out), (), backend, out_dtype)
 
 
-def _check_unary(x: Spec, **options: Any) -> Checked:
-    require.floats(x=x)
-    return Checked((Result(x.shape, x.dtype),), _checked(options))
+def _check_gelu(approximate: Any) -> dict[str, Any]:
+    return {"approximate": require.choice("approximate", approximate, ("tanh", "none"))}
 
 
-def _check_gated(gate: Spec, up: Spec, **options: Any) -> Checked:
-    require.floats(gate=gate, up=up)
-    require.shape("up", up, gate.shape, "gate")
-    return Checked((Result(gate.shape, gate.dtype),), _checked(options))
-
-
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    if "approximate" in options:
-        require.choice("approximate", options["approximate"], ("tanh", "none"))
-    if "cap" in options:
-        options["cap"] = require.positive("cap", options["cap"])
-    return options
-
-
-def _check_binary(a: Spec, b: Spec) -> Checked:
-    require.floats(a=a, b=b)
-    require.broadcasts("b", b, a.shape, "the shape of a")
-    return Checked((Result(a.shape, a.dtype),), {})
-
-
-def _check_copy(x: Spec) -> Checked:
-    require.typed(FLOATS + INDICES, x=x)
-    return Checked((Result(x.shape, x.dtype, INDICES if x.dtype in INDICES else FLOATS),), {})
+def _check_softcap(cap: Any) -> dict[str, Any]:
+    return {"cap": require.positive("cap", cap)}
 
 
 def _check_narrowing(final: Collection[str], x: HostArray, out: HostArray | None) -> None:
@@ -112,28 +90,25 @@ def _second(a: HostArray, b: HostArray) -> HostArray:
     return wide(b.astype(float32) if b.ndim == 0 and a.dtype != float64 else b)
 
 
-_GATED, _BINARY, _SCALAR = ("gate", "up"), ("a", "b"), {"b": float64}
-SILU = Op(silu, ("x",), (), _check_unary, _silu, in_place=("x",))
-GELU = Op(gelu, ("x",), ("approximate",), _check_unary, _gelu, in_place=("x",))
-SILU_MUL = Op(silu_mul, _GATED, (), _check_gated, lambda gate, up: _silu(gate) * wide(up), in_place=_GATED)
-GELU_MUL = Op(
-    gelu_mul,
-    _GATED,
-    ("approximate",),
-    _check_gated,
-    lambda gate, up, approximate: _gelu(gate, approximate) * wide(up),
-    in_place=_GATED,
-)
-ADD = Op(add, _BINARY, (), _check_binary, lambda a, b: wide(a) + _second(a, b), literals=_SCALAR, in_place=_BINARY)
-MUL = Op(mul, _BINARY, (), _check_binary, lambda a, b: wide(a) * _second(a, b), literals=_SCALAR, in_place=_BINARY)
-SOFTCAP = Op(softcap, ("x",), ("cap",), _check_unary, lambda x, cap: formulas.softcap(wide(x), cap), in_place=("x",))
+_Arrays = dict[str, Input | Output]
+_UNARY: _Arrays = {"x": Input(in_place=True), "out": Output()}
+_GATED: _Arrays = {"gate": Input(in_place=True), "up": Input(in_place=True), "out": Output()}
+_BINARY: _Arrays = {
+    "a": Input(in_place=True),
+    "b": Input(in_place=True, broadcasts=True, may_be_number=True),
+    "out": Output(),
+}
+SILU = Op(silu, _UNARY, _silu)
+GELU = Op(gelu, _UNARY, _gelu, check=_check_gelu)
+SILU_MUL = Op(silu_mul, _GATED, lambda gate, up: _silu(gate) * wide(up))
+GELU_MUL = Op(gelu_mul, _GATED, lambda gate, up, approximate: _gelu(gate, approximate) * wide(up), check=_check_gelu)
+ADD = Op(add, _BINARY, lambda a, b: wide(a) + _second(a, b))
+MUL = Op(mul, _BINARY, lambda a, b: wide(a) * _second(a, b))
+SOFTCAP = Op(softcap, _UNARY, lambda x, cap: formulas.softcap(wide(x), cap), check=_check_softcap)
 COPY = Op(
     copy,
-    ("x",),
-    (),
-    _check_copy,
+    {"x": Input(dtypes=FLOATS + INDICES, in_place=True), "out": Output()},
     lambda x: x.copy() if x.dtype in INDICES else np.array(x, float64),
-    in_place=("x",),
-    crosses=True,
     check_values=_check_narrowing,
+    crosses=True,
 )

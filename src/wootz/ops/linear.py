@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from wootz.core.arrays import Array, HostArray
-from wootz.core.dtypes import int64
-from wootz.core.op import Checked, Op, Result
-from wootz.core.spec import Spec
+from wootz.core.dtypes import INDICES
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.core.weight import values
 from wootz.dispatch.calls import run
 from wootz.ops import formulas, require
@@ -39,21 +39,8 @@ def embedding(
     return run(EMBEDDING, (table, ids, out), (), backend, out_dtype)
 
 
-def _check_linear(x: Spec, weight: Spec, bias: Spec | None, activations: Any) -> Checked:
-    require.floats(x=x, weight=weight, bias=bias)
-    require.axes("x", x, "..., K")
-    require.axes("weight", weight, "N, K")
-    require.shape("weight", weight, (weight.shape[0], x.shape[-1]), "axis -1 of x")
-    require.shape("bias", bias, weight.shape[:1], "the rows of weight")
-    options = {"activations": require.choice("activations", activations, ("exact", "int8"))}
-    return Checked((Result(x.shape[:-1] + weight.shape[:1], x.dtype),), options)
-
-
-def _check_embedding(table: Spec, ids: Spec) -> Checked:
-    require.floats(table=table)
-    require.indices(ids=ids)
-    require.axes("table", table, "N, K")
-    return Checked((Result(ids.shape + table.shape[1:], table.dtype),), {})
+def _check_linear(activations: Any) -> dict[str, Any]:
+    return {"activations": require.choice("activations", activations, ("exact", "int8"))}
 
 
 def _check_ids(final: Collection[str], table: HostArray | Weight, ids: HostArray) -> None:
@@ -72,20 +59,13 @@ def _embedding(table: HostArray | Weight, ids: HostArray) -> HostArray:
 
 LINEAR = Op(
     linear,
-    ("x", "weight", "bias"),
-    ("activations",),
-    _check_linear,
+    {"x": Input("..., K"), "weight": Input("N, K", may_be_weight=True), "bias": Input("N"), "out": Output("..., N")},
     _linear,
-    optional=("bias",),
-    weights=("weight",),
+    check=_check_linear,
 )
 EMBEDDING = Op(
     embedding,
-    ("table", "ids"),
-    (),
-    _check_embedding,
+    {"table": Input("N, K", may_be_weight=True), "ids": Input("...", INDICES, indexes="N"), "out": Output("..., K")},
     _embedding,
-    literals={"ids": int64},
-    weights=("table",),
     check_values=_check_ids,
 )

@@ -6,7 +6,8 @@ import numpy as np
 
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import DType, as_dtype
-from wootz.core.op import Checked, Op, Result
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.ops import require
@@ -55,8 +56,7 @@ def add_rms_norm(
     return run(ADD_RMS_NORM, (x, residual, weight, out, sum_out), options, backend, out_dtype)
 
 
-def _check(x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any) -> Checked:
-    require.floats(x=x, weight=weight)
+def _check(x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any) -> dict[str, Any]:
     options = {
         "eps": require.number("eps", eps, minimum=0),
         "axis": require.axis_of(x, axis),
@@ -68,14 +68,7 @@ def _check(x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any
         raise ValueError("round_normed needs a weight, got none")
     if weight is None and weight_offset != 0:
         raise ValueError("weight_offset needs a weight, got none")
-    return Checked((Result(x.shape, x.dtype),), options)
-
-
-def _check_add(x: Spec, residual: Spec, **rest: Any) -> Checked:
-    (normed,), options = _check(x, **rest)
-    require.floats(residual=residual)
-    require.shape("residual", residual, x.shape, "x")
-    return Checked((normed, Result(x.shape, residual.dtype, (residual.dtype,))), options)
+    return options
 
 
 def _rms_norm(
@@ -100,15 +93,16 @@ def _add_rms_norm(x: HostArray, residual: HostArray, **rest: Any) -> tuple[HostA
     return _rms_norm(summed, **rest), summed
 
 
-_OPTIONS = ("eps", "axis", "weight_offset", "round_normed")
-RMS_NORM = Op(rms_norm, ("x", "weight"), _OPTIONS, _check, _rms_norm, optional=("weight",), in_place=("x",))
+RMS_NORM = Op(rms_norm, {"x": Input(in_place=True), "weight": Input("axis"), "out": Output()}, _rms_norm, check=_check)
 ADD_RMS_NORM = Op(
     add_rms_norm,
-    ("x", "residual", "weight"),
-    _OPTIONS,
-    _check_add,
+    {
+        "x": Input(in_place=True),
+        "residual": Input(in_place=True),
+        "weight": Input("axis"),
+        "out": Output(),
+        "sum_out": Output(like="residual", converts=False),
+    },
     _add_rms_norm,
-    outputs=("out", "sum_out"),
-    optional=("weight",),
-    in_place=("x", "residual"),
+    check=_check,
 )

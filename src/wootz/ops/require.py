@@ -7,45 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import FLOATS, INDICES, DType, one_of
+from wootz.core.dtypes import one_of
 from wootz.core.spec import Shape, Spec
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 
 
-def typed(dtypes: Sequence[DType], **specs: Spec | None) -> None:
-    for name, spec in specs.items():
-        if spec is not None and spec.dtype not in dtypes:
-            raise TypeError(f"{name} needs type {one_of(dtypes)}, got {spec.dtype}")
-
-
-def floats(**specs: Spec | None) -> None:
-    typed(FLOATS, **specs)
-
-
-def indices(**specs: Spec | None) -> None:
-    typed(INDICES, **specs)
-
-
-def axes(name: str, spec: Spec, pattern: str) -> None:
-    """`pattern` names the axes, as in "B, T, H, D" or "..., K"."""
-    named = pattern.removeprefix("..., ").count(",") + 1
-    if spec.ndim < named or (spec.ndim > named and not pattern.startswith("...")):
-        raise ValueError(f"{name} needs shape [{pattern}], got {spec.shape}")
-
-
 def shape(name: str, spec: Spec | None, wanted: Shape, why: str) -> None:
     if spec is not None and spec.shape != wanted:
         raise ValueError(f"{name} needs shape {wanted} to match {why}, got {spec.shape}")
-
-
-def broadcasts(name: str, spec: Spec | None, target: Shape, what: str) -> None:
-    if spec is None:
-        return
-    aligned = zip(reversed(spec.shape), reversed(target), strict=False)
-    if spec.ndim > len(target) or any(size not in (1, wanted) for size, wanted in aligned):
-        raise ValueError(f"{name} needs to broadcast to {target}, {what}, got {spec.shape}")
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -86,8 +57,9 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def axis_of(x: Spec, axis: Any) -> int:
-    """The axis counted from the end, so that the last is -1."""
-    axes("x", x, "..., N")
+    """Returns the axis counted from the end, so that the last is -1."""
+    if x.ndim == 0:
+        raise ValueError("x needs shape [..., N], got ()")
     if not -x.ndim <= integer("axis", axis) < x.ndim:
         raise ValueError(f"axis needs to be from {-x.ndim} to {x.ndim - 1} for x of shape {x.shape}, got {axis}")
     return int(axis) % x.ndim - x.ndim

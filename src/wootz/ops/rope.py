@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import Array, HostArray
-from wootz.core.dtypes import float64, int64
-from wootz.core.op import Checked, Op, Result
+from wootz.core.dtypes import INDICES, float64
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.ops import formulas, require
@@ -31,16 +32,10 @@ def rope(
     return run(ROPE, (x, cos, sin, positions, out), (interleaved,), backend)
 
 
-def _check(x: Spec, cos: Spec, sin: Spec, positions: Spec, interleaved: Any) -> Checked:
-    require.floats(x=x, cos=cos, sin=sin)
-    require.indices(positions=positions)
-    require.axes("x", x, "..., H, D")
-    require.axes("cos", cos, "max_positions, rotary_dim / 2")
-    require.shape("sin", sin, cos.shape, "cos")
+def _check(x: Spec, cos: Spec, interleaved: Any) -> dict[str, Any]:
     if 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(f"cos needs at most {x.shape[-1] // 2} columns, half of x's D, got {cos.shape[1]}")
-    require.broadcasts("positions", positions, x.shape[:-2], "the shape of x without H and D")
-    return Checked((Result(x.shape, x.dtype),), {"interleaved": require.flag("interleaved", interleaved)})
+    return {"interleaved": require.flag("interleaved", interleaved)}
 
 
 def _check_positions(final: Collection[str], cos: HostArray, positions: HostArray) -> None:
@@ -62,11 +57,14 @@ def _rope(x: HostArray, cos: HostArray, sin: HostArray, positions: HostArray, in
 
 ROPE = Op(
     rope,
-    ("x", "cos", "sin", "positions"),
-    ("interleaved",),
-    _check,
+    {
+        "x": Input("..., H, D", in_place=True),
+        "cos": Input("max_positions, rotary_dim / 2"),
+        "sin": Input("max_positions, rotary_dim / 2"),
+        "positions": Input("...", INDICES, broadcasts=True, indexes="max_positions"),
+        "out": Output("..., H, D"),
+    },
     _rope,
-    literals={"positions": int64},
-    in_place=("x",),
+    check=_check,
     check_values=_check_positions,
 )

@@ -9,7 +9,8 @@ import numpy as np
 from wootz.core import philox
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import INDICES, float32, float64, int64
-from wootz.core.op import Checked, Op, Result
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.dispatch.graph import fresh_seed
@@ -73,25 +74,10 @@ def _unless(value: Any, default: float) -> Any:
     return None if type(value) is type(default) and value == default else value
 
 
-def _check_argmax(logits: Spec) -> Checked:
-    require.floats(logits=logits)
-    require.axes("logits", logits, "..., V")
+def _check_logits(logits: Spec) -> dict[str, Any]:
     if logits.shape[-1] == 0:
         raise ValueError(f"logits needs at least one id, got shape {logits.shape}")
-    return Checked((Result(logits.shape[:-1], int64, INDICES),), {})
-
-
-def _check_sample(logits: Spec, history: Spec | None, **per_row: Spec | None) -> Checked:
-    checked = _check_argmax(logits)
-    rows = logits.shape[:-1]
-    for name, spec in per_row.items():
-        (require.indices if SAMPLE.literals[name] == int64 else require.floats)(**{name: spec})
-        require.broadcasts(name, spec, rows, "a value per row of logits")
-    if history is not None:
-        require.indices(history=history)
-        require.axes("history", history, "..., n")
-        require.broadcasts("history", history, rows + history.shape[-1:], "n ids per row of logits")
-    return checked
+    return {}
 
 
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
@@ -157,8 +143,8 @@ def weights(
     if top_k > 0:
         w[order[top_k:]] = 0
     if top_p < 1:
-        mass = np.cumsum(w[order])
-        w[order[np.searchsorted(mass, top_p * mass[-1]) + 1 :]] = 0
+        cumulative = np.cumsum(w[order])
+        w[order[np.searchsorted(cumulative, top_p * cumulative[-1]) + 1 :]] = 0
     w[w < min(min_p, 1.0)] = 0
     return w
 
@@ -172,29 +158,29 @@ def _sample(logits: HostArray, history: HostArray | None, seed: HostArray, **per
             settings["history"] = np.broadcast_to(history, rows + history.shape[-1:])[row]
         key = int(np.broadcast_to(seed, rows)[row])
         u = philox.uniform(key, settings.pop("step", 0), 0 if seed.ndim else number)
-        mass = np.cumsum(weights(logits[row], **settings))  # in order of id
-        out[row] = np.searchsorted(mass, u * mass[-1], side="right")
+        cumulative = np.cumsum(weights(logits[row], **settings))  # in order of id
+        out[row] = np.searchsorted(cumulative, u * cumulative[-1], side="right")
     return out
 
 
-ARGMAX = Op(argmax, ("logits",), (), _check_argmax, _argmax)
-_SETTINGS = {
-    "temperature": float64,
-    "top_k": int64,
-    "top_p": float64,
-    "min_p": float64,
-    "repetition_penalty": float64,
-    "history": int64,
-    "seed": int64,
-    "step": int64,
-}
+_FLOAT_PER_ROW = Input(broadcasts=True, may_be_number=True)
+_INTEGER_PER_ROW = Input(dtypes=INDICES, broadcasts=True, may_be_number=True)
+ARGMAX = Op(argmax, {"logits": Input("..., V"), "out": Output(dtype=int64)}, _argmax, check=_check_logits)
 SAMPLE = Op(
     sample,
-    ("logits", *_SETTINGS),
-    (),
-    _check_sample,
+    {
+        "logits": Input("..., V"),
+        "temperature": _FLOAT_PER_ROW,
+        "top_k": _INTEGER_PER_ROW,
+        "top_p": _FLOAT_PER_ROW,
+        "min_p": _FLOAT_PER_ROW,
+        "repetition_penalty": _FLOAT_PER_ROW,
+        "history": Input("..., n", INDICES, broadcasts=True, indexes="V"),
+        "seed": _INTEGER_PER_ROW,
+        "step": _INTEGER_PER_ROW,
+        "out": Output(dtype=int64),
+    },
     _sample,
-    optional=tuple(_SETTINGS),
-    literals=_SETTINGS,
+    check=_check_logits,
     check_values=_check_settings,
 )

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import Array, HostArray
-from wootz.core.op import Checked, Op, Result
+from wootz.core.op import Op
+from wootz.core.operand import Input, Output
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.ops import formulas, require
@@ -22,9 +23,8 @@ def log_softmax(x: Array, *, axis: int = -1, out: Array | None = None, backend: 
     return run(LOG_SOFTMAX, (x, out), (axis,), backend)
 
 
-def _check(x: Spec, axis: Any) -> Checked:
-    require.floats(x=x)
-    return Checked((Result(x.shape, x.dtype),), {"axis": require.axis_of(x, axis)})
+def _check(x: Spec, axis: Any) -> dict[str, Any]:
+    return {"axis": require.axis_of(x, axis)}
 
 
 def _softmax(x: HostArray, axis: int) -> HostArray:
@@ -36,5 +36,5 @@ def _log_softmax(x: HostArray, axis: int) -> HostArray:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-SOFTMAX = Op(softmax, ("x",), ("axis",), _check, _softmax, in_place=("x",))
-LOG_SOFTMAX = Op(log_softmax, ("x",), ("axis",), _check, _log_softmax, in_place=("x",))
+SOFTMAX = Op(softmax, {"x": Input(in_place=True), "out": Output()}, _softmax, check=_check)
+LOG_SOFTMAX = Op(log_softmax, {"x": Input(in_place=True), "out": Output()}, _log_softmax, check=_check)

@@ -22,7 +22,7 @@ class CudaBackend(GpuBackend):
     def declines(self, call: Call) -> str | None:
         from wootz.backends.cuda import planning
 
-        return planning.refusal(call)
+        return super().declines(call) or planning.refusal(call)
 
     def prepare(self, call: Call) -> Runner:
         from wootz.backends.cuda import planning

@@ -4,22 +4,18 @@ import numpy as np
 
 from wootz.backends.cuda import matrix
 from wootz.backends.cuda.arguments import MAX_AXES
-from wootz.backends.cuda.kernels import attention, cache, elementwise, embedding, linear, rope, rowwise, sampling
 from wootz.backends.cuda.kernels.transfer import as_bytes, move
 from wootz.backends.cuda.program import Program, Traits
-from wootz.backends.gpu import planners
+from wootz.backends.planners import planner_of
 from wootz.backends.sizes import is_aligned
 from wootz.core.device import HOST
 from wootz.core.errors import UnsupportedError
 from wootz.core.op import Call
 from wootz.core.spec import Spec
 
-PLANNERS = planners(attention, cache, elementwise, embedding, linear, rope, rowwise, sampling)
-
 
 def refusal(call: Call) -> str | None:
-    if call.is_double:
-        return "does not compute in float64"
+    """Returns the limit of the CUDA kernels that the call exceeds, if any."""
     for name, spec in call.specs.items():
         if spec and spec.layout and spec.shape[1] > matrix.MAX_COLUMNS:
             return f"takes a Weight of at most {matrix.MAX_COLUMNS} columns"
@@ -49,7 +45,7 @@ def plan(call: Call, traits: Traits) -> Program:
     for name, (own, aligned) in copies.items():
         if name in op.inputs:
             move(program, own, aligned)
-    PLANNERS[op.name](program, **specs, **call.options)
+    planner_of("cuda", op)(program, **specs, **call.options)
     for name, (own, aligned) in copies.items():
         if name in op.outputs + op.updates:
             move(program, aligned, own)

@@ -1,23 +1,17 @@
 """What the GPU backends share. Their libraries load only when something asks for them."""
 
-import importlib
 import itertools
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from wootz.backends.planners import PlanningBackend
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import INDICES, STORAGE
 from wootz.core.errors import UnsupportedError
-from wootz.core.op import OPS, Backend, Operands, Runner
+from wootz.core.op import Backend, Operands, Runner
 from wootz.core.spec import Spec
-
-
-def planners(*families: ModuleType) -> dict[str, Callable[..., None]]:
-    """By op: the function of its name in one of these modules."""
-    return {op: getattr(family, op) for family in families for op in OPS if op in vars(family)}
 
 
 def copy_specs(array: DeviceArray, out: DeviceArray) -> tuple[Spec, Spec]:
@@ -26,16 +20,12 @@ def copy_specs(array: DeviceArray, out: DeviceArray) -> tuple[Spec, Spec]:
     return Spec.of(array, 0), Spec.of(out, 1)
 
 
-class GpuBackend(Backend):
+class GpuBackend(PlanningBackend):
     """Its runners have the `device` that they run on."""
 
     def __init__(self) -> None:
         self._devices: dict[int, Any] = {}
         self._opening = threading.Lock()
-
-    @property
-    def ops(self) -> Collection[str]:
-        return importlib.import_module(f"wootz.backends.{self.name}.planning").PLANNERS.keys()
 
     @abstractmethod
     def _new_device(self, number: int) -> Any: ...

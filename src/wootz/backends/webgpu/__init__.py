@@ -27,8 +27,8 @@ class WebGpuBackend(GpuBackend):
     def declines(self, call: Call) -> str | None:
         from wootz.backends.webgpu import planning
 
-        if call.is_double:
-            return "does not compute in float64"
+        if reason := super().declines(call):
+            return reason
         try:
             # Host data would be copied. Only a Weight's layout there cannot be known beforehand.
             staged = {name: spec for name, spec in call.data.items() if spec.device == HOST}
