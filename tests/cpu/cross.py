@@ -21,11 +21,11 @@ def compile_for(target):
 
 
 def plan_small_cases(ops):
-    from wootz.testing import axes, cases, subjects, trial
+    from wootz.testing import axes, checker, subjects, trial
 
     for op in ops:
         subject = subjects.Named(OPS[op], "cpu", subjects.Arrays())
-        for case in (case for case in cases.table(op).values() if case.small and not case.raises):
+        for case in (case for case in checker.table(op).values() if case.small and not case.raises):
             whole = case.make(OPS[op], np.random.default_rng(0))
             axis = axes.batch_axis(whole)
             for each in [whole] if axis is None else [whole, axes.cut(whole, axis, np.s_[:1])]:

@@ -9,7 +9,7 @@ import numpy as np
 from wootz.core.arrays import address
 from wootz.core.op import OPS
 from wootz.core.weight import Packed
-from wootz.testing import axes, cases
+from wootz.testing import axes, checker
 from wootz.testing.layouts import DENSE, FAR
 
 _protect = ctypes.CDLL(None).mprotect
@@ -46,7 +46,7 @@ def placed(trial, at_end):
 
 def small_trials(op):
     rng = np.random.default_rng(0)
-    return [case.make(OPS[op], rng) for case in cases.table(op).values() if case.small and not case.raises]
+    return [case.make(OPS[op], rng) for case in checker.table(op).values() if case.small and not case.raises]
 
 
 def with_every_tail(trials, longest):

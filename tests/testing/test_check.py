@@ -15,7 +15,7 @@ from wootz.core.op import OPS
 from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.state import plans
 from wootz.testing import check
-from wootz.testing.cases import table
+from wootz.testing.checker import table
 
 
 def silu(x):
@@ -252,7 +252,7 @@ def test_a_report_is_valid_json_even_with_infinite_errors():
 @pytest.mark.parametrize(
     ("arguments", "error", "text"),
     [
-        ({"op_name": "relu"}, ValueError, "check: op needs to be one of add, "),
+        ({"op_name": "unheard_of"}, ValueError, "check: op needs to be one of add, "),
         ({"implementation": 3}, TypeError, "check: implementation needs to be a backend's name or a function"),
         ({"arrays": "jax"}, ValueError, "check: arrays needs to be 'numpy' or 'torch', got 'jax'"),
         ({"dtypes": ["int8"]}, TypeError, "check: dtypes needs to be float32, float16 or bfloat16, got int8"),

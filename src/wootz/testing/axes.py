@@ -1,44 +1,26 @@
-"""Which axes of an op's arguments belong together, so that a call can be cut along one."""
+"""Cuts a call along one of the axes that its op names, in every array that has that axis."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from wootz.core.operand import LEADING
 from wootz.core.weight import Packed
 from wootz.testing import matrices
+from wootz.testing.checker import checker_of
 from wootz.testing.trial import Trial
 
-_CACHES = dict.fromkeys(("k_cache", "v_cache"), "pages page_size Hkv D")
-# Patterns align to the right, as broadcasting does. An argument without one has only batch axes.
-_PATTERNS = {
-    "argmax": {"logits": "V"},
-    "attention": {
-        **dict.fromkeys(("q", "out"), "B Tq Hq D"),
-        **dict.fromkeys(("k", "v"), "B Tk Hkv D"),
-        "kv_lens": "B",
-        "mask": "B Hq Tq Tk",
-    },
-    "embedding": {"table": "N K", "out": "K"},
-    "linear": {"x": "K", "weight": "N K", "bias": "N", "out": "N"},
-    "paged_attention": {
-        **dict.fromkeys(("q", "out"), "T Hq D"),
-        **dict.fromkeys(("kv_lens", "q_lens"), "B"),
-        **_CACHES,
-        "page_table": "B max_pages",
-    },
-    "rope": {**dict.fromkeys(("x", "out"), "H D"), **dict.fromkeys(("cos", "sin"), "positions pairs")},
-    "sample": {"logits": "V", "history": "n"},
-    "write_kv": {**dict.fromkeys(("k", "v"), "T Hkv D"), **_CACHES, "slots": "T"},
-}
-Axis = str | int  # a batch axis is numbered from the right: -1 is the last one
+Axis = str | int  # a name, or a leading axis numbered from the right: -1 is the last of those
 
 
 def axes_of(trial: Trial, name: str, ndim: int) -> list[Axis]:
-    if name == "weight" and "axis" in trial.op.options:
-        return [trial.problem["axis"]]
-    named = _PATTERNS.get(trial.op.name, {}).get(name, "").split()
-    return [*range(len(named) - ndim, 0), *named[max(0, len(named) - ndim) :]]
+    """Returns the axes of one array. They align to the right, as broadcasting does."""
+    if ndim == 0:  # as with an option, or an output given as the name of an input
+        return []
+    form = trial.op.arrays[name].form(ndim)
+    named = [trial.problem["axis"] if axis == "axis" else axis for axis in form if axis != LEADING]
+    return [*range(len(named) - ndim, 0), *named[-ndim:]]
 
 
 def sizes(trial: Trial) -> dict[Axis, int]:
@@ -46,40 +28,53 @@ def sizes(trial: Trial) -> dict[Axis, int]:
     for name, value in trial.arguments.items():
         shape = _shape(value)
         for axis, size in zip(axes_of(trial, name, len(shape)), shape, strict=True):
-            found[axis] = size if found.get(axis, 1) == 1 else found[axis]
+            if found.get(axis, 1) == 1:  # a size of 1 may be one that broadcasts
+                found[axis] = size
     return found
 
 
 def cut(trial: Trial, axis: Axis, part: slice) -> Trial:
-    """The same call on a part of one axis. It may not be valid."""
-    if trial.op.name == "paged_attention" and axis == "B":
-        trial = _sliced(trial, "T", tokens_of(trial, part))
-    trial = _sliced(trial, axis, part)
-    arguments = dict(trial.arguments)
+    """Returns the same call on a part of one axis. It may not be valid."""
+    for each, its_part in _parts(trial, axis, part).items():
+        trial = _sliced(trial, each, its_part)
     # Keep lengths and indices within what is left.
-    if axis == "Tk" and "kv_lens" in arguments:
-        arguments["kv_lens"] = np.clip(arguments["kv_lens"] - part.start, 0, part.stop - part.start)
-    for name in {"N": ("ids",), "positions": ("positions",), "V": ("history",)}.get(str(axis), ()):
-        if name in arguments:
+    arguments, length = dict(trial.arguments), part.stop - part.start
+    for name, array in trial.op.reads.items():
+        if name in arguments and array.limits == axis:
+            arguments[name] = np.clip(arguments[name] - part.start, 0, length)
+        elif name in arguments and array.indexes == axis:
             ids = arguments[name]
-            arguments[name] = np.where(ids < 0, ids, (ids - part.start) % (part.stop - part.start))
+            arguments[name] = np.where(ids < 0, ids, (ids - part.start) % length)
     return replace(trial, arguments=arguments)
 
 
 def batch_axis(trial: Trial) -> Axis | None:
-    """An axis along which rows or sequences are independent: the first of the output, if that is one."""
-    if "attention" in trial.op.name:
-        return "B"
-    if "out" not in trial.problem.outputs or (trial.op.name == "sample" and not np.ndim(trial.problem["seed"])):
+    """Returns an axis along which sequences or rows are independent, if the call has one."""
+    op, problem = trial.op, trial.problem
+    if not op.outputs or not checker_of(op.name).has_independent_rows(problem):
         return None
-    first = next(iter(axes_of(trial, "out", trial.problem.outputs["out"].ndim)), None)
-    return first if isinstance(first, int) and first != trial.problem.arguments.get("axis") else None
+    if any("B" in array.axes.split(", ") for array in op.reads.values()):
+        return "B" if "B" in sizes(trial) else None
+    output = op.outputs[0]
+    first = next(iter(axes_of(trial, output, problem.outputs[output].ndim)), None)
+    is_batch = first == "T" or (isinstance(first, int) and first != problem.arguments.get("axis"))
+    return first if is_batch else None
 
 
-def tokens_of(trial: Trial, sequences: slice) -> slice:
-    """The rows of a paged call's q that belong to these sequences."""
-    counts = trial.arguments.get("q_lens", np.ones_like(trial.arguments["kv_lens"]))
-    return np.s_[int(counts[: sequences.start].sum()) : int(counts[: sequences.stop].sum())]
+def index_of_part(trial: Trial, output: str, axis: Axis, part: slice) -> tuple[slice, ...]:
+    """Returns where the result of `cut(trial, axis, part)` lies within this output of the whole call."""
+    parts = _parts(trial, axis, part)
+    return tuple(parts.get(each, np.s_[:]) for each in axes_of(trial, output, trial.problem.outputs[output].ndim))
+
+
+def _parts(trial: Trial, axis: Axis, part: slice) -> dict[Axis, slice]:
+    """Returns this part, and that of any axis which has to be cut with it: sequences take their tokens along."""
+    parts: dict[Axis, slice] = {}
+    for name, array in trial.op.reads.items():
+        if array.splits and array.axes == axis:
+            counts = trial.arguments.get(name, np.ones(sizes(trial)[axis], int))
+            parts[array.splits] = np.s_[int(counts[: part.start].sum()) : int(counts[: part.stop].sum())]
+    return parts | {axis: part}
 
 
 def _sliced(trial: Trial, axis: Axis, part: slice) -> Trial:
@@ -96,4 +91,6 @@ def _sliced(trial: Trial, axis: Axis, part: slice) -> Trial:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    return value._layout.shape if isinstance(value, Packed) else value.shape if isinstance(value, np.ndarray) else ()
+    if isinstance(value, Packed):
+        return value._layout.shape
+    return value.shape if isinstance(value, np.ndarray) else ()

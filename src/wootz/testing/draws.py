@@ -9,18 +9,19 @@ import numpy as np
 from wootz.core import philox
 from wootz.core.arrays import HostArray
 from wootz.ops.sampling import weights
-from wootz.testing.bounds.interval import ELEMENTARY, U, roundings
-from wootz.testing.problem import Problem
+from wootz.testing.bounds import ELEMENTARY, U, roundings
+from wootz.testing.problem import Outputs, Problem
 
 FALSE_ALARM = 1e-9  # the chance that a right sampler fails the test of one distribution
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def find_fault(problem: Problem, drawn: HostArray, *, shared_generator: bool) -> str | None:
-    """What is wrong with these ids, if anything."""
+def find_fault(problem: Problem, outputs: Outputs, *, shared_generator: bool) -> str | None:
+    """Says what is wrong with the drawn ids, if anything."""
+    drawn = outputs["out"]
     shape = drawn.shape
     rows = {
-        name: np.broadcast_to(value, shape + value.shape[-1:] * (name in ("logits", "history")))
+        name: np.broadcast_to(value, shape + value.shape[-1:] if name in ("logits", "history") else shape)
         for name, value in problem.arguments.items()
         if value is not None
     }

@@ -6,13 +6,14 @@ import numpy as np
 
 from wootz.ops.formulas import wide
 from wootz.testing import axes
-from wootz.testing.bounds.interval import ELEMENTARY
+from wootz.testing.bounds import ELEMENTARY
 from wootz.testing.cases.case import Case
+from wootz.testing.checker import checker_of
 from wootz.testing.memory import poisoned
-from wootz.testing.problem import Problem
+from wootz.testing.problem import Outputs, Problem
 from wootz.testing.subjects import Declined, Subject
 from wootz.testing.trial import Fault, Trial, execute
-from wootz.testing.verdict import Outputs, Verdict, judge
+from wootz.testing.verdict import Verdict, judge
 
 
 class Finding(NamedTuple):
@@ -38,7 +39,7 @@ def examine(subject: Subject, trial: Trial) -> Finding:
             return Finding(verdict, outputs)
     except Fault as fault:
         return Finding(Verdict(str(fault)))
-    if subject.ignores_batch(trial.arguments):
+    if subject.promises_same_bits and checker_of(trial.op.name).promises_same_bits(trial.problem):
         return Finding(verdict._replace(fault=change))
     return Finding(verdict, outputs, "a row's bits depend on the batch around it")
 
@@ -81,8 +82,9 @@ def _batch_dependence(subject: Subject, trial: Trial, outputs: Outputs) -> str |
             alone = execute(subject, axes.cut(trial, axis, part))
         except Declined:
             return None
-        rows = axes.tokens_of(trial, part) if trial.op.name == "paged_attention" else part
-        if change := _difference({name: output[rows] for name, output in outputs.items()}, alone):
+        results = [name for name in outputs if name not in trial.op.updates]
+        in_batch = {name: outputs[name][axes.index_of_part(trial, name, axis, part)] for name in results}
+        if change := _difference(in_batch, alone):
             return f"row {row} of {size} gives other bits alone: {change}"
     return None
 

@@ -14,6 +14,7 @@ from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType
 from wootz.core.errors import BackendError
 from wootz.core.exchange import on_host
+from wootz.core.sizes import round_up
 from wootz.core.spec import Shape
 from wootz.testing.layouts import FAR, Layout
 
@@ -59,8 +60,8 @@ class _Buffer:
 
 def _compact(shape: Shape, strides: Shape) -> _Buffer:
     reach = max((size * abs(stride) for size, stride in zip(shape, strides, strict=True)), default=0)
-    guard = _lines(min(max(_GUARD_ROWS * max(map(abs, strides), default=0), _MIN_GUARD), _MAX_GUARD))
-    size = 2 * guard + _lines(reach)
+    guard = round_up(min(max(_GUARD_ROWS * max(map(abs, strides), default=0), _MIN_GUARD), _MAX_GUARD), ALIGNMENT)
+    size = 2 * guard + round_up(reach, ALIGNMENT)
     return _Buffer(arrays.empty((size,), np.dtype(np.uint8)), guard, [np.s_[0:size]])
 
 
@@ -176,7 +177,3 @@ def poisoned(output: HostArray, swap_poisons: bool) -> HostArray:
 def _wipe(outputs: Iterable[HostArray]) -> None:
     for output in outputs:
         output[...] = 0
-
-
-def _lines(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

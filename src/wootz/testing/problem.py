@@ -1,13 +1,18 @@
 """A validated op call with its data: the question that a kernel's outputs answer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
+from wootz.core.arrays import HostArray
 from wootz.core.errors import prefixed
 from wootz.core.op import OPS, Op, Operands
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import as_operands, intercepted, validate
 
+Outputs = Mapping[str, HostArray]  # what a call wrote, by the operands' names
 TINY, SMALLEST_NORMAL = 2.0**-149, 2.0**-126  # of float32
 
 
@@ -25,8 +30,19 @@ class Problem:
         return replace(self, arguments=self.arguments | changes)
 
     def exact(self) -> Any:
-        """The float64 result, before its rounding."""
-        return self.op.reference(**self.arguments)
+        """Returns what the op's reference does: the float64 result, before its rounding."""
+        return self.op.reference(**self.arguments | self._updated_copies())
+
+    def exact_outputs(self) -> dict[str, HostArray]:
+        """Returns each of `outputs` before its rounding, which for an updated input is its contents afterwards."""
+        updated = self._updated_copies()
+        returned = self.op.reference(**self.arguments | updated)
+        values = dict(zip(self.op.outputs, (returned,) if len(self.op.outputs) == 1 else returned, strict=True))
+        return {name: (values | updated)[name] for name in self.outputs}
+
+    def _updated_copies(self) -> dict[str, HostArray]:
+        """Returns float64 copies for the reference to write, so that the problem keeps its inputs."""
+        return {name: np.array(self[name], np.float64) for name in self.op.updates if self[name] is not None}
 
 
 def op_named(name: str) -> Op:

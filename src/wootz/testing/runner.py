@@ -9,8 +9,8 @@ import numpy as np
 
 from wootz.core.dtypes import STORAGE, DType
 from wootz.testing import conventions
-from wootz.testing.cases import table
 from wootz.testing.cases.case import Case
+from wootz.testing.checker import table
 from wootz.testing.examine import examine, literal_fault
 from wootz.testing.memory import Unavailable
 from wootz.testing.report import DETAILED, Result

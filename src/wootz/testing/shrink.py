@@ -53,8 +53,8 @@ def _simpler(trial: Trial) -> Iterator[Trial]:
     sizes = sorted(axes.sizes(trial).items(), key=lambda item: -item[1])
     halves = [(axis, part) for axis, n in sizes if n > 1 for part in (np.s_[0 : n // 2], np.s_[n // 2 : n])]
     # Where both halves pass, the fault may need a remainder, which a block less or one less keeps.
-    # Not for `sample`, where that would only wear down the many rows that a distribution needs.
-    steps = () if trial.op.name == "sample" else (64, 16, 4, 1)
+    # Not for a random op, where that would only wear down the many rows that a distribution needs.
+    steps = () if "seed" in trial.op.inputs else (64, 16, 4, 1)
     trims = [(axis, np.s_[0 : n - step]) for axis, n in sizes for step in steps if 2 * step < n]
     for axis, part in halves + trims:
         try:

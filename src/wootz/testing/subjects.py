@@ -76,9 +76,10 @@ class Subject(ABC):
         return None
 
     def takes(self, keyword: str) -> bool:
-        return True
+        return keyword in self.op.parameters
 
-    def ignores_batch(self, arguments: Mapping[str, Any]) -> bool:
+    @property
+    def promises_same_bits(self) -> bool:
         """Whether it promises a row the same bits in any batch."""
         return False
 
@@ -106,10 +107,11 @@ class Named(Subject):
         return BACKENDS[self.name].unavailable() or super().unavailable()
 
     def declines(self, arguments: Mapping[str, Any]) -> str | None:
-        return None if self.op.name in BACKENDS[self.name].ops else f"does not implement {self.op.name}"
+        return BACKENDS[self.name].lacks(self.op.name)
 
-    def ignores_batch(self, arguments: Mapping[str, Any]) -> bool:
-        return self.name == "cpu" and (self.op.name != "linear" or isinstance(arguments["weight"], Packed))
+    @property
+    def promises_same_bits(self) -> bool:
+        return self.name == "cpu"
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         try:

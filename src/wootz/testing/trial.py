@@ -19,9 +19,8 @@ from wootz.dispatch.devices import named
 from wootz.dispatch.transfer import moved
 from wootz.testing.layouts import DENSE, Layout
 from wootz.testing.memory import Arena, Unavailable
-from wootz.testing.problem import Problem, pose
+from wootz.testing.problem import Outputs, Problem, pose
 from wootz.testing.subjects import Declined, Subject
-from wootz.testing.verdict import Outputs
 
 _packings: "WeakKeyDictionary[Packed, dict[Device | None, tuple[Any, HostArray]]]" = WeakKeyDictionary()
 
@@ -100,7 +99,8 @@ def _execute(subject: Subject, trial: Trial, swap_poisons: bool) -> Outputs:
 
     returned = _call(subject, arguments, arena)
     outputs = {name: arena.array(home).copy() for name, home in homes.items()}
-    outputs |= _returned(op, returned, [name for name in op.outputs if name not in homes])
+    results = tuple(name for name in op.outputs if name in trial.problem.outputs)
+    outputs |= _returned(results, returned, [name for name in results if name not in homes])
     if fault := arena.stray_write(homes.values()):
         raise Fault(fault)
     return {name: outputs[name] for name in trial.problem.outputs}
@@ -129,11 +129,12 @@ def _call(subject: Subject, arguments: Mapping[str, Any], arena: Arena) -> Any:
     return returned
 
 
-def _returned(op: Op, returned: Any, names: list[str]) -> dict[str, HostArray]:
+def _returned(results: tuple[str, ...], returned: Any, names: list[str]) -> dict[str, HostArray]:
+    """Picks the outputs so named from what the subject returned, which has to be all of `results`."""
     if not names:
         return {}
     try:
-        return {name: value.copy() for name, value in as_outputs(op.outputs, returned).items() if name in names}
+        return {name: value.copy() for name, value in as_outputs(results, returned).items() if name in names}
     except (TypeError, ValueError) as error:
         raise Fault(str(error)) from None
 

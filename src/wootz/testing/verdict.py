@@ -1,7 +1,7 @@
 """Compares a kernel's outputs with what the problem allows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,12 +10,10 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES
 from wootz.ops.formulas import wide
-from wootz.testing import draws
-from wootz.testing.bounds import BOUNDS, flushing
-from wootz.testing.bounds.interval import Bound, last_place, stored
-from wootz.testing.problem import Problem
-
-Outputs = Mapping[str, HostArray]
+from wootz.testing import flushing
+from wootz.testing.bounds import Bound, last_place, stored
+from wootz.testing.checker import checker_of
+from wootz.testing.problem import Outputs, Problem
 
 
 class Verdict(NamedTuple):
@@ -35,12 +33,14 @@ def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True, 
     elements = sum(output.size for output in outputs.values())
     if not elements:
         return Verdict()
+    checker = checker_of(problem.op.name)
     with np.errstate(all="ignore"):
-        if problem.op.name == "sample":
-            return Verdict(draws.find_fault(problem, outputs["out"], shared_generator=shared_generator), elements)
-        bounds = BOUNDS[problem.op.name](problem)
+        if checker.find_fault is not None:
+            return Verdict(checker.find_fault(problem, outputs, shared_generator=shared_generator), elements)
+        assert checker.bound is not None  # a Checker has one or the other
+        bounds = checker.bound(problem)
         if may_flush and not fits([outputs[name] for name in problem.outputs], bounds):
-            bounds = flushing.bounds(problem)
+            bounds = flushing.bounds(checker.bound, problem)
         named = list(zip(problem.outputs, bounds, strict=True))
         faults = [fault for name, bound in named if (fault := _find_fault(name, outputs[name], bound))]
         errors = [_errors(outputs[name], bound) for name, bound in named if outputs[name].dtype not in INDICES]

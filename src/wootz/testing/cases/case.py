@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Around every multiple of a vector (4, 8 or 16 lanes) and of an unrolled loop that kernels commonly use.
 WIDTHS = (1, 2, *(size + step for size in (4, 8, 16, 32, 64, 128, 256, 1024) for step in (-1, 0, 1)))
+VOCABULARIES = (49152, 151936)  # of SmolLM2 and of Qwen
 # Ordered pairs of distinct types.
 MIXES = [(a, b) for a in STORAGE for b in STORAGE if a != b]
 

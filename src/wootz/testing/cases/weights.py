@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import bfloat16, float16, float32
+from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Shape
 from wootz.ops.formats import ggml
 from wootz.ops.weights import Weight, pack, quantize
@@ -23,7 +24,7 @@ QUANTIZERS = ("q8_0", "q4_0", "int4")  # these take any K
 def fitted(format: str, rows: int, columns: int) -> Shape:
     """The smallest shape from this one up that the format can hold."""
     step = ggml.TYPES[format].scheme.span if format in ggml.TYPES else 32
-    return -(-rows // 8) * 8 if format in CHECKPOINTS else rows, -(-columns // step) * step
+    return (round_up(rows, 8) if format in CHECKPOINTS else rows), round_up(columns, step)
 
 
 def packed(matrix: Input) -> Input:
@@ -73,7 +74,7 @@ def _gguf(rng: Generator, format: str, shape: Shape, fill: Fill) -> Weight:
 def _int4(rng: Generator, format: str, shape: Shape, fill: Fill) -> Weight:
     codes = np.full(shape, 7) if fill == "highest" else rng.integers(-8, 8, shape, np.int8)
     codes[:, ::128] = 7  # pins each group's scale
-    scales = np.abs(_scales(rng, (shape[0], -(-shape[1] // 128)), fill, 1 / 16).astype(float32))
+    scales = np.abs(_scales(rng, (shape[0], ceil_div(shape[1], 128)), fill, 1 / 16).astype(float32))
     return quantize(codes * scales.repeat(128, 1)[:, : shape[1]].astype(float32), format)
 
 
@@ -87,7 +88,9 @@ def _checkpoint(rng: Generator, format: str, shape: Shape, fill: Fill) -> Weight
 
     scale_type = {"gptq-symmetric": bfloat16, "gptq-act-order": float32}.get(format, float16)
     scales = _scales(rng, (groups, rows), fill, 1 / 16).astype(scale_type)
-    zeros = words(groups, rows // 8) * (fill != "highest")
+    zeros = words(groups, rows // 8)
+    if fill == "highest":
+        zeros[...] = 0
     if format == "awq":
         return Weight.from_awq(words(columns, rows // 8), scales, zeros)
     g_idx = np.arange(columns) // group

@@ -1,4 +1,4 @@
-"""Cases of `argmax` and `sample`."""
+"""Checks `argmax` and `sample`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from wootz.core.dtypes import STORAGE, DType, float32, int32, int64
-from wootz.testing import layouts
+from wootz.ops.formulas import wide
+from wootz.ops.sampling import ARGMAX, SAMPLE
+from wootz.testing import draws, layouts
+from wootz.testing.bounds import Bound
 from wootz.testing.cases.case import (
+    VOCABULARIES,
     WIDTHS,
     Case,
     Input,
@@ -19,8 +23,9 @@ from wootz.testing.cases.case import (
     normal,
     sweep,
 )
+from wootz.testing.checker import Alternatives, Checker, exactly
+from wootz.testing.problem import Problem
 
-_VOCABULARIES = (49152, 151936)
 _FILTERS: tuple[dict[str, Any], ...] = (
     {},
     {"temperature": 0.5},
@@ -36,7 +41,7 @@ _FILTERS: tuple[dict[str, Any], ...] = (
 _LADDER = [0.4, 2, -1, 1.2, 0, 1.6, -0.4, 0.8, -2, -0.7, 0.2, -1.5]  # each filter above cuts it elsewhere
 
 
-def argmax() -> Iterator[Case]:
+def _argmax_cases() -> Iterator[Case]:
     yield Case("basic", logits=given([0.1, 0.5, 0.3, 0.9, 0.2]), expect={"out": 3})
     yield from _logits(dict)
     yield Case("grid", small=False, logits=normal((65536, 4), float32))
@@ -53,7 +58,7 @@ def _logits(options: Callable[[], dict[str, Any]]) -> Iterator[Case]:
         yield Case("empty", logits=normal((0, 9), dtype), **options())
         for scale in extreme_scales(dtype):
             yield Case("magnitudes", logits=normal((3, 70), dtype, scale, -5 * scale), **options())
-    for width, dtype, small in sweep((*WIDTHS, 4099, *_VOCABULARIES)):
+    for width, dtype, small in sweep((*WIDTHS, 4099, *VOCABULARIES)):
         ends = normal((3, width), dtype, 1, -20).having(np.s_[[0, 1], [-1, 0]], -5)
         yield Case("widths", small=small and width < 5000, logits=ends, **options())
     for layout, dtype, small in sweep((*layouts.FOR_INPUTS, layouts.FAR)):
@@ -72,7 +77,7 @@ def _repeated(row: Input, rows: int) -> Input:
     return Input((rows, *row.shape), row.dtype, row.values)
 
 
-def sample() -> Iterator[Case]:
+def _sample_cases() -> Iterator[Case]:
     yield Case("ties", logits=_repeated(given([1, 2, 2, 2, 3]), 256), top_k=3, seed=1, support={1, 2, 4})
     equal = given(0, float32, (256, 4))
     yield Case("ties", logits=equal, top_p=0.5, seed=2, support={0, 1})
@@ -142,5 +147,22 @@ def _draws() -> Iterator[Case]:
         }
         yield Case("per-row", logits=normal((2, 6, 70), dtype, 2), **per_row)
     for filters, dtype in zip(({}, {"top_p": 0.9}, chat), STORAGE, strict=True):
-        for width in _VOCABULARIES:
+        for width in VOCABULARIES:
             yield Case("model", small=False, logits=normal((2, width), dtype, 3), **filters, seed=width)
+
+
+def _argmax_conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
+    logits = wide(problem["logits"])
+    last = logits.shape[-1] - 1 - problem.but(logits=logits[..., ::-1]).exact()
+    yield "ties going to the highest id", [Bound.exactly(last)]
+    yield "NaN ranking above every number", [Bound.exactly(logits.argmax(-1))]
+
+
+ARGMAX_CHECKER = Checker(ARGMAX, _argmax_cases, exactly, conventions=_argmax_conventions)
+SAMPLE_CHECKER = Checker(
+    SAMPLE,
+    _sample_cases,
+    find_fault=draws.find_fault,
+    # A scalar seed mixes in the row's index.
+    has_independent_rows=lambda problem: np.ndim(problem["seed"]) > 0,
+)

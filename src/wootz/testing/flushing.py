@@ -1,5 +1,6 @@
 """Bounds for WebGPU, whose standard lets a float32 operation take or give zero for a subnormal."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,16 +8,15 @@ import numpy as np
 
 from wootz.core.dtypes import STORAGE
 from wootz.ops.formulas import wide
-from wootz.testing.bounds import BOUNDS
-from wootz.testing.bounds.interval import Bound
+from wootz.testing.bounds import Bound
 from wootz.testing.problem import SMALLEST_NORMAL, Problem
 
 
-def bounds(problem: Problem) -> list[Bound]:
-    """All between the results of the inputs as they are and as flushed, where any underflow may be total."""
+def bounds(bounds_of: Callable[[Problem], list[Bound]], problem: Problem) -> list[Bound]:
+    """Allows all between the results of the inputs as they are and as flushed, where any underflow may be total."""
     coarse = replace(problem, tiny=SMALLEST_NORMAL)
     flushed = coarse.but(**{name: _flushed(value) for name, value in problem.arguments.items()})
-    return list(map(_hull, BOUNDS[problem.op.name](coarse), BOUNDS[problem.op.name](flushed)))
+    return list(map(_hull, bounds_of(coarse), bounds_of(flushed)))
 
 
 def _is_subnormal(values: Any) -> Any:

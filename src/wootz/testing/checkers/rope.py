@@ -1,4 +1,4 @@
-"""Cases of `rope`."""
+"""Checks `rope`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from wootz.core.dtypes import STORAGE, float32, int32, int64
+from wootz.ops.formulas import wide
+from wootz.ops.rope import ROPE
 from wootz.ops.rope_tables import rope_tables
 from wootz.testing import layouts
+from wootz.testing.bounds import Bound, roundings
 from wootz.testing.cases.case import (
     MIXES,
     Case,
@@ -20,6 +23,8 @@ from wootz.testing.cases.case import (
     normal,
     sweep,
 )
+from wootz.testing.checker import Alternatives, Checker
+from wootz.testing.problem import Problem
 
 _PAIRINGS: tuple[dict[str, Any], ...] = ({}, {"interleaved": True})
 
@@ -39,7 +44,7 @@ def _call(x: Input, rotary_dim: int | None = None, context: int = 50) -> dict[st
     }
 
 
-def rope() -> Iterator[Case]:
+def _cases() -> Iterator[Case]:
     first = _call(given([[[1, 2, 3, 4]]])) | {"positions": indices([1])}
     yield Case("pairing", **first, expect={"out": [-1.984111, 1.959901, 2.462378, 4.0198]})
     yield Case("pairing", **first, interleaved=True, expect={"out": [-1.14264, 1.922076, 2.959851, 4.0298]})
@@ -80,3 +85,21 @@ def rope() -> Iterator[Case]:
     yield Case("long-context", small=False, **_call(normal((16, 2, 8), float32), context=131072))
     for shape, dtype, _ in sweep([(1, 15, 64), (128, 15, 64), (1, 32, 128), (16, 32, 128)]):
         yield Case("model", small=False, **_call(normal(shape, dtype), context=2048))
+
+
+def _bound(problem: Problem) -> list[Bound]:
+    x, cos, sin = (np.abs(wide(problem[name])) for name in ("x", "cos", "sin"))
+    # For each channel, one of the two directions adds its two products and the other subtracts them.
+    terms = np.maximum(*(problem.but(x=x, cos=cos, sin=turn).exact() for turn in (sin, -sin)))
+    error = roundings(2) * terms + 2 * problem.tiny
+    error[..., 2 * cos.shape[1] :] = 0
+    return [Bound.around(problem.exact(), error)]
+
+
+def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
+    pairing = "half-split pairs, interleaved=False" if problem["interleaved"] else "interleaved pairs, interleaved=True"
+    yield pairing, problem.but(interleaved=not problem["interleaved"])
+    yield "rotating the other way", problem.but(sin=-problem["sin"])
+
+
+ROPE_CHECKER = Checker(ROPE, _cases, _bound, conventions=_conventions)

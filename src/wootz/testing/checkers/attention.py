@@ -1,16 +1,23 @@
-"""Cases of `attention`."""
+"""Checks `attention`, and holds what the checker of `paged_attention` shares with it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, bfloat16, boolean, float16, float32, int32
 from wootz.core.spec import Shape
+from wootz.ops import formulas
+from wootz.ops.attention import ATTENTION
+from wootz.ops.formulas import wide
 from wootz.testing import layouts
+from wootz.testing.bounds import ELEMENTARY, EXP_FLOOR, Bound, exp_error, roundings
 from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, normal, sweep
+from wootz.testing.checker import Alternatives, Checker
+from wootz.testing.problem import Problem
 
 Heads = tuple[int, int, int]  # query heads, KV heads, D
 DIMS = (1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 46, 64, 80, 96, 128, 256)
@@ -27,6 +34,7 @@ _WITH_LENGTHS: tuple[dict[str, Any], ...] = (
     {"causal": True},
     {"causal": True, "window": 20, "softcap": 3.0},
 )
+_SCORES = 1 << 16  # at a time, so that memory does not grow with Tq * Tk
 # (Tq, Tk), around blocks of keys and the switch from decoding to prefill.
 _LENGTHS = [
     *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700)),
@@ -61,7 +69,7 @@ def _means(*values: float) -> dict[str, Any]:
     return {"out": np.reshape(values, (1, -1, 1, 1))}
 
 
-def attention() -> Iterator[Case]:
+def _cases() -> Iterator[Case]:
     mask = given([[True, True], [False, False]], boolean)
     yield Case("no-visible-key", **_uniform(2, [1, 3]), mask=mask, expect=_means(2, 0))
     yield Case("causal-cache", **_uniform(2, range(5)), causal=True, expect=_means(1.5, 2))
@@ -188,3 +196,106 @@ def _model_sizes() -> Iterator[Case]:
         # Each channel counts every 32nd key, so that one key more or less shows.
         counting = given((np.arange(keys)[:, None] % 32 == np.arange(32))[:, None], dtype, call["v"].shape)
         yield Case("integers", small=False, **call | {"v": counting})
+
+
+class Attended(NamedTuple):
+    """What one sequence attends to."""
+
+    rows: Any  # its index into q and the output
+    k: HostArray  # [Tk, Hkv, D], the valid keys only
+    v: HostArray
+    mask: HostArray | None  # [Hq, Tq, >= Tk]
+
+
+def bound_over(problem: Problem, sequences: Iterator[Attended]) -> list[Bound]:
+    """Bounds dense and paged attention alike, which differ only in where a sequence's keys lie."""
+    exact = problem.exact()
+    error = np.zeros(exact.shape)
+    for rows, k, v, mask in sequences:
+        q = wide(problem["q"][rows])
+        queries, heads, _ = q.shape
+        group, step = heads // k.shape[1], max(1, _SCORES // max(1, len(k)))
+        for kv_head in range(k.shape[1] if len(k) else 0):
+            keys, values = wide(k[:, kv_head]), np.abs(wide(v[:, kv_head]))
+            # Where a non-finite key or value is visible, the exact result shows it.
+            keys, values = (np.where(np.isfinite(array), array, 0) for array in (keys, values))
+            tokens, members = np.divmod(np.arange(queries * group), group)
+            for first in range(0, len(tokens), step):
+                t, h = tokens[first : first + step], members[first : first + step] + kv_head * group
+                visible = _visible(problem, len(k) - queries + t, len(k))
+                visible = visible if mask is None else visible & mask[h, t, : len(k)]
+                error[rows][t, h] = _error(problem, q[t, h], keys, values, visible, exact[rows][t, h])
+    return [Bound.around(exact, error)]
+
+
+def _sequences(problem: Problem) -> Iterator[Attended]:
+    k, v, mask, lengths = (problem[name] for name in ("k", "v", "mask", "kv_lens"))
+    batch, queries, heads, _ = problem["q"].shape
+    for b in range(batch):
+        n = k.shape[1] if lengths is None else lengths[b]
+        seen = None if mask is None else np.broadcast_to(mask, (batch, heads, queries, k.shape[1]))[b]
+        yield Attended(b, k[b, :n], v[b, :n], seen)
+
+
+def _visible(problem: Problem, positions: HostArray, keys: int) -> HostArray:
+    age = positions[:, None] - np.arange(keys)
+    if not problem["causal"]:
+        return np.ones(age.shape, bool)
+    return (age >= 0) & (age < (problem["window"] or keys))
+
+
+def _error(
+    problem: Problem, q: HostArray, k: HostArray, sizes: HostArray, visible: HostArray, exact: HostArray
+) -> HostArray:
+    """Returns the error for queries `[n, D]` of one KV head, whose values have the magnitudes `sizes[Tk, D]`."""
+    dim, cap = q.shape[1], problem["softcap"]
+    scale = dim**-0.5 if problem["scale"] is None else problem["scale"]
+    scores = q * scale @ k.T
+    of_scores = roundings(dim + 4) * np.abs(q * scale) @ np.abs(k).T
+    if cap is not None:
+        scores = formulas.softcap(scores, cap)
+        of_scores += np.abs(scores) * (ELEMENTARY + roundings(5))
+    scores = np.where(visible, scores, -np.inf)
+    shifted = scores - scores.max(1, keepdims=True)
+    p = np.exp(shifted)
+    p /= p.sum(1, keepdims=True)
+
+    # Each probability's relative error, with two roundings a key in the sums: an addition and a rescaling.
+    count = visible.sum(1, keepdims=True)
+    relative = np.expm1(np.minimum(2 * of_scores, 1)) / 2 + exp_error(shifted) + roundings(2 * count + 2)
+    floor = EXP_FLOOR
+    if (dtype := problem["q"].dtype).itemsize == 2:  # matrix units may round probabilities to this type
+        info = ml_dtypes.finfo(dtype)
+        relative, floor = relative + float(info.eps) / 2, max(floor, float(info.smallest_subnormal) / 2)
+    # Scores in the millions are off by more than 1, so a key that is that close behind the best may overtake it.
+    doubt = of_scores + np.take_along_axis(of_scores, scores.argmax(1, keepdims=True), 1)
+    overtaking = np.where((doubt > 1) & (shifted < 0), np.exp(np.minimum(shifted + doubt, 0)), 0)
+    of_p = np.where(visible, p * relative + floor + overtaking, 0)
+    # Once through the weighted sum, and once through the sum that normalizes it.
+    return np.where(count, of_p @ sizes + of_p.sum(1, keepdims=True) * np.abs(exact) + count * problem.tiny, 0)
+
+
+def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
+    if problem["causal"]:
+        age = np.arange(problem["q"].shape[1])[:, None] - np.arange(problem["k"].shape[1])
+        mask = (age >= 0) & (age < (problem["window"] or len(age)))
+        mask = mask if problem["mask"] is None else mask & problem["mask"]
+        yield "a causal mask aligned to the top left", problem.but(causal=False, window=None, mask=mask)
+    if problem["mask"] is not None:
+        yield "a mask in which True hides a key", problem.but(mask=~problem["mask"])
+    yield from shared_conventions(problem, "k", "v")
+
+
+def shared_conventions(problem: Problem, keys: str, values: str) -> Alternatives:
+    """Yields the conventions that apply to dense and paged attention, given the names of their keys and values."""
+    if problem["window"] is not None:
+        yield "a window that does not count the query's own position", problem.but(window=problem["window"] + 1)
+    heads = np.arange(problem["q"].shape[-2]) % problem[keys].shape[2]
+    regrouped = {name: problem[name][:, :, heads] for name in (keys, values)}
+    yield "query head h reading KV head h % Hkv", problem.but(**regrouped)
+    yield "no scaling of the scores", problem.but(scale=1.0)
+
+
+ATTENTION_CHECKER = Checker(
+    ATTENTION, _cases, lambda problem: bound_over(problem, _sequences(problem)), conventions=_conventions
+)

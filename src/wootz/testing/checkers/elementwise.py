@@ -1,4 +1,4 @@
-"""Cases of the element-wise ops and of softmax."""
+"""Checks the element-wise ops."""
 
 from collections.abc import Iterator
 
@@ -7,19 +7,23 @@ from numpy.random import Generator
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES, STORAGE, bfloat16, float16, float32, int32, int64
+from wootz.ops.elementwise import ADD, COPY, GELU, GELU_MUL, MUL, SILU, SILU_MUL, SOFTCAP
+from wootz.ops.formulas import rounded, wide
 from wootz.testing import layouts
+from wootz.testing.bounds import ELEMENTARY, EXP_FLOOR, Bound, exp_error, roundings
 from wootz.testing.cases.case import MIXES, Case, Input, blank, every_value, given, integers, normal, sweep
 from wootz.testing.cases.rows import Arguments, row_cases
+from wootz.testing.checker import Alternatives, Checker, exactly
+from wootz.testing.problem import Problem
 
 _HIDDEN = (2560, 14336)
-_VOCABULARIES = (49152, 151936)
 
 
-def silu() -> Iterator[Case]:
+def _silu_cases() -> Iterator[Case]:
     yield from _activation(lambda x: {"x": x}, ("x",))
 
 
-def gelu() -> Iterator[Case]:
+def _gelu_cases() -> Iterator[Case]:
     yield Case("basic", x=given([0, 1]), expect={"out": [0, 0.841192]})
     for dtype in STORAGE:
         for form in ({}, {"approximate": "none"}):
@@ -29,19 +33,19 @@ def gelu() -> Iterator[Case]:
     yield from _erf(lambda x: {"x": x})
 
 
-def silu_mul() -> Iterator[Case]:
+def _silu_mul_cases() -> Iterator[Case]:
     yield Case("basic", gate=given([1, 0]), up=given([2, 2]), expect={"out": [1.462117, 0]})
     gate, up = _halves(given(1, float16, (2, 3420)), given(2, float16, (2, 3420)))
     yield Case("halves", gate=gate, up=up, expect={"out": 1.461914})
     yield from _gated()
 
 
-def gelu_mul() -> Iterator[Case]:
+def _gelu_mul_cases() -> Iterator[Case]:
     yield from _gated()
     yield from _erf(_gate_and_up)
 
 
-def softcap() -> Iterator[Case]:
+def _softcap_cases() -> Iterator[Case]:
     yield from _activation(lambda x: {"x": x, "cap": 30.0}, ("x",))
     for cap, dtype, small in sweep((0.1, 1.0, 50.0, 1e4)):
         yield Case("cap", small=small, x=normal((3, 150), dtype, 10), cap=cap)
@@ -92,7 +96,7 @@ def _second_operand(first: str, second: str) -> Iterator[Case]:
         yield Case("non-finite", **{first: x, second: x.having(np.s_[1, [3, 36]], [np.nan, -np.inf])})
 
 
-def add_or_mul() -> Iterator[Case]:
+def _binary_cases() -> Iterator[Case]:
     yield from row_cases(lambda a: {"a": a, "b": normal(a.shape, a.dtype)}, ("a", "b"), (960, 4096))
     yield from _second_operand("a", "b")
     for shape, dtype, small in sweep([(37,), (3, 1), (2, 1, 37), (1, 1, 1), ()]):
@@ -104,7 +108,7 @@ def add_or_mul() -> Iterator[Case]:
         yield Case("every-value", small=False, a=values, b=values.then(lambda b: np.roll(b, 700)))
 
 
-def copy() -> Iterator[Case]:
+def _copy_cases() -> Iterator[Case]:
     yield from row_cases(lambda x: {"x": x}, ("x",), (960, 4096))
     for dtype, other in MIXES:
         yield Case("every-value", small=dtype != float32, x=every_value(dtype), out_dtype=other)
@@ -132,22 +136,57 @@ def _near_ties(dropped: int) -> Input:
     return Input((3, 200), float32, values)
 
 
-def softmax() -> Iterator[Case]:
-    yield from row_cases(lambda x: {"x": x}, ("x",), _VOCABULARIES)
-    for (shape, axis), dtype, small in sweep([((37, 5), 0), ((2, 70, 3), 1), ((3, 2, 4, 2), -2), ((3, 9), 1)]):
-        yield Case("axis", small=small, x=normal(shape, dtype, 3), axis=axis)
-    for dtype in STORAGE:
-        for mean in (-300, 300):
-            yield Case("shifted", x=normal((3, 70), dtype, 3, mean))
-        x = normal((4, 150), dtype, 3)
-        yield Case("masked", x=x.having(np.s_[0, :130], -np.inf).having(np.s_[2, 1:], -np.inf))
-        yield Case("masked", x=x.having(1, -np.inf))
-    for width, dtype, small in sweep((4099, *_VOCABULARIES)):
-        small = small and width < 5000
-        # Each row counts every fourth id, so that one more or less shows in the logarithm too.
-        counted = np.arange(width) % 4 == np.arange(4 if dtype == float32 else 1)[:, None]
-        yield Case("integers", small=small, x=given(np.where(counted, 0, -np.inf), dtype))
-        hot = np.s_[0, [0, width // 2, width - 2, width - 1]]
-        yield Case("one-hot", small=small, x=given(-200, dtype, (1, width)).having(hot, [1, 2, 3, 2]))
-    for rows in (255, 256):
-        yield Case("batch", small=False, x=normal((rows, 4096), float32))
+def _silu_bound(problem: Problem) -> list[Bound]:
+    x, up = _argument_and_factor(problem)
+    exact = problem.exact()
+    # An error in exp(-x) reaches 1 + exp(-x) in proportion to its share of that sum.
+    relative = exp_error(x) / (1 + np.exp(x)) + roundings(5)
+    underflow = np.where(x < -80, np.minimum(np.abs(x), 128) * EXP_FLOOR, 0) + problem.tiny
+    return [Bound.around(exact, np.abs(exact) * relative + underflow * up + problem.tiny)]
+
+
+def _gelu_bound(problem: Problem) -> list[Bound]:
+    x, up = _argument_and_factor(problem)
+    exact = problem.exact()
+    # 1 + tanh and 1 + erf cancel for negative x, so their error is relative to the 1. By -8 both are 0.
+    cancelling = (ELEMENTARY + roundings(4)) * np.minimum(np.abs(x), 8) / 2
+    error = np.abs(exact) * (ELEMENTARY + roundings(4)) + (cancelling + problem.tiny) * up + problem.tiny
+    return [Bound.around(exact, error)]
+
+
+def _argument_and_factor(problem: Problem) -> tuple[HostArray, HostArray | float]:
+    """Returns the activation's argument, and the size of what multiplies its value."""
+    if "gate" in problem.arguments:
+        return wide(problem["gate"]), np.abs(wide(problem["up"]))
+    return wide(problem["x"]), 1.0
+
+
+def _softcap_bound(problem: Problem) -> list[Bound]:
+    exact = problem.exact()
+    return [Bound.around(exact, np.abs(exact) * (ELEMENTARY + roundings(5)) + (problem["cap"] + 1) * problem.tiny)]
+
+
+def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
+    options = {name: problem[name] for name in problem.op.options}
+    if options.get("approximate") == "tanh":
+        yield 'the erf form of GELU, approximate="none"', problem.but(approximate="none")
+    elif options:
+        yield 'the tanh form of GELU, approximate="tanh"', problem.but(approximate="tanh")
+    if "gate" in problem.arguments:
+        gate, up = problem["gate"], problem["up"]
+        yield "gate and up exchanged", problem.but(gate=up, up=gate)
+        op, bound_of = (SILU, _silu_bound) if problem.op is SILU_MUL else (GELU, _gelu_bound)
+        (bound,) = bound_of(Problem(op, {"x": gate} | options, problem.outputs))
+        a, b = (rounded(end, gate.dtype) * wide(up) for end in (bound.low, bound.high))
+        product = Bound(ours[0].exact, np.minimum(a, b), np.maximum(a, b))
+        yield f"rounding the activation to {gate.dtype} before the product", [product]
+
+
+SILU_CHECKER = Checker(SILU, _silu_cases, _silu_bound)
+GELU_CHECKER = Checker(GELU, _gelu_cases, _gelu_bound, conventions=_conventions)
+SILU_MUL_CHECKER = Checker(SILU_MUL, _silu_mul_cases, _silu_bound, conventions=_conventions)
+GELU_MUL_CHECKER = Checker(GELU_MUL, _gelu_mul_cases, _gelu_bound, conventions=_conventions)
+SOFTCAP_CHECKER = Checker(SOFTCAP, _softcap_cases, _softcap_bound)
+ADD_CHECKER = Checker(ADD, _binary_cases, exactly)
+MUL_CHECKER = Checker(MUL, _binary_cases, exactly)
+COPY_CHECKER = Checker(COPY, _copy_cases, exactly)

@@ -1,4 +1,4 @@
-"""Cases of `paged_attention` and `write_kv`."""
+"""Checks `paged_attention` and `write_kv`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,9 +7,23 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES, STORAGE, DType, bfloat16, float16, float32, int32, int64
+from wootz.core.sizes import ceil_div
+from wootz.ops import formulas
+from wootz.ops.attention import PAGED_ATTENTION, WRITE_KV
 from wootz.testing import layouts
-from wootz.testing.cases.attention import DIMS, GROUPS, OPTIONS, Heads, needles
 from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, normal, sweep
+from wootz.testing.checker import Checker, exactly
+from wootz.testing.checkers.attention import (
+    DIMS,
+    GROUPS,
+    OPTIONS,
+    Attended,
+    Heads,
+    bound_over,
+    needles,
+    shared_conventions,
+)
+from wootz.testing.problem import Problem
 
 
 def _paged(
@@ -25,7 +39,7 @@ def _paged(
 
     `contents` may give `q`, or `k` and `v` with the sequences' tokens end to end.
     """
-    counts = [-(-length // page_size) for length in kv_lens]
+    counts = [ceil_div(length, page_size) for length in kv_lens]
     pages = sum(counts) + 1
     shuffled = iter(np.random.default_rng(pages).permutation(pages))
     table = np.resize([-1, 2**31 - 1], (len(kv_lens), max(counts, default=0) + 1))
@@ -65,7 +79,7 @@ def _uniform(keys: int, queries: int, page_size: int, window: int | None = None)
     return _paged([keys], None if queries == 1 else [queries], (1, 1, 1), float32, page_size, window, q=q, k=k, v=v)
 
 
-def paged_attention() -> Iterator[Case]:
+def _paged_attention_cases() -> Iterator[Case]:
     yield Case("causal-cache", **_uniform(5, 2, 2), expect={"out": np.reshape([1.5, 2], (2, 1, 1))})
     yield Case("window", **_uniform(6, 6, 2, 3), expect={"out": np.reshape([0, 0.5, 1, 2, 3, 4], (6, 1, 1))})
     yield Case("unwritten-cache", **_uniform(3, 1, 8), expect={"out": 1})
@@ -127,7 +141,7 @@ def _write(tokens: int, cache: tuple[int, int, int, int], dtype: DType, cache_ty
     return {"k": new, "v": new, "k_cache": old, "v_cache": old, "slots": slots}
 
 
-def write_kv() -> Iterator[Case]:
+def _write_kv_cases() -> Iterator[Case]:
     rows = np.arange(4 * 46).reshape(4, 1, 46)
     tails = {"k": given(rows, float16), "v": given(-rows, float16), "slots": indices(range(4))}
     expect = {"k_cache": rows.reshape(2, 2, 1, 46), "v_cache": -rows.reshape(2, 2, 1, 46)}
@@ -173,3 +187,21 @@ def write_kv() -> Iterator[Case]:
     caches = {name: near[name].laid(layouts.FAR) for name in ("k_cache", "v_cache")}
     yield Case("offsets", **near | caches | {"slots": indices([2, 0, 1], int32)})
     yield Case("grid", small=False, **_write(65536, (4097, 16, 1, 2), float32, float32))
+
+
+def _sequences(problem: Problem) -> Iterator[Attended]:
+    caches, lengths = (problem["k_cache"], problem["v_cache"]), problem["kv_lens"]
+    counts = np.ones_like(lengths) if problem["q_lens"] is None else problem["q_lens"]
+    for row, n, count, end in zip(problem["page_table"], lengths, counts, counts.cumsum(), strict=True):
+        pages = row[: ceil_div(n, caches[0].shape[1])]
+        k, v = (formulas.rows(cache, pages).reshape(-1, *cache.shape[2:])[:n] for cache in caches)
+        yield Attended(np.s_[end - count : end], k, v, None)
+
+
+PAGED_ATTENTION_CHECKER = Checker(
+    PAGED_ATTENTION,
+    _paged_attention_cases,
+    lambda problem: bound_over(problem, _sequences(problem)),
+    conventions=lambda problem, ours: shared_conventions(problem, "k_cache", "v_cache"),
+)
+WRITE_KV_CHECKER = Checker(WRITE_KV, _write_kv_cases, exactly)

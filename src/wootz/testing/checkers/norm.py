@@ -1,14 +1,20 @@
-"""Cases of `rms_norm` and `add_rms_norm`."""
+"""Checks `rms_norm` and `add_rms_norm`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, bfloat16, float16, float32
+from wootz.ops.formulas import rounded, wide
+from wootz.ops.norm import ADD_RMS_NORM, RMS_NORM
 from wootz.testing import layouts
+from wootz.testing.bounds import ELEMENTARY, LARGEST_WHOLE, Bound, U, is_whole, roundings
 from wootz.testing.cases.case import MIXES, Case, Input, blank, given, integers, normal, sweep
 from wootz.testing.cases.rows import Arguments, row_cases
+from wootz.testing.checker import Alternatives, Checker
+from wootz.testing.problem import Problem
 
 _VARIANTS = [
     *(((2, 2), 1), ((2, 7), 0), ((2, 124), 1), ((1026, 7), 0), ((6, 9), 1), ((8, 5), 0), ((2, 1200), 1)),
@@ -17,12 +23,12 @@ _VARIANTS = [
 ]
 
 
-def rms_norm() -> Iterator[Case]:
+def _rms_norm_cases() -> Iterator[Case]:
     yield from _shared(lambda x: {"x": x}, ("x",))
     yield from _literals(lambda x: {"x": x})
 
 
-def add_rms_norm() -> Iterator[Case]:
+def _add_rms_norm_cases() -> Iterator[Case]:
     yield Case("basic", x=given([[1, 2]]), residual=given([[0.5, 0.5]]), expect={"sum_out": [[1.5, 2.5]]})
     x, residual = given([1, 1], bfloat16), given([2**-8, -(2**-9)], bfloat16)
     yield Case("sum-rounded-first", x=x, residual=residual, expect={"out": [1, 1]})
@@ -97,3 +103,60 @@ def _literals(call: Arguments) -> Iterator[Case]:
     for shape in ((65536, 1, 4), (1, 65536, 4)):
         yield Case("grid", small=False, **call(given(2, float32, shape)), expect={"out": 1})
     yield Case("refusal", **call(given([[1, 2]])), round_normed=float16, raises=ValueError)
+
+
+def _rms_norm_bound(problem: Problem) -> list[Bound]:
+    return [_normed(problem, wide(problem["x"]))]
+
+
+def _add_rms_norm_bound(problem: Problem) -> list[Bound]:
+    _, summed = problem.exact()
+    return [_normed(problem, summed), Bound.exactly(summed)]
+
+
+def _normed(problem: Problem, x: HostArray) -> Bound:
+    """Returns the bound of normalizing float64 `x` with the problem's weight and options."""
+    eps, axis, weight, offset = (problem[name] for name in ("eps", "axis", "weight", "weight_offset"))
+    y = RMS_NORM.reference(x, None, eps, axis, 0.0, None)
+    total = np.sum(x * x, axis, keepdims=True)
+    terms = np.where(is_whole(x) & (total <= LARGEST_WHOLE), 0, np.count_nonzero(x, axis, keepdims=True))
+    # Beside the sum: 1/n and its product, eps and its addition. The root halves their relative error.
+    under_root = roundings(terms + 4) + 2 * problem.tiny / (total / x.shape[axis] + eps)
+    error = np.abs(y) * (under_root / 2 + ELEMENTARY + U) + np.where(x == 0, 0, problem.tiny)
+    quotient = Bound.around(y, np.where(np.isfinite(total), error, np.nan))
+    if weight is None:
+        return quotient
+    low, high = quotient.low, quotient.high
+    if (dtype := problem["round_normed"]) is not None:
+        # The two ends round to different neighbours only where a tie lies between them.
+        y, low, high = (rounded(values, dtype) for values in (y, low, high))
+    weight = wide(weight).reshape((-1,) + (1,) * (-1 - axis))
+    factor = weight + offset
+    error = np.abs(y) * (np.abs(weight) + abs(offset)) * roundings(3 if offset else 1)
+    error = error + np.where(y == 0, 0, problem.tiny)
+    low, high = low * factor, high * factor
+    return Bound(y * factor, np.minimum(low, high) - error, np.maximum(low, high) + error)
+
+
+def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
+    x = ours[1].exact if len(ours) > 1 else wide(problem["x"])
+    if problem["weight"] is not None:
+        if problem["round_normed"] is not None:
+            yield "one rounding at the end, without round_normed", problem.but(round_normed=None)
+        elif (dtype := problem["x"].dtype).itemsize == 2:
+            description = f"rounding to {dtype} before the weight, as round_normed={dtype} does"
+            yield description, problem.but(round_normed=dtype)
+        offset = 0.0 if problem["weight_offset"] else 1.0
+        yield f"weight_offset={offset:g}", problem.but(weight_offset=offset)
+    if len(ours) > 1:
+        unrounded = wide(problem["x"]) + wide(problem["residual"])
+        yield "normalizing the sum before it is rounded", [_normed(problem, unrounded), ours[1]]
+    squares, eps = np.mean(x * x, problem["axis"], keepdims=True), problem["eps"]
+    outside = ours[0].exact * np.sqrt(squares + eps) / (np.sqrt(squares) + eps)
+    yield "eps added outside the root", [ours[0].moved_to(outside), *ours[1:]]
+    for other in (1e-5, 1e-6):
+        yield f"eps={other:g}", problem.but(eps=other)
+
+
+RMS_NORM_CHECKER = Checker(RMS_NORM, _rms_norm_cases, _rms_norm_bound, conventions=_conventions)
+ADD_RMS_NORM_CHECKER = Checker(ADD_RMS_NORM, _add_rms_norm_cases, _add_rms_norm_bound, conventions=_conventions)
