@@ -2,20 +2,25 @@
 
 import importlib.util
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import wootz as wz
+from wootz.core.arrays import to_torch, torch_type
 from wootz.core.op import OPS
+from wootz.testing.checker import table
 from wootz.torch import custom_ops
+from wootz.torch.schemas import overloads
 
 torch.manual_seed(0)
 X, W, Q = torch.randn(3, 32).bfloat16(), torch.randn(5, 32), torch.randn(1, 3, 2, 8)
 CACHE, IDS, ONE = torch.randn(2, 4, 2, 8), torch.tensor([2, 0, 1]), torch.tensor([3])
 PACKED = custom_ops.WEIGHTS.setdefault(7, wz.quantize(W, "q4_0"))
 needs_inductor = pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+OVERLOADS = {each.name: each for op in OPS.values() for each in overloads(op)}
 CALLS = {
     "rms_norm": ((X, W[0]), {"round_normed": torch.bfloat16, "out_dtype": torch.float32}),
     "add_rms_norm": ((X, W[:3], W[0]), {"eps": 0.1}),
@@ -42,9 +47,44 @@ def overload(name):
     return getattr(getattr(torch.ops.wootz, name.partition(".")[0]), name.partition(".")[2] or "default")
 
 
-def test_every_op_is_registered_and_tested():
-    assert CALLS.keys() == custom_ops._OPS.keys()
-    assert {name.partition(".")[0] for name in CALLS} == OPS.keys()
+def as_tensor(value):
+    if isinstance(value, np.dtype):
+        return torch_type(value)
+    return to_torch(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def calls_of(chosen):
+    """Yields the arguments of the checker's small cases that this overload takes, one case of each kind."""
+    op, schema = chosen.op, overload(chosen.name)._schema
+    tensors = {argument.name: "Tensor" in str(argument.type) for argument in schema.arguments}
+    required = {argument.name for argument in schema.arguments if not argument.has_default_value()}
+    kinds = set()
+    for case in table(op.name).values():
+        given = {name: value for name, value in case.arguments.items() if name != chosen.flag}
+        if case.kind in kinds or case.raises or not case.small or not required <= given.keys() <= tensors.keys():
+            continue
+        made = case.make(op, np.random.default_rng(0)).arguments
+        if tuple(name for name in given if isinstance(made[name], wz.Weight)) != chosen.weights:
+            continue
+        if all(isinstance(made[name], np.ndarray) == tensors[name] for name in given):
+            kinds.add(case.kind)
+            yield {name: as_tensor(made[name]) for name in given}
+
+
+def test_the_released_schemas_are_unchanged():
+    released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()[1:]
+    assert len(released) == len(CALLS)
+    assert set(released) <= {str(overload(name)._schema) for name in OVERLOADS}
+
+
+@pytest.mark.parametrize("name", OVERLOADS)
+def test_the_compiler_foresees_each_results_shape_and_type(name):
+    calls = list(calls_of(OVERLOADS[name]))
+    assert calls
+    for call in calls:
+        numbers = {key: custom_ops.number_of(call[key]) for key in OVERLOADS[name].weights}
+        with wz.use_backend("reference"):
+            torch.library.opcheck(overload(name), (), call | numbers, test_utils="test_faketensor")
 
 
 @pytest.mark.parametrize("name", CALLS)

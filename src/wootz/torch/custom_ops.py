@@ -1,4 +1,4 @@
-"""The ops as `torch.ops.wootz.*`, which torch.compile keeps whole. They take neither `out` nor `backend`."""
+"""Registers every op as `torch.ops.wootz.*`, which torch.compile keeps whole. They take neither `out` nor `backend`."""
 
 import functools
 import secrets
@@ -9,23 +9,21 @@ from typing import Any
 import torch
 
 import wootz as wz
+from wootz.core.arrays import torch_type
+from wootz.core.errors import prefixed
+from wootz.core.op import OPS, Op
+from wootz.core.operand import measure, output_shape
+from wootz.torch.schemas import Overload, overloads
 
 _LIBRARY = torch.library.Library("wootz", "DEF")
 # A graph's arguments cannot hold a Weight, so a patched model passes its number.
 WEIGHTS: "weakref.WeakValueDictionary[int, wz.Weight]" = weakref.WeakValueDictionary()
 _NUMBERS: "weakref.WeakKeyDictionary[wz.Weight, int]" = weakref.WeakKeyDictionary()
 
-_NORM = (
-    "Tensor? weight=None, *, float eps=1e-06, int axis=-1, float weight_offset=0., ScalarType? round_normed=None, "
-    "ScalarType? out_dtype=None"
-)
-_ATTENTION = "float? scale=None, int? window=None, float? softcap=None"
-_LINEAR = 'Tensor? bias=None, *, str activations="exact", ScalarType? out_dtype=None'
-_PER_ROW = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "history", "seed", "step")
-
 
 def number_of(weight: wz.Weight) -> int:
-    """Random, as a graph may outlive its model and its process, and an address would pass to another Weight."""
+    """Returns the number by which a graph names this Weight."""
+    # It is random, as a graph may outlive its model and its process, and an address would pass to another Weight.
     number = _NUMBERS.setdefault(weight, secrets.randbits(62))
     WEIGHTS[number] = weight
     return number
@@ -37,90 +35,55 @@ def _weight(number: int) -> wz.Weight:
     return weight
 
 
-def _same(x: Any, *_: Any, out_dtype: Any = None, **__: Any) -> Any:
-    return x.new_empty(x.shape, dtype=out_dtype)
+def _call_with_weights(function: Callable[..., Any], places: list[int], *arguments: Any, **options: Any) -> Any:
+    given = list(arguments)
+    for place in places:
+        given[place] = _weight(given[place])
+    return function(*given, **options)
 
 
-def _pair(x: Any, residual: Any, *_: Any, **options: Any) -> Any:
-    return _same(x, **options), _same(residual)
+def _fake(overload: Overload, *arguments: Any, **keywords: Any) -> Any:
+    """Returns the call's results without their values, for the compiler to trace."""
+    op = overload.op
+    names = (parameter.name for parameter in overload.parameters)
+    given = dict(zip(names, arguments, strict=False)) | keywords
+    tensors = {name: given[name] for name in op.inputs if isinstance(given.get(name), torch.Tensor)}
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+        raise ValueError(f"{op.name}: an input requires grad, and wootz computes none: call under torch.no_grad()")
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    shapes |= {name: _weight(given[name]).shape for name in overload.weights}
+    with prefixed(op.name):
+        extents = measure(op.reads, shapes)
+    options = {name: given.get(name, op.parameters[name].default) for name in op.options}
+    first, results = next(iter(tensors.values())), []
+    for name in overload.outputs:
+        output = op.returns[name]
+        if name == "out" and given.get("out_dtype") is not None:
+            dtype = given["out_dtype"]
+        else:
+            dtype = tensors[op.like(name)].dtype if output.dtype is None else torch_type(output.dtype)
+        results.append(first.new_empty(output_shape(output, extents, options), dtype=dtype))
+    if not results:
+        return None
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _product(x: Any, weight: Any, *_: Any, out_dtype: Any = None, **__: Any) -> Any:
-    rows = (_weight(weight) if isinstance(weight, int) else weight).shape[0]
-    return x.new_empty((*x.shape[:-1], rows), dtype=out_dtype)
+def register(op: Op, library: torch.library.Library) -> None:
+    for overload in overloads(op):
+        function = op.function
+        if overload.flag:
+            function = functools.partial(function, **{overload.flag: True})
+        if overload.weights:
+            places = [list(op.parameters).index(name) for name in overload.weights]
+            function = functools.partial(_call_with_weights, function, places)
+        tags = [torch.Tag.pt2_compliant_tag]
+        if "seed" in op.parameters:  # two draws without a seed are not one common subexpression
+            tags.append(torch.Tag.nondeterministic_seeded)
+        library.define(overload.schema, tags=tags)
+        for device in ("CPU", "CUDA"):  # `impl` costs a third of what `custom_op` does for each call
+            library.impl(overload.name, function, device)
+        torch.library.register_fake(f"{library.ns}::{overload.name}", functools.partial(_fake, overload), lib=library)
 
 
-def _rows(table: Any, ids: Any, *, out_dtype: Any = None) -> Any:
-    if isinstance(table, int):
-        return ids.new_empty((*ids.shape, _weight(table).shape[1]), dtype=out_dtype)
-    return table.new_empty((*ids.shape, table.shape[1]), dtype=out_dtype)
-
-
-def _ids(logits: Any, **_: Any) -> Any:
-    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
-
-
-# Each overload's schema, and a function that gives its results without their values.
-_OPS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "rms_norm": (f"(Tensor x, {_NORM}) -> Tensor", _same),
-    "add_rms_norm": (f"(Tensor x, Tensor residual, {_NORM}) -> (Tensor, Tensor)", _pair),
-    "linear": (f"(Tensor x, Tensor weight, {_LINEAR}) -> Tensor", _product),
-    "linear.packed": (f"(Tensor x, int weight, {_LINEAR}) -> Tensor", _product),
-    "embedding": ("(Tensor table, Tensor ids, *, ScalarType? out_dtype=None) -> Tensor", _rows),
-    "embedding.packed": ("(int table, Tensor ids, *, ScalarType out_dtype) -> Tensor", _rows),
-    "rope": ("(Tensor x, Tensor cos, Tensor sin, Tensor positions, *, bool interleaved=False) -> Tensor", _same),
-    "attention": (
-        f"(Tensor q, Tensor k, Tensor v, *, bool causal=False, {_ATTENTION}, Tensor? kv_lens=None, Tensor? mask=None)"
-        " -> Tensor",
-        _same,
-    ),
-    "paged_attention": (
-        "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? q_lens=None, *, "
-        f"bool causal=True, {_ATTENTION}) -> Tensor",
-        _same,
-    ),
-    "write_kv": ("(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()", lambda *_: None),
-    "silu": ("(Tensor x) -> Tensor", _same),
-    "gelu": ('(Tensor x, *, str approximate="tanh") -> Tensor', _same),
-    "silu_mul": ("(Tensor gate, Tensor up) -> Tensor", _same),
-    "gelu_mul": ('(Tensor gate, Tensor up, *, str approximate="tanh") -> Tensor', _same),
-    **dict.fromkeys(("add", "mul"), ("(Tensor a, Tensor b) -> Tensor", _same)),
-    **dict.fromkeys(("add.scalar", "mul.scalar"), ("(Tensor a, float b) -> Tensor", _same)),
-    "softcap": ("(Tensor x, float cap) -> Tensor", _same),
-    **dict.fromkeys(("softmax", "log_softmax"), ("(Tensor x, *, int axis=-1) -> Tensor", _same)),
-    "copy": ("(Tensor x, *, ScalarType? out_dtype=None) -> Tensor", _same),
-    "argmax": ("(Tensor logits) -> Tensor", _ids),
-    "sample": (
-        "(Tensor logits, *, float temperature=1., int? top_k=None, float top_p=1., float min_p=0., "
-        "float repetition_penalty=1., Tensor? history=None, int? seed=None, int step=0) -> Tensor",
-        _ids,
-    ),
-    "sample.per_row": (f"(Tensor logits, *, {', '.join(f'Tensor? {name}=None' for name in _PER_ROW)}) -> Tensor", _ids),
-}
-
-
-def _with_weight(function: Callable[..., Any], place: int, *arguments: Any, **options: Any) -> Any:
-    return function(*arguments[:place], _weight(arguments[place]), *arguments[place + 1 :], **options)
-
-
-def _for_inference(name: str, fake: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*arguments, *options.values())):
-        raise ValueError(f"{name}: an input requires grad, and wootz computes none: call under torch.no_grad()")
-    return fake(*arguments, **options)
-
-
-def _register(overload: str, schema: str, fake: Callable[..., Any]) -> None:
-    name = overload.partition(".")[0]
-    function = getattr(wz, name)
-    if overload.endswith(".packed"):
-        function = functools.partial(_with_weight, function, int(name == "linear"))
-    # Two draws without a seed are not one common subexpression.
-    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * (name == "sample")]
-    _LIBRARY.define(overload + schema, tags=tags)
-    for device in ("CPU", "CUDA"):  # `impl` costs a third of what `custom_op` does for each call
-        _LIBRARY.impl(overload, function, device)
-    torch.library.register_fake(f"wootz::{overload}", functools.partial(_for_inference, name, fake), lib=_LIBRARY)
-
-
-for _overload, _entry in _OPS.items():
-    _register(_overload, *_entry)
+for _op in OPS.values():
+    register(_op, _LIBRARY)
