@@ -3,7 +3,7 @@
 import pytest
 
 import wootz as wz
-from wootz.core.op import OPS
+from wootz.dispatch.choice import BACKENDS
 
 ON_TENSOR_CORES = ["attention", "linear", "paged_attention"]
 
@@ -21,7 +21,7 @@ def test_without_tensor_cores(is_emulated, turing, op):
     assert_conforms(op, is_emulated, small=is_emulated)
 
 
-@pytest.mark.parametrize("op", sorted(OPS))
+@pytest.mark.parametrize("op", sorted(BACKENDS["cuda"].ops))
 def test_cuda(is_emulated, op):
     assert_conforms(op, is_emulated, small=is_emulated)
 
@@ -33,6 +33,6 @@ def test_every_case_without_tensor_cores(is_emulated, turing, op):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("op", sorted(OPS))
+@pytest.mark.parametrize("op", sorted(BACKENDS["cuda"].ops))
 def test_every_case(is_emulated, op):
     assert_conforms(op, is_emulated, small=False)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from wootz.cli import main
-from wootz.core.op import OPS
+from wootz.dispatch.choice import BACKENDS
 
 pytestmark = pytest.mark.usefixtures("webgpu")
 SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks=pytest.mark.soak)]
@@ -27,13 +27,13 @@ def assert_conforms(op, size, capsys):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("op", sorted(OPS))
+@pytest.mark.parametrize("op", sorted(BACKENDS["webgpu"].ops))
 def test_with_all_that_the_adapter_has(op, size, capsys):
     assert_conforms(op, size, capsys)
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("op", sorted(OPS))
+@pytest.mark.parametrize("op", sorted(BACKENDS["webgpu"].ops))
 def test_without_optional_features_and_with_the_default_limits(baseline, op, size, capsys):
     assert_conforms(op, size, capsys)
 
