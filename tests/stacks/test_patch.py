@@ -3,14 +3,17 @@
 import copy
 import gc
 import inspect
+import pickle
 import subprocess
 import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
+from interrupts import interrupt_each_line
 from llm.samples import assert_close, oracle_logits, random_ids, tiny_tokenizer
 from stacks.families import CONFIGS, WINDOW, random_model
 
@@ -105,6 +108,24 @@ def test_torchs_threads_rest_within_the_model():
     assert seen == [1]
 
 
+def test_torchs_threads_are_the_callers_alone_and_come_back_after_ctrl_c():
+    _, patched = both("llama")
+    seen, threads = [], torch.get_num_threads()
+
+    def look_from_another_thread(*_):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(torch.get_num_threads).result())
+
+    patched.model.layers[0].register_forward_hook(look_from_another_thread)
+    torch.set_num_threads(3)
+    try:
+        for place in interrupt_each_line(lambda: patched(torch.tensor([IDS[:2]])), within=["torch.threads"]):
+            assert torch.get_num_threads() == 3, place
+    finally:
+        torch.set_num_threads(threads)
+    assert set(seen) == {3}
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_no_second_copy_is_held(family):
     model = random_model(family)
@@ -137,9 +158,27 @@ def test_saving_writes_the_original_checkpoint(family, tmp_path):
         assert (tmp_path / "patched" / file).read_bytes() == (tmp_path / "original" / file).read_bytes()
 
 
-def test_a_copy_of_a_patched_model_works():
+def test_saving_a_quantized_model_writes_nothing(tmp_path):
+    original, patched = both("llama", quantize="q8_0")
+    for model in (patched, patched.model, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        with pytest.raises(ValueError, match="which a state dict cannot hold"):
+            model.save_pretrained(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+    patched.save_pretrained(tmp_path, state_dict=original.state_dict())
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_pushing_a_quantized_model_is_refused_before_transformers_starts(monkeypatch):
+    _, patched = both("llama", quantize="q8_0")
+    monkeypatch.setattr(type(patched), "push_to_hub", lambda *_: pytest.fail("it would create a repository"))
+    with pytest.raises(ValueError, match="which a state dict cannot hold"):
+        patched.push_to_hub("nobody/nothing")
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_patched_model_works(duplicate):
     original, patched = both("gemma2")
-    twin = copy.deepcopy(patched)
+    twin = duplicate(patched)
     del patched
     gc.collect()
     assert_close(oracle_logits(twin, IDS), oracle_logits(original, IDS))

@@ -19,7 +19,7 @@ def _ops() -> Any:
 
 
 class _Packed(torch.nn.Module):  # type: ignore[misc]
-    """Holds a Weight in the place of its `weight`. A layer becomes one in place, and so keeps its hooks."""
+    """This layer holds a Weight instead of its `weight`. A layer becomes one in place, and so keeps its hooks."""
 
     def hold(self, packed: wz.Weight, dtype: Any) -> None:
         self.packed, self.weight_dtype, self.number = packed, dtype, number_of(packed)
@@ -57,6 +57,13 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def require_lossless(model: Any) -> None:
+    """Refuse a model whose state dict cannot be made, as it has quantized layers."""
+    for name, module in model.named_modules():
+        if isinstance(module, _Packed):
+            module._require_lossless(f"{name}.weight")
+
+
 class Linear(_Packed):
     def forward(self, x: Any) -> Any:
         # With a float weight, "int8" is exact too.
@@ -85,7 +92,7 @@ def gemma_norm(module: Any, x: Any) -> Any:
 
 
 def _has_hooks(mlp: Any) -> bool:
-    """On its activation, which the fused op would pass by."""
+    """Return whether its activation has hooks, which the fused op would pass by."""
     activation = mlp._modules["act_fn"]  # faster than the attribute
     return bool(activation._forward_hooks or activation._forward_pre_hooks)
 
@@ -145,7 +152,7 @@ def attend(
     is_causal: bool | None = None,
     **_: Any,
 ) -> tuple[Any, None]:
-    """For transformers' AttentionInterface, with the masks that it makes for SDPA, which cover windows too."""
+    """Attend for transformers' AttentionInterface, with the masks that it makes for SDPA, which cover windows too."""
     if module.training:
         raise ValueError("a patched model is for inference only: call model.eval()")
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))

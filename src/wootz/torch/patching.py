@@ -74,6 +74,10 @@ def _patch(model: Any, quantize: str | None) -> None:
         elif reason := _reason_to_leave(module, family):
             left_alone[name] = reason
     model.wootz_left_alone = left_alone
+    if quantize:
+        for part in {model, model.base_model}:
+            part.save_pretrained = functools.partial(_save_pretrained, part)
+            part.push_to_hub = functools.partial(_push_to_hub, part)
     model.tie_weights = functools.partial(_tie_weights, model)
     if isinstance(head, layers.Linear):
         model.resize_token_embeddings = _refuse_to_resize
@@ -81,7 +85,7 @@ def _patch(model: Any, quantize: str | None) -> None:
 
 
 def _family_of(model: Any, quantize: str | None) -> Family:
-    """Raises unless the model can be patched, before anything is changed."""
+    """Return its family, or raise unless the model can be patched, before anything is changed."""
     import transformers
 
     if not isinstance(model, transformers.PreTrainedModel):
@@ -106,7 +110,7 @@ def _family_of(model: Any, quantize: str | None) -> Family:
 
 
 class _Registration:
-    """Makes our attention known to transformers, and again in any process that unpickles the model."""
+    """Creating one makes our attention known to transformers, and again in any process that unpickles the model."""
 
     def __init__(self) -> None:
         import transformers
@@ -129,19 +133,34 @@ def _use_our_attention(model: Any) -> None:
 
 
 def _tie_weights(model: Any, *arguments: Any, **options: Any) -> None:
-    """transformers' own looks for parameters, which layers that share a Weight no longer have."""
+    """Skip layers that share a Weight: transformers looks for their parameters, which they no longer have."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if getattr(head, "packed", None) is not getattr(table, "packed", ...):
         type(model).tie_weights(model, *arguments, **options)
 
 
+def _save_pretrained(
+    model: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, *more: Any, **options: Any
+) -> Any:
+    """Refuse in time: transformers makes the folder and writes the config before it asks for the state dict."""
+    if state_dict is None:
+        layers.require_lossless(model)
+    return type(model).save_pretrained(model, save_directory, is_main_process, state_dict, *more, **options)
+
+
+def _push_to_hub(model: Any, *arguments: Any, **options: Any) -> Any:
+    """Refuse in time: transformers creates the repository before it saves."""
+    layers.require_lossless(model)
+    return type(model).push_to_hub(model, *arguments, **options)
+
+
 def _refuse_to_resize(*_: Any, **__: Any) -> None:
-    """transformers' own would resize the embedding, and then fail at the head."""
+    """Refuse in time: transformers would resize the embedding, and then fail at the head."""
     raise ValueError("the head is packed: resize the embeddings before wootz.torch.patch")
 
 
 def _is_lookup(table: Any) -> bool:
-    """Whether `layers.Embedding` does all that it does."""
+    """Return whether `layers.Embedding` does all that it does."""
     kind = type(table)
     is_gemmas = kind.__module__.startswith("transformers.models.gemma") and hasattr(table, "embed_scale")
     return (kind is torch.nn.Embedding or is_gemmas) and table.max_norm is None
@@ -165,7 +184,7 @@ def _convert(module: Any, kind: type, weight: wz.Weight) -> None:
 
 
 def _role(module: Any, family: Family) -> str:
-    """Such as "MLP", for transformers' own class of this family."""
+    """Return a word such as "MLP" for transformers' own class of this family, and "" for any other."""
     kind = type(module)
     return kind.__name__.removeprefix(family.name) if kind.__module__.startswith("transformers.models.") else ""
 
@@ -198,5 +217,5 @@ def _report(left_alone: dict[str, str]) -> None:
     for name, reason in left_alone.items():
         logging.getLogger("wootz").info("patch: left %s alone, which %s", name, reason)
     if unusual := [f"{name}, which {reason}" for name, reason in left_alone.items() if reason != _BY_DESIGN]:
-        others = f", and {len(unusual) - 1} more in model.wootz_left_alone" * (len(unusual) > 1)
+        others = f", and {len(unusual) - 1} more in model.wootz_left_alone" if len(unusual) > 1 else ""
         warnings.warn(f"patch: torch still runs {unusual[0]}{others}", wz.FallbackWarning, stacklevel=4)

@@ -21,6 +21,9 @@ def forward_alone(module: Any, *arguments: Any, **options: Any) -> Any:
     before = torch.get_num_threads()
     try:
         _set_threads(1)
-        return type(module).forward(module, *arguments, **options)
-    finally:
+        output = type(module).forward(module, *arguments, **options)
         _set_threads(before)
+    except BaseException:  # unlike a `finally`, this also covers Ctrl-C at the line that restores
+        _set_threads(before)
+        raise
+    return output
