@@ -179,6 +179,43 @@ def test_anything_with_dlpack_is_read_without_a_copy(kind, dtype):
     assert_array_equal(wz.copy(Foreign()), X.astype(dtype).T[1:], strict=True)
 
 
+def with_integers(n):
+    """Calls with every option that takes an integer, on sizes where sums and products of them pass 8 bits."""
+    x = np.random.default_rng(0).standard_normal((1, 300, 2, 8), np.float32)
+    logits, table, scaling = x.reshape(2, -1), x[0, :, 0], {"rope_type": "yarn", "factor": n(100)}
+    numbers = {"window": n(127), "scale": n(2), "softcap": n(100)}
+    caches = np.zeros((2, 2, 150, 2, 8), np.float32)
+    wz.write_kv(x[0, :2], x[0, :2], *caches, [n(127), n(100)])
+    return [
+        caches,
+        wz.rms_norm(table, table[:, 0], axis=n(0), eps=n(100), weight_offset=n(127)),
+        *wz.add_rms_norm(table, table, axis=n(1)),
+        wz.softmax(x, axis=n(1)),
+        wz.log_softmax(x, axis=n(1)),
+        wz.attention(x, x, x, causal=True, kv_lens=[n(127)], **numbers),
+        wz.paged_attention(x[0, :127], x, x, [[n(0)]], [n(127)], [n(127)], **numbers),
+        wz.sample(logits, top_k=n(127), seed=n(127), step=n(127), temperature=n(2), history=[n(127)]),
+        wz.embedding(table, [n(127)]),
+        wz.rope(x, table[:, :4], table[:, 4:], n(127)),
+        *wz.rope_tables(n(126), n(127), theta=n(100), scaling=scaling | {"original_max_position_embeddings": n(127)}),
+        wz.add(x, n(127)),
+        wz.mul(x, n(127)),
+        wz.softcap(x, n(127)),
+        wz.zeros((n(127), n(127)), "float32"),
+        wz.dequantize(wz.Weight.from_gguf(bytes(127 * 3 * 34), "Q8_0", (n(127), n(96)))),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.int16, np.uint64])
+def test_numpy_integers_count_as_python_integers(kind):
+    with wz.use_backend("reference"):  # every backend gets the same checked options
+        for result, expected in zip(with_integers(kind), with_integers(int), strict=True):
+            assert_array_equal(result, expected, strict=True)
+    calls = [plan.call for plan in state.plans.values()]
+    assert not [value for call in calls for value in call.options.values() if isinstance(value, np.generic)]
+
+
 def test_only_the_cpu_is_a_device():
     zeros = wz.zeros((2, 3), "bfloat16")
     assert_array_equal(zeros, np.zeros((2, 3), ml_dtypes.bfloat16), strict=True)

@@ -2,11 +2,13 @@
 
 import gc
 import importlib.util
+import mmap
 import sys
 import weakref
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 
 import wootz as wz
@@ -63,6 +65,90 @@ def test_a_graph_keeps_its_arrays_alive():
     assert all(reference() is not None for reference in memory)
     graph.replay()
     assert_array_equal(y, expected)
+
+
+def test_a_result_is_zeros_until_a_replay():
+    for x in (normal(3, 8), normal(300, 800), torch.ones(3, 8)):
+        for _ in range(3):
+            wz.add(x, 7.0)  # leaves freed memory that is not zeros
+            with wz.capture():
+                assert not wz.add(x, 7.0).any()
+
+
+MOVES = {
+    "share_memory_": lambda x: x.share_memory_(),
+    "resize_": lambda x: x.resize_(1 << 20),
+    "set_": lambda x: x.set_(torch.ones(8)),
+    "data": lambda x: setattr(x, "data", torch.ones(8)),
+    "freed storage": lambda x: x.untyped_storage().resize_(0),
+    "smaller storage": lambda x: x.untyped_storage().resize_(0).resize_(28),
+    "lazy clone": lambda x: x._lazy_clone(),  # a write would reach the clone
+    "swap": lambda x: torch.utils.swap_tensors(x, torch.ones(8)),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+@pytest.mark.parametrize("name", ["a", "out"])
+def test_a_replay_refuses_a_tensor_that_has_moved(move, name):
+    tensors, first = {"a": torch.ones(8), "out": torch.zeros(8)}, np.zeros(8, np.float32)
+    with wz.capture() as graph:
+        wz.add(first, 1.0, out=first)
+        wz.mul(tensors["a"], 2.0, out=tensors["out"])
+    _alive = move(tensors[name])
+    with pytest.raises(RuntimeError, match=f"the memory of mul's {name} has moved"):
+        graph.replay()
+    assert not first.any()
+
+
+class Exporter:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.mark.parametrize("view_of", [lambda x: x[2:], lambda x: x.numpy()[2:], Exporter, wz.silu])
+def test_a_move_is_noticed_through_views_and_in_results(view_of):
+    x = torch.ones(8)
+    with wz.capture() as graph:
+        wz.mul(view := view_of(x), 2.0)
+    graph.replay()
+    (view if view_of is wz.silu else x).share_memory_()
+    with pytest.raises(RuntimeError, match="has moved"):
+        graph.replay()
+
+
+def test_a_tensor_may_change_its_shape_and_contents():
+    x = torch.ones(2, 4)
+    with wz.capture() as graph:
+        y = wz.mul(x, 2.0)
+    x.t_().unsqueeze_(0).fill_(3)
+    graph.replay()
+    assert torch.equal(y, torch.full((2, 4), 6.0))
+
+
+@pytest.mark.parametrize("view_of", [lambda x: x, lambda x: x[2:], lambda x: np.asarray(memoryview(x))])
+def test_numpy_cannot_resize_a_graphs_array(view_of):
+    x = np.ones(8, np.float32)
+    with wz.capture() as graph:
+        y = wz.mul(view_of(x), 2.0)
+    with pytest.raises(ValueError, match="cannot resize"):
+        x.resize(1 << 20, refcheck=False)
+    graph.replay()
+    assert (y == 2).all()
+    del graph
+    x.resize(1 << 20, refcheck=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "free"), [(bytearray, bytearray.clear), (lambda n: mmap.mmap(-1, n), mmap.mmap.close)]
+)
+def test_a_replay_refuses_a_buffer_that_is_gone(make, free):
+    buffer = make(32)
+    with wz.capture() as graph:
+        wz.mul(np.ndarray(8, np.float32, buffer), 2.0)
+    graph.replay()
+    free(buffer)
+    with pytest.raises(RuntimeError, match="the memory of mul's a has moved"):
+        graph.replay()
 
 
 def test_replayed_sampling_follows_its_step():
@@ -132,6 +218,8 @@ def test_an_output_cannot_be_packed_before_it_is_filled():
         for make in (wz.pack, lambda matrix: wz.quantize(matrix[1:], "q8_0")):
             with pytest.raises(ValueError, match="weight needs its values now"):
                 make(tripled)
+        with pytest.raises(ValueError, match="scales needs its values now"):
+            wz.Weight.from_gptq(np.zeros((16, 32), np.int32), tripled)
 
 
 @pytest.mark.slow
@@ -173,6 +261,7 @@ def test_a_replay_on_the_cpu_runs_no_python_per_op():
         with wz.capture() as graph:
             for _ in range(ops):
                 wz.add(x, 1.0, out=x, backend="cpu")
+                wz.add(wz.zeros(1 << 16, "float32")[:8], 1.0, backend="cpu")  # nor per array, if it is NumPy's
         graph.replay()
         sys.setprofile(lambda *event: events.append(event))
         graph.replay()

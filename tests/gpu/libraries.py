@@ -145,6 +145,7 @@ class CuPyStandIn(_StandIn):
                     memory.dtype,
                     memory.size,
                 )
+                self.fill = memory.fill
 
         super().__init__()
         self.kind = self.wrap = Array

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import math
 import mmap
 import sys
@@ -10,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from wootz.core import dlpack
+from wootz.core import dlpack, tensors
 from wootz.core.dtypes import DType, bfloat16
 from wootz.core.errors import UnsupportedError
+from wootz.core.tensors import is_tensor as is_tensor
 
 Array = Any  # an array of any library
 HostArray = np.ndarray[Any, DType]
@@ -24,12 +26,12 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def address(array: HostArray) -> int:
-    """Where the first element lies; several times faster than `array.ctypes.data`."""
+    """Return where the first element lies, several times faster than `array.ctypes.data`."""
     return _word_at(id(array) + DATA_FIELD).value
 
 
 def allocator(shape: tuple[int, ...], dtype: DType, aligned: bool = True) -> Callable[[], HostArray]:
-    """A function that makes new arrays of this shape, not initialized. Large ones are always aligned."""
+    """Return a function that makes new arrays of this shape, not initialized. Large ones are always aligned."""
     size = math.prod(shape) * dtype.itemsize + ALIGNMENT
     if size < _WORTH_ALIGNING and not aligned:
         return functools.partial(np.empty, shape, dtype)
@@ -47,26 +49,25 @@ def empty(shape: tuple[int, ...], dtype: DType) -> HostArray:
 
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> HostArray:
-    """Aligned zeros, which take no memory until they are written."""
+    """Return aligned zeros, which take no memory until they are written."""
     size = math.prod(shape) * dtype.itemsize
     if size >= _WORTH_MAPPING:  # `calloc` would clear, and so occupy, memory that it uses again
         try:
-            return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+            # `frombuffer` locks the mapping against being closed, so a graph need not watch it.
+            return np.ndarray(shape, dtype, np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8))
         except (OSError, OverflowError):
             raise MemoryError(f"shape {shape} needs {size >> 20:,} MiB, which the system refuses") from None
     buffer = np.zeros(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -address(buffer) % ALIGNMENT)
 
 
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def as_numpy(name: str, value: Array) -> HostArray:
-    """A NumPy view of argument `name`, sharing its memory."""
+    """Return a NumPy view of argument `name`. That of a tensor is only borrowed: see `tensors.borrow`."""
     if is_tensor(value):
-        return from_torch(name, value)
+        if not value.is_cpu:
+            raise UnsupportedError(f"{name} is on {value.device}, which cannot be used here")
+        tensors.require_unfollowed(name, value)
+        return tensors.lasting_view(name, value) if tensors.is_wrapper(value) else tensors.borrow(name, value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} needs to be a plain array, got a masked one")
     if isinstance(value, np.ndarray | np.generic):
@@ -81,7 +82,7 @@ def as_numpy(name: str, value: Array) -> HostArray:
 
 
 def like(model: Array, array: HostArray) -> Array:
-    """A view of `array` in the library that `model` comes from."""
+    """Return a view of `array` in the library that `model` comes from."""
     if is_tensor(model):
         return to_torch(array)
     if isinstance(model, np.ndarray | np.generic) or not hasattr(model, "__array_namespace__"):
@@ -90,9 +91,8 @@ def like(model: Array, array: HostArray) -> Array:
 
 
 def to_torch(array: HostArray) -> Array:
-    import torch
-
-    if array.dtype == bfloat16:
+    torch = sys.modules.get("torch") or importlib.import_module("torch")  # an import statement is slower
+    if array.dtype.type is bfloat16.type:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -104,32 +104,8 @@ def torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.name)
 
 
-def require_untracked(name: str, tensor: Array) -> None:
-    """torch sees nothing of what kernels do, so it would lose the gradient, or trace the result as a constant."""
-    torch = sys.modules["torch"]
-    if torch._C._is_tracing():
-        raise ValueError(f"{name} is being traced by torch.jit, which sees only torch.ops.wootz")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires grad, and wootz computes none: call under torch.no_grad()")
-
-
 def _from_mlx(array: Array, mlx: Any) -> HostArray:
     """On a Mac, DLPack may give the handle of a Metal buffer. The buffer protocol gives the memory that it shares."""
     if array.dtype == mlx.bfloat16:
         return np.asarray(memoryview(array.view(mlx.uint16))).view(bfloat16)
     return np.asarray(memoryview(array))
-
-
-def from_torch(name: str, tensor: Array) -> HostArray:
-    torch = sys.modules["torch"]
-    if not tensor.is_cpu:
-        raise UnsupportedError(f"{name} is on {tensor.device}, which cannot be used here")
-    require_untracked(name, tensor)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    try:
-        if tensor.dtype is torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(bfloat16)
-        return tensor.numpy()
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(f"{name} needs to be a plain strided tensor: {error}") from None

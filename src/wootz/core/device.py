@@ -31,35 +31,35 @@ class Device(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> "DeviceArray":
-        """A dense array. With a `library`, its `_owner` is the same array in that library."""
+        """Return a dense array. With a `library`, its `_owner` is the same array in that library."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> "DeviceArray": ...
 
     @abstractmethod
     def upload(self, values: HostArray, out: "DeviceArray") -> None:
-        """Into a dense array of the same shape and type."""
+        """Copy the values into a dense array of the same shape and type."""
 
     @abstractmethod
     def download(self, array: "DeviceArray") -> HostArray: ...
 
     @abstractmethod
     def copy(self, array: "DeviceArray", out: "DeviceArray") -> None:
-        """As the op does, and for any other type bit for bit."""
+        """Copy as the op does, and any other type bit for bit."""
 
     @abstractmethod
     def copy_bytes(self, array: "DeviceArray", out: "DeviceArray") -> None:
-        """The driver's own copy between two dense arrays: what a benchmark measures kernels against."""
+        """Run the driver's own copy between two dense arrays, which a benchmark measures kernels against."""
 
     @abstractmethod
     def pack(self, matrix: "HostArray | DeviceArray | Quantized") -> tuple[Any, "DeviceArray"]:
-        """The layout and the bytes of a Weight."""
+        """Return the layout and the bytes of a Weight."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
 
     def dlpack_stream(self) -> int | None:
-        """The current stream, as DLPack numbers it."""
+        """Return the current stream, as DLPack numbers it."""
         return None
 
     def hand_over(self, array: "DeviceArray", dlpack_stream: int | None) -> None:
@@ -73,7 +73,7 @@ class Device(ABC):
 
 
 def open_device(name: str) -> Device:
-    """The device "kind" or "kind:number"."""
+    """Return the device "kind" or "kind:number"."""
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,6}))?", name)
     if match is None or match[1] not in OPENERS:
         raise UnsupportedError(f"no backend runs on device {name!r} (there are: {', '.join([HOST, *OPENERS])})")
@@ -85,7 +85,7 @@ def kind_of(device: str) -> str:
 
 
 class _Ghost(np.ndarray[Any, DType]):
-    """Has a device array's addresses, so that NumPy can work out views and overlaps. It must never be read."""
+    """A ghost has a device array's addresses, so that NumPy can work out views and overlaps. It must never be read."""
 
     def __repr__(self) -> str:
         return "<addresses of a DeviceArray>"
@@ -94,7 +94,7 @@ class _Ghost(np.ndarray[Any, DType]):
 
 
 class DeviceArray:
-    """An array in a GPU's memory, made by `zeros`, `to_device` or an op. `to_numpy` gives its values.
+    """A DeviceArray lies in a GPU's memory, and is made by `zeros`, `to_device` or an op. `to_numpy` gives its values.
 
     Slicing, `reshape` and `transpose` give views. On CUDA, other libraries take it through DLPack.
     """
@@ -148,7 +148,7 @@ class DeviceArray:
         return self._like(self._ghost()[(*parts, ...) if ... not in parts else tuple(parts)])
 
     def reshape(self, *shape: Any) -> "DeviceArray":
-        """A view with another shape. A ValueError if that would need a copy."""
+        """Return a view with another shape, or raise a ValueError if that would need a copy."""
         return self._like(self._ghost().reshape(*shape, copy=False))
 
     def transpose(self, *axes: Any) -> "DeviceArray":
@@ -161,7 +161,7 @@ class DeviceArray:
         raise TypeError(f"a DeviceArray stays on {self.device} until wootz.to_numpy is called")
 
     def __reduce__(self) -> Any:
-        raise TypeError("a DeviceArray cannot be pickled: use wootz.to_numpy, or wootz.copy for a copy")
+        raise TypeError("a DeviceArray cannot be copied or pickled: use wootz.to_numpy, or wootz.copy for a copy")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device.dlpack_type, self._device.number
@@ -189,7 +189,7 @@ class DeviceArray:
         return self._view(ghost.shape, ghost.strides, self.dtype, address(ghost) - self._address)
 
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, offset: int = 0) -> "DeviceArray":
-        """Any view of the same memory. Nothing checks that it stays inside."""
+        """Return any view of the same memory. Nothing checks that it stays inside."""
         return DeviceArray(
             self._device, self._address + offset, shape, strides, dtype, self._owner, None, self._writable
         )
@@ -208,7 +208,7 @@ def share_memory(a: DeviceArray, b: DeviceArray) -> bool:
 
 
 def from_dlpack(array: Any) -> DeviceArray:
-    """Another library's CUDA array. Its pending work is ordered before the current stream's."""
+    """Return a view of another library's CUDA array. Its pending work is ordered before the current stream's."""
     device = OPENERS["cuda"](array.__dlpack_device__()[1])
     ghost = dlpack.to_numpy(array, stream=device.dlpack_stream()).view(_Ghost)
     return DeviceArray(

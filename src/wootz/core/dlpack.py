@@ -19,7 +19,7 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 
 
 class _Relabelled:
-    """Exports what `source` does as being on `device`, with type code `old` replaced by `new`."""
+    """This exports what `source` does as being on `device`, with type code `old` replaced by `new`."""
 
     def __init__(self, source: Any, old: int | None, new: int, device: tuple[int, int], **options: Any) -> None:
         self.source, self.old, self.new, self.device, self.options = source, old, new, device, options
@@ -52,14 +52,14 @@ def is_on_cuda(value: Any) -> bool:
 
 
 def to_numpy(array: Any, **options: Any) -> Any:
-    """A NumPy array at the same addresses, which can be read only if they are the host's."""
+    """Return a NumPy array at the same addresses, which can be read only if they are the host's."""
     source = _Relabelled(array, _BFLOAT, _UINT, (CPU, 0), **options)
     view = np.from_dlpack(source)
     return view.view(bfloat16) if source.changed else view
 
 
 def exportable(array: Any, device: tuple[int, int] = (CPU, 0)) -> Any:
-    """What to hand another library's `from_dlpack` for this NumPy array."""
+    """Return what to hand another library's `from_dlpack` for this NumPy array."""
     if array.dtype == bfloat16:
         return _Relabelled(array.view(np.uint16), _UINT, _BFLOAT, device)
     return array if device[0] == CPU else _Relabelled(array, None, 0, device)

@@ -23,7 +23,7 @@ INDICES = (int32, int64)
 
 
 def as_dtype(name: str, value: Any, allowed: Sequence[DType] = FLOATS) -> DType:
-    """Argument `name`, given as a string or as a NumPy or torch type."""
+    """Return the dtype of argument `name`, given as a string or as a NumPy or torch type."""
     torch = sys.modules.get("torch")
     spelled = str(value).removeprefix("torch.") if torch and isinstance(value, torch.dtype) else value
     try:
@@ -36,6 +36,6 @@ def as_dtype(name: str, value: Any, allowed: Sequence[DType] = FLOATS) -> DType:
 
 
 def one_of(choices: Sequence[object]) -> str:
-    """Choices as a phrase: "a, b or c"."""
+    """Join choices into a phrase: "a, b or c"."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last

@@ -20,7 +20,7 @@ USER_ERRORS = (ValueError, TypeError, UnsupportedError, MemoryError)
 
 
 def with_prefix(name: str, error: Exception) -> Exception:
-    """One of USER_ERRORS again, its text led by the name of the public function that was called."""
+    """Return one of USER_ERRORS again, its text led by the name of the public function that was called."""
     return next(kind for kind in USER_ERRORS if isinstance(error, kind))(f"{name}: {error}")
 
 

@@ -11,11 +11,11 @@ AnyArray = HostArray | DeviceArray
 
 
 def as_array(name: str, value: Array) -> AnyArray:
-    """A view of argument `name`, sharing its memory."""
+    """Return a view of argument `name`, sharing its memory."""
     if isinstance(value, DeviceArray):
         return value
     if arrays.is_tensor(value):
-        return adopt(name, value, TORCH) if value.is_cuda else arrays.from_torch(name, value)
+        return adopt(name, value, TORCH) if value.is_cuda else arrays.as_numpy(name, value)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         return adopt(name, value, CUPY)
     return device.from_dlpack(value) if dlpack.is_on_cuda(value) else arrays.as_numpy(name, value)
@@ -27,7 +27,7 @@ def adopt(name: str, value: Array, library: Library) -> DeviceArray:
 
 
 def like(model: Array, array: AnyArray) -> Array:
-    """A new output, in the library that `model` comes from."""
+    """Return a new output in the library that `model` comes from."""
     if not isinstance(array, DeviceArray):
         return arrays.like(model, array)
     if array._library is not None:
@@ -40,7 +40,7 @@ def on_host(array: AnyArray) -> HostArray:
 
 
 def kept(array: AnyArray) -> AnyArray:
-    """A view that stays as it is when the caller changes the array's shape or storage in place."""
+    """Return a view that stays as it is when the caller changes the array's shape or storage in place."""
     if not isinstance(array, DeviceArray):
         return array.view()
     view = array._view(array.shape, array.strides, array.dtype)

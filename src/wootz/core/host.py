@@ -17,7 +17,7 @@ def processor() -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Threads past a container's quota would spend it on spinning, and then all be paused."""
+    """Count the cores within a container's quota: more threads would spend it on spinning, and all be paused."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = _limits(root, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return max(1, min([cores, *(limit[0] // limit[1] for limit in limits if len(limit) == 2)]))
@@ -25,13 +25,13 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 @functools.cache
 def usable_memory(root: Path = Path("/")) -> float:
-    """In bytes, without swap. What others use now is not taken off, as it may be free in a moment."""
+    """Return the bytes, without swap. What others use now is not taken off, as it may be free in a moment."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     return min([installed, *(limit[0] for limit in _limits(root, "memory.max", "memory/memory.limit_in_bytes"))])
 
 
 def _limits(root: Path, file: str, *files_of_version_1: str) -> list[list[int]]:
-    """The numbers that limit this process's control group, and each one above it."""
+    """Return the numbers that limit this process's control group, and each one above it."""
     mount = root / "sys/fs/cgroup"
     own = [Path(word.removeprefix("0::/")) for word in _words(root / "proc/self/cgroup") if word[:4] == "0::/"]
     groups = {Path(), *own, *(parent for group in own for parent in group.parents)}

@@ -1,13 +1,11 @@
 """The array libraries that have a current CUDA stream and a memory pool of their own. Neither is ever imported here."""
 
-import functools
 import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from wootz.core.arrays import Array, require_untracked, torch_type
+from wootz.core import tensors
+from wootz.core.arrays import Array, torch_type
 from wootz.core.dtypes import DType
 
 
@@ -26,14 +24,18 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Array, int]:
-        """A new array and its address."""
+        """Return a new array and its address."""
+
+    @abstractmethod
+    def clear(self, array: Array) -> None:
+        """Fill one of the library's arrays with zeros."""
 
     @abstractmethod
     def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
-        """The device's number, the address, the shape, the strides in bytes and the type of argument `name`."""
+        """Return the device's number, and the address, shape, strides in bytes and type of argument `name`."""
 
     def alias(self, array: Array) -> Array:
-        """What keeps the array's memory alive, even if the array is later pointed at other memory."""
+        """Return what keeps the array's memory alive, even if the array is later pointed at other memory."""
         return array
 
 
@@ -51,23 +53,18 @@ class _Torch(Library):
         tensor = sys.modules["torch"].empty(shape, dtype=torch_type(dtype), device=f"cuda:{device}")
         return tensor, tensor.data_ptr()
 
+    def clear(self, array: Array) -> None:
+        array.zero_()
+
     def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
-        require_untracked(name, array)
-        try:
-            dtype, address, strides = _numpy_type(array.dtype), array.data_ptr(), array.stride()
-            if array.is_neg() or (not address and array.numel()):
-                raise TypeError("its values are not in its memory")
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(f"{name} needs to be a plain strided tensor: {error}") from None
-        return array.get_device(), address, tuple(array.shape), tuple([dtype.itemsize * s for s in strides]), dtype
+        if tensors.is_wrapper(array):
+            raise TypeError(f"{name} needs to be a plain strided tensor, got a {type(array).__name__}")
+        tensors.require_unfollowed(name, array)
+        _, address, shape, strides, dtype = tensors.locate(name, array)
+        return array.get_device(), address, shape, strides, dtype
 
     def alias(self, array: Array) -> Array:
         return array.detach()
-
-
-@functools.cache
-def _numpy_type(dtype: Any) -> DType:
-    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 class _CuPy(Library):
@@ -84,6 +81,10 @@ class _CuPy(Library):
             array = cupy.empty(shape, dtype)
         return array, array.data.ptr
 
+    def clear(self, array: Array) -> None:
+        with sys.modules["cupy"].cuda.Device(array.device.id):
+            array.fill(0)
+
     def describe(self, name: str, array: Array) -> tuple[int, int, tuple[int, ...], tuple[int, ...], DType]:
         device = array.device.id if array.size else sys.modules["cupy"].cuda.Device().id  # else it may have none
         return device, array.data.ptr, array.shape, array.strides, array.dtype
@@ -93,7 +94,7 @@ TORCH, CUPY = _Torch(), _CuPy()
 
 
 def current_stream(device: int, library: Library | None = None) -> Stream:
-    """That of the call's library; without one, any stream that the caller has chosen in torch or CuPy."""
+    """Return the stream of the call's library, or without one, any that the caller has chosen in torch or CuPy."""
     if library is not None:
         return library.stream(device)
     for candidate in (TORCH, CUPY):

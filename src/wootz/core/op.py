@@ -1,6 +1,5 @@
 """The two sides of dispatch: an Op says what to compute, a Backend how."""
 
-import functools
 import inspect
 import operator
 from abc import ABC, abstractmethod
@@ -116,7 +115,7 @@ class Call:
     options: dict[str, Any]
     device: str = HOST
 
-    @functools.cached_property
+    @property  # not cached: before Python 3.12 that takes a lock, which a fork can leave held
     def data(self) -> dict[str, Spec]:
         """The operands that are not settings."""
         return {name: spec for name, spec in self.specs.items() if spec and not self.op.is_setting(name, spec)}

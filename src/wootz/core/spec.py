@@ -18,7 +18,7 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
 
 @dataclass(frozen=True)
 class Spec:
-    """A strided view of a call's array number `slot`. Strides and offset count bytes."""
+    """A Spec is a strided view of a call's array number `slot`. Strides and offset count bytes."""
 
     shape: Shape
     strides: Shape
@@ -35,7 +35,7 @@ class Spec:
 
     @classmethod
     def of(cls, array: Any, slot: int) -> Self:
-        """Of a NumPy array or a DeviceArray."""
+        """Describe a NumPy array or a DeviceArray."""
         phase = array._address % WIDEST_ACCESS if isinstance(array, DeviceArray) else 0
         return cls(array.shape, array.strides, array.dtype, slot, device=array.device, phase=phase)
 
@@ -53,13 +53,13 @@ class Spec:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """Where its bytes begin and end, counted from its array's address."""
+        """Return where its bytes begin and end, counted from its array's address."""
         spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)] if self.size else []
         low, high = sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
-        return self.offset + low, self.offset + high + self.dtype.itemsize * bool(self.size)
+        return self.offset + low, self.offset + high + (self.dtype.itemsize if self.size else 0)
 
     def with_axis(self, axis: int) -> Self:
-        """With one more axis there, of size 1."""
+        """Return a view with one more axis there, of size 1."""
         shape, strides = self.shape, self.strides
         return replace(self, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
 
@@ -71,7 +71,7 @@ class Spec:
         return self.transpose([other for other in range(self.ndim) if other != axis] + [axis])
 
     def expand_last(self) -> Self:
-        """With one more axis, of size 1."""
+        """Return a view with one more axis at the end, of size 1."""
         return replace(self, shape=(*self.shape, 1), strides=(*self.strides, self.dtype.itemsize))
 
     def broadcast_to(self, shape: Shape) -> Self:
@@ -79,7 +79,7 @@ class Spec:
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + kept)
 
     def may_overlap_itself(self) -> bool:
-        """False when each axis steps over everything that the finer axes reach."""
+        """Return False when each axis steps over everything that the finer axes reach."""
         reach = self.dtype.itemsize
         for step, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and step < reach:
@@ -89,7 +89,7 @@ class Spec:
 
 
 def merge_axes(*specs: Spec) -> list[Spec]:
-    """Views of equally shaped arrays with as few axes as all their strides allow, in the same element order."""
+    """Return views of equally shaped arrays with as few axes as all their strides allow, in the same order."""
     sizes: list[int] = []
     steps: list[list[int]] = []  # per merged axis, each array's stride
     for axis, size in enumerate(specs[0].shape):

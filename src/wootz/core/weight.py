@@ -9,7 +9,7 @@ from wootz.core.quantized import Quantized
 
 
 class Layout(Protocol):
-    """How a backend arranges one matrix in a buffer of bytes. Equal layouts hash alike."""
+    """A layout is how a backend arranges one matrix in a buffer of bytes. Equal layouts hash alike."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -19,10 +19,10 @@ class Layout(Protocol):
 
     @property
     def dtype(self) -> DType:
-        """The narrowest type that holds every value."""
+        """This is the narrowest type that holds every value."""
 
     def unpack(self, data: HostArray) -> HostArray | Quantized:
-        """The matrix in the form that every backend packs from."""
+        """Return the matrix in the form that every backend packs from."""
 
 
 class Packed:
@@ -34,11 +34,11 @@ class Packed:
 
 
 def unpacked(matrix: Packed | HostArray) -> HostArray | Quantized:
-    """In host memory."""
+    """Return the matrix in host memory, in the form that every backend packs from."""
     return matrix._layout.unpack(on_host(matrix._data)) if isinstance(matrix, Packed) else matrix
 
 
 def values(matrix: Packed | HostArray) -> HostArray:
-    """A plain array of the matrix's exact values."""
+    """Return a plain array of the matrix's exact values."""
     plain = unpacked(matrix)
     return plain.values() if isinstance(plain, Quantized) else plain

@@ -1,15 +1,14 @@
 """The path of every op call. What depends only on its signature is done once, and kept as a Plan."""
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy import ndarray
 
-from wootz.core.arrays import allocator
+from wootz.core.arrays import allocator, to_torch
 from wootz.core.device import HOST, DeviceArray, open_device
 from wootz.core.dtypes import as_dtype, one_of
 from wootz.core.errors import USER_ERRORS, BackendError, UnsupportedError, prefixed, with_prefix
@@ -17,13 +16,16 @@ from wootz.core.exchange import AnyArray, like
 from wootz.core.memory import require_memory
 from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
 from wootz.core.spec import WIDEST_ACCESS, Spec
+from wootz.core.tensors import borrow, is_followed, is_tensor, is_wrapper, note_writes
 from wootz.core.weight import Packed
 from wootz.dispatch.choice import BACKENDS, Choice, as_chain, choose, warn_of_fallback
 from wootz.dispatch.operands import LITERALS, as_operand, spec_of, write_guard
-from wootz.dispatch.state import plans, state
+from wootz.dispatch.state import CHAIN, INTERCEPT, Intercept, Interception, current_intercept, innermost, plans
 from wootz.dispatch.transfer import needs_staging, staged
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
+_tensor_types: set[type] = set()  # those met so far, for which `bind` takes a short cut
+_chain_block, _intercept_block = CHAIN.get, INTERCEPT.get
 
 
 class _Declined(Exception):
@@ -39,13 +41,17 @@ class Plan:
     check_values: Callable[[Collection[str], Sequence[Any]], None] | None
     allocators: tuple[tuple[int, Callable[[], AnyArray]], ...]  # by slot, for the outputs not given
     pick_outputs: Callable[[Operands], Any]  # gives the call's one output, or a tuple of them
+    outputs: tuple[int, ...]  # their slots
+    overwritten: tuple[int, ...]  # the slots of the caller's arrays that the call writes
 
 
 def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any = None) -> Any:
     """Run `op` on its inputs and outputs, in the order of `op.operands`, and return the outputs."""
-    if state.intercept is not None:
-        return state.intercept(op, arguments, options, backend, out_dtype)
+    if _intercept_block().outer is not None and (intercept := current_intercept()):
+        return intercept(op, arguments, options, backend, out_dtype)
     plan, operands, foreign = bind(op, arguments, options, backend, out_dtype, op.inputs)
+    if foreign and plan.overwritten:
+        _raise_versions(plan, arguments)
     try:
         plan.run(operands)
     except _Declined as reason:
@@ -53,8 +59,17 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
     except Exception as error:
         raise failure(op.name, plan.backend, error) from error
     if foreign:
-        return results(op, arguments, operands)
+        return results(plan, arguments, operands)
     return plan.pick_outputs(operands)
+
+
+def _raise_versions(plan: Plan, arguments: Operands) -> None:
+    written = []
+    for slot in plan.overwritten:
+        if type(arguments[slot]) in _tensor_types or is_tensor(arguments[slot]):
+            written.append(arguments[slot])
+    if written:
+        note_writes(written)
 
 
 def bind(
@@ -70,17 +85,25 @@ def bind(
     Returns the plan, the operands, and whether any array came from another library than NumPy.
     """
     try:
-        chain = state.chain if backend is None else backend if type(backend) is str else as_chain(backend)
+        if backend is None:
+            block = _chain_block()
+            chain = innermost(CHAIN).value if block.is_over else block.value
+        else:
+            chain = backend if type(backend) is str else as_chain(backend)
         key: list[Any] = [op, chain, out_dtype, options]
         for option in options:  # 1, 1.0 and True are equal, but not equally valid
             key.append(type(option))
-        operands, foreign, slot = [*arguments], False, -1
+        operands, foreign, has_borrowed, slot = [*arguments], False, False, -1
         for operand in arguments:
             slot += 1  # this loop is a third of a small call, and `enumerate` a fifth of that
             if type(operand) is ndarray:
                 key += operand.shape, operand.strides, operand.dtype
             elif operand is None:
                 key.append(None)
+            elif type(operand) in _tensor_types and operand.is_cpu and (has_borrowed or not is_followed()):
+                foreign = has_borrowed = True
+                operands[slot] = operand = borrow(op.operands[slot], operand)
+                key += operand.shape, operand.strides, operand.dtype
             elif isinstance(operand, Packed):
                 key += operand._layout, operand._data.device
             else:
@@ -96,6 +119,7 @@ def bind(
             plan = None
         if plan is None:
             plan = _plan(op, as_operands(op, tuple(operands)), options, chain, out_dtype, foreign)
+            _tensor_types.update(type(x) for x in arguments if is_tensor(x) and not is_wrapper(x))
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
             plans[tuple(key)] = plan
@@ -110,20 +134,26 @@ def bind(
     return plan, tuple(operands), foreign
 
 
-def results(op: Op, arguments: Operands, operands: Operands) -> Any:
-    """The outputs for the caller: its own where it gave them, else in the library of its first array."""
-    # Indices in host memory have no say in what a device's result is.
-    kind = type(operands[len(op.inputs)]) if op.outputs else None
-    for slot, first in enumerate(arguments):
-        if type(operands[slot]) is kind and first is not None and not isinstance(first, LITERALS):
-            break
-    else:
-        first = None
+def results(plan: Plan, arguments: Operands, operands: Operands) -> Any:
+    """Return the outputs for the caller: its own where it gave them, else in the library of its first array."""
     outputs = []
-    for slot in range(len(op.inputs), len(operands)):
-        if operands[slot] is not None:
-            outputs.append(like(first, operands[slot]) if arguments[slot] is None else arguments[slot])
+    for slot in plan.outputs:
+        output = operands[slot]
+        if arguments[slot] is not None:
+            outputs.append(arguments[slot])
+        elif type(arguments[0]) in _tensor_types and type(output) is ndarray:  # the common case, in short
+            outputs.append(to_torch(output))
+        else:
+            outputs.append(like(_first_array(arguments, operands, type(output)), output))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _first_array(arguments: Operands, operands: Operands, kind: type) -> Any:
+    """Return the first whose operand is of this kind: indices in host memory have no say in a device's result."""
+    for slot, argument in enumerate(arguments):
+        if type(operands[slot]) is kind and argument is not None and not isinstance(argument, LITERALS):
+            return argument
+    return None
 
 
 def failure(context: str, backend: Backend, error: Exception) -> BackendError:
@@ -132,7 +162,7 @@ def failure(context: str, backend: Backend, error: Exception) -> BackendError:
 
 
 def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
-    """The backend that `op(*args, **kwargs)` would run on, and why others would not. Runs nothing."""
+    """Say which backend `op(*args, **kwargs)` would run on, and why others would not. Nothing runs."""
     declared = OPS.get(op if isinstance(op, str) else getattr(op, "__name__", ""))
     if declared is None:
         raise ValueError(f"explain: op needs to be one of {', '.join(sorted(OPS))}, got {op!r}")
@@ -141,21 +171,16 @@ def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
     def note(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any) -> None:
         with prefixed(op.name):
             call = validate(op, as_operands(op, arguments), options, out_dtype)
-            choices.append(choose(call, state.chain if backend is None else as_chain(backend)))
+            choices.append(choose(call, innermost(CHAIN).value if backend is None else as_chain(backend)))
 
     with intercepted(note):
         declared.function(*args, **kwargs)
     return choices[0]
 
 
-@contextlib.contextmanager
-def intercepted(intercept: Callable[..., Any] | None) -> Iterator[None]:
-    """Within the block, this thread's op calls go to `intercept`, which takes the arguments of `run`."""
-    previous, state.intercept = state.intercept, intercept
-    try:
-        yield
-    finally:
-        state.intercept = previous
+def intercepted(intercept: Intercept) -> Interception:
+    """Within the block, op calls go to `intercept`, which takes the arguments of `run`."""
+    return Interception(intercept)
 
 
 def as_operands(op: Op, arguments: Operands) -> Operands:
@@ -217,9 +242,10 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
     except Exception as error:
         raise failure(op.name, backend, error) from error
     allocators = tuple((spec.slot, _allocator(spec, operands, foreign)) for spec in missing)
-    slots = [spec.slot for spec in call.outputs.values()]
-    pick_outputs = operator.itemgetter(*slots) if slots else lambda _: ()
-    return Plan(call, backend, runner, guard, call.value_check(), allocators, pick_outputs)
+    outputs = tuple(spec.slot for spec in call.outputs.values())
+    pick_outputs = operator.itemgetter(*outputs) if outputs else lambda _: ()
+    overwritten = tuple(slot for slot in (*outputs, *map(op.operands.index, op.updates)) if operands[slot] is not None)
+    return Plan(call, backend, runner, guard, call.value_check(), allocators, pick_outputs, outputs, overwritten)
 
 
 def _allocator(spec: Spec, operands: Operands, foreign: bool) -> Callable[[], AnyArray]:

@@ -1,9 +1,9 @@
 """The only place that chooses a backend."""
 
-import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,12 @@ from wootz.backends.webgpu import WebGpuBackend
 from wootz.core.device import HOST, OPENERS, kind_of
 from wootz.core.errors import FallbackWarning, UnsupportedError
 from wootz.core.op import Backend, Call
-from wootz.dispatch.state import Chain, plans, state
+from wootz.dispatch.state import CHAIN, Block, Chain, plans
 
 CPU, _GPUS = CpuBackend(), (CudaBackend(), WebGpuBackend())
 OPENERS.update({backend.device: backend.open for backend in _GPUS})
 _BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in (CPU, *_GPUS, ReferenceBackend())}
-BACKENDS = dict(_BUILT_IN)  # in the order of the default chain
+BACKENDS = OrderedDict(_BUILT_IN)  # in the order of the default chain
 _warned: set[tuple[str, str, str]] = set()
 
 
@@ -39,10 +39,10 @@ class Choice:
 
 
 def list_backends() -> list[BackendInfo]:
-    """Every backend, in the order that a call tries them by default."""
+    """List every backend, in the order that a call tries them by default."""
     return [
         BackendInfo(name, (reason := backend.unavailable()) is None, reason, tuple(sorted(backend.ops)))
-        for name, backend in BACKENDS.items()
+        for name, backend in list(BACKENDS.items())
     ]
 
 
@@ -60,23 +60,34 @@ def register_backend(
     if not name or name in _BUILT_IN:
         raise ValueError(f"register_backend: name needs to be new, got {name!r}")
     backend = RegisteredBackend(name, kernels, device, arrays)
-    others = {other: known for other, known in BACKENDS.items() if other != name}
-    BACKENDS.clear()
-    BACKENDS.update({name: backend} | others)
+    # Other threads may be choosing meanwhile, so no backend is ever missing.
+    try:
+        BACKENDS[name] = backend
+        _put_first(name)
+    except BaseException:  # Ctrl-C
+        if BACKENDS.get(name) is backend:
+            _put_first(name)
+        raise
+
+
+def _put_first(name: str) -> None:
+    BACKENDS.move_to_end(name, last=False)
     plans.clear()
 
 
-@contextlib.contextmanager
-def use_backend(name_or_names: str | Sequence[str] | None) -> Iterator[None]:
-    """Within the block, this thread's calls default to one strict name, or to a list tried in order."""
-    chain = as_chain(name_or_names)
-    if isinstance(chain, str) and chain not in BACKENDS:
-        raise UnsupportedError(f"use_backend: {chain} {_unknown()}")
-    previous, state.chain = state.chain, chain
-    try:
-        yield
-    finally:
-        state.chain = previous
+class _DefaultChain(Block[Chain]):
+    def __enter__(self) -> None:
+        if isinstance(self.value, str) and self.value not in BACKENDS:
+            raise UnsupportedError(f"use_backend: {self.value} {_unknown()}")
+        super().__enter__()
+
+
+def use_backend(name_or_names: str | Sequence[str] | None) -> Block[Chain]:
+    """Within the block, calls default to one strict name, or to a list tried in order.
+
+    That holds for this thread or asyncio task, and for the tasks that it starts in the block.
+    """
+    return _DefaultChain(CHAIN, as_chain(name_or_names))
 
 
 def as_chain(backend: object) -> Chain:
@@ -90,10 +101,10 @@ def as_chain(backend: object) -> Chain:
 
 
 def choose(call: Call, chain: Chain) -> Choice:
-    """The first backend of the chain that accepts the call."""
+    """Return the first backend of the chain that accepts the call."""
     declined: dict[str, str] = {}
     if chain is None:
-        chain = tuple(name for name, backend in BACKENDS.items() if backend.device == kind_of(call.device))
+        chain = tuple(name for name, backend in list(BACKENDS.items()) if backend.device == kind_of(call.device))
     for name in (chain,) if isinstance(chain, str) else chain:
         reason = _refusal(name, call)
         if reason is None:

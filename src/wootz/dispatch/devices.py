@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from wootz.backends.cpu import threads
-from wootz.core import arrays
+from wootz.core import arrays, tensors
 from wootz.core.arrays import Array, HostArray
 from wootz.core.device import HOST, Device, DeviceArray, open_device
 from wootz.core.dtypes import FLOATS, INDICES, as_dtype, boolean
 from wootz.core.errors import prefixed
-from wootz.core.exchange import as_array, on_host
+from wootz.core.exchange import AnyArray, as_array, kept, on_host
 from wootz.core.weight import Packed
 from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.state import refuse_in_capture
@@ -18,7 +18,7 @@ from wootz.dispatch.transfer import moved
 
 
 def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
-    """An array of zeros on `device`: on "cpu" a NumPy array, else a DeviceArray."""
+    """Return an array of zeros on `device`: on "cpu" a NumPy array, else a DeviceArray."""
     with prefixed("zeros"):
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
@@ -30,7 +30,7 @@ def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
 
 
 def to_device(array_or_weight: Any, device: str) -> Any:
-    """The array or Weight on `device`, without a copy if it is there already.
+    """Return the array or Weight on `device`, without a copy if it is there already.
 
     An array becomes a NumPy array on "cpu", else a DeviceArray. The source may change once this returns.
     """
@@ -39,23 +39,30 @@ def to_device(array_or_weight: Any, device: str) -> Any:
         target = named(device)
         if isinstance(array_or_weight, Packed):
             return moved(array_or_weight, target)
-        array = as_array("array", array_or_weight)
+        array = _lasting(array_or_weight) if target is None else as_array("array", array_or_weight)
         if target is not None and (array.dtype.hasobject or array.dtype.itemsize not in (1, 2, 4, 8)):
             raise TypeError(f"array needs to hold numbers of at most 64 bits, got {array.dtype}")
-        # A view, so that a tensor which is there already does not pass its library on to results.
-        return moved(array, target)[...] if isinstance(array, DeviceArray) and array._library else moved(array, target)
+        if isinstance(array, DeviceArray) and array._library and array._device is target:
+            return kept(array)[...]  # a view, which does not pass the array's library on to results
+        return moved(array, target)
 
 
 def to_numpy(array: Array) -> HostArray:
-    """The array's values in NumPy: without a copy from host memory, and from a device once its stream has them."""
+    """Return the array's values in NumPy: a view of host memory, or a copy once the device's stream has them."""
     refuse_in_capture("to_numpy")
     with prefixed("to_numpy"):
-        return on_host(as_array("array", array))
+        return on_host(_lasting(array))
+
+
+def _lasting(value: Array) -> AnyArray:
+    """Return a view that the caller may keep. As after `Tensor.numpy`, torch then refuses to resize a host tensor."""
+    view = as_array("array", value)
+    return tensors.lasting_view("array", value) if tensors.is_tensor(value) and value.is_cpu else view
 
 
 def synchronize() -> None:
     """Wait for all work on the devices in use. Host backends queue none: their calls return when they are done."""
-    for backend in BACKENDS.values():
+    for backend in list(BACKENDS.values()):
         backend.synchronize()
 
 
@@ -65,12 +72,12 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default WOOTZ_NUM_THREADS, else the cores that affinity and the container's quota allow."""
+    """Return the thread count of `cpu`: by default WOOTZ_NUM_THREADS, else what affinity and any quota allow."""
     return threads.count()
 
 
 def named(device: object) -> Device | None:
-    """None for the host."""
+    """Return the device of this name, or None for the host."""
     if not isinstance(device, str):
         raise TypeError(f"device needs to be a string, got {device!r}")
     return None if device == HOST else open_device(device)

@@ -34,7 +34,7 @@ def spec_of(operand: AnyArray | Packed, slot: int) -> Spec:
 
 
 def write_guard(op: Op, given: Operands) -> Callable[[Sequence[Any]], None] | None:
-    """For calls shaped like this one, a check that the arrays to be written can be, and share nothing."""
+    """Return a check, for calls shaped like this one, that the arrays to be written can be, and share nothing."""
     names = op.operands
     arrays = [slot for slot, operand in enumerate(given) if isinstance(operand, np.ndarray | DeviceArray)]
     written = [slot for slot in arrays if names[slot] in op.outputs + op.updates]

@@ -24,7 +24,7 @@ def pack_on(device: Device | None, matrix: AnyArray | Quantized) -> tuple[Layout
 
 
 def moved(operand: AnyArray | Packed, device: Device | None) -> Any:
-    """Itself if it is on `device` already, which is None for the host."""
+    """Return the operand on `device`, which is None for the host. It is not copied if it is there already."""
     if device_of(operand) is device:
         return operand
     if isinstance(operand, Packed):
@@ -38,7 +38,7 @@ def needs_staging(call: Call, backend: Backend) -> bool:
 
 
 def staged(call: Call, backend: Backend, run: Callable[..., Any]) -> Runner:
-    """For a device's backend given host data: copies it there, calls `run` as an op does, and copies back."""
+    """Return a runner that copies host data to the backend's device, calls `run` as an op does, and copies back."""
     op, device = call.op, open_device(backend.device if call.device == HOST else call.device)
     options = tuple(call.options[name] for name in op.options)
 

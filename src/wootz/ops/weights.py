@@ -18,9 +18,9 @@ from wootz.ops.formats import checkpoints, ggml, pickled, rounding
 
 
 class Weight(Packed):
-    """An immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine.
+    """A Weight is an immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine.
 
-    Made by `pack`, `quantize` and the `from_` methods, which copy what they are given and stay on its device.
+    It is made by `pack`, `quantize` and the `from_` methods, which copy what they are given and stay on its device.
     `to_device` moves one. An unpickled one is on the host.
     """
 
@@ -29,7 +29,7 @@ class Weight(Packed):
 
     @classmethod
     def from_gguf(cls, data: Any, type: str, shape: Sequence[int]) -> Self:
-        """From the raw blocks of a GGUF tensor of `shape` (N, K), as bytes or an array of them.
+        """Make one from the raw blocks of a GGUF tensor of `shape` (N, K), as bytes or an array of them.
 
         `type` is "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K" or "Q6_K", or an enum member so named.
         """
@@ -45,13 +45,13 @@ class Weight(Packed):
 
     @classmethod
     def from_gptq(cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None) -> Self:
-        """From 4-bit GPTQ tensors: int32 `qweight[K / 8, N]` and `qzeros[groups, N / 8]`, `scales[groups, N]`.
+        """Read 4-bit GPTQ tensors: int32 `qweight[K / 8, N]` and `qzeros[groups, N / 8]`, `scales[groups, N]`.
 
         `qzeros` holds each zero point less one, as checkpoints do; without it, zero is 8. `g_idx[K]` gives
         each column's group, in any order.
         """
         with prefixed("from_gptq"):
-            codes = as_array("qweight", qweight)
+            codes = _filled("qweight", qweight)
             zeros = None if qzeros is None else _values("qzeros", qzeros)
             groups = np.array(g_idx) if isinstance(g_idx, list) else g_idx
             groups = None if groups is None else _values("g_idx", groups)
@@ -60,9 +60,9 @@ class Weight(Packed):
 
     @classmethod
     def from_awq(cls, qweight: Array, scales: Array, qzeros: Array) -> Self:
-        """From 4-bit AWQ tensors: int32 `qweight[K, N / 8]` and `qzeros[groups, N / 8]`, `scales[groups, N]`."""
+        """Read 4-bit AWQ tensors: int32 `qweight[K, N / 8]` and `qzeros[groups, N / 8]`, `scales[groups, N]`."""
         with prefixed("from_awq"):
-            codes = as_array("qweight", qweight)
+            codes = _filled("qweight", qweight)
             matrix = checkpoints.read_awq(on_host(codes), _values("scales", scales), _values("qzeros", qzeros))
             return cls(*pack_on(device_of(codes), matrix))
 
@@ -72,7 +72,7 @@ class Weight(Packed):
 
     @property
     def format(self) -> str:
-        """A float type's name, a GGUF type's in lower case, "int4", "gptq" or "awq"."""
+        """The format is a float type's name, a GGUF type's in lower case, "int4", "gptq" or "awq"."""
         return self._layout.format
 
     @property
@@ -87,6 +87,13 @@ class Weight(Packed):
         place = "" if self.device == "cpu" else f", device={self.device!r}"
         return f"Weight(shape={self.shape}, format={self.format!r}{place})"
 
+    def __copy__(self) -> Self:
+        return type(self)(self._layout, self._data)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy it on its own device, whereas a pickle comes back on the host."""
+        return type(self)(*pack_on(device_of(self), unpacked(self)))
+
     def __getstate__(self) -> dict[str, Any]:
         return pickled.write(unpacked(self))
 
@@ -95,7 +102,7 @@ class Weight(Packed):
 
 
 def pack(weight: Array | Weight) -> Weight:
-    """The `[N, K]` matrix with the same values and type, laid out for its device."""
+    """Return the `[N, K]` matrix with the same values and type, laid out for its device."""
     if isinstance(weight, Weight):
         return weight
     with prefixed("pack"):
@@ -116,24 +123,29 @@ def quantize(weight: Array | Weight, format: str) -> Weight:
 
 
 def dequantize(weight: Weight) -> HostArray:
-    """The exact values of a Weight, as a float32 NumPy array."""
+    """Return the exact values of a Weight, as a float32 NumPy array."""
     if not isinstance(weight, Weight):
         raise TypeError(f"dequantize: weight needs to be a Weight, got {type(weight).__name__}")
     return values(weight).astype(float32, copy=False)
 
 
 def _matrix(weight: Array, dtypes: Sequence[DType]) -> AnyArray:
-    matrix = as_array("weight", weight)
+    matrix = _filled("weight", weight)
     if matrix.dtype not in dtypes:
         raise TypeError(f"weight needs type {one_of(dtypes)}, got {matrix.dtype}")
     if matrix.ndim != 2:
         raise ValueError(f"weight needs shape [N, K], got {matrix.shape}")
-    require_filled("weight", matrix)
     return matrix
 
 
+def _filled(name: str, value: Array) -> AnyArray:
+    array = as_array(name, value)
+    require_filled(name, array)
+    return array
+
+
 def _values(name: str, array: Array) -> HostArray:
-    return on_host(as_array(name, array))
+    return on_host(_filled(name, array))
 
 
 def _bytes(data: Any) -> AnyArray:
