@@ -27,7 +27,7 @@ def subject(request, source, tmp_path):
         return speed.Subject(source, request.param)
     pytest.importorskip("llama_cpp")
     from wootz.bench import gguf_files
-    from wootz.llm.formats import open_checkpoint
+    from wootz.llm.loading.checkpoint import open_checkpoint
 
     gguf_files.write(open_checkpoint(source), tmp_path / "tiny.gguf", "F32")
     return speed.Subject(str(tmp_path / "tiny.gguf"), request.param)

@@ -12,7 +12,7 @@ import pytest
 from llm.samples import edit_json, letters, reciting_llama, save
 
 from wootz.bench import gguf_files
-from wootz.llm.formats import open_checkpoint
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 _ERRORS = {"gated": (403, "GatedRepo"), "broken": (400, ""), "nothing": (404, "RepoNotFound")}
 

@@ -18,7 +18,8 @@ from stacks.families import random_model
 
 import wootz as wz
 from wootz.bench import gguf_files
-from wootz.llm.formats import gguf_file, open_checkpoint
+from wootz.llm.formats import gguf_file
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

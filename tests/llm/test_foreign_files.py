@@ -13,7 +13,7 @@ from stacks.families import CONFIGS, random_model
 
 import wootz as wz
 from wootz.bench import gguf_files
-from wootz.llm.formats import open_checkpoint
+from wootz.llm.loading.checkpoint import open_checkpoint
 from wootz.llm.text import chat
 
 CHAT = [{"role": "user", "content": "Café?"}]
@@ -56,7 +56,7 @@ def test_a_null_is_an_absent_key(family, tmp_path):
         path.write_text(json.dumps(stated))
         edit_json(path, **{key: value})
         try:
-            return open_checkpoint(tmp_path).config
+            return open_checkpoint(tmp_path).architecture
         except ValueError as error:
             return str(error)
 

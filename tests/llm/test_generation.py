@@ -6,7 +6,7 @@ import pytest
 from llm.samples import TEXTS, edit_json, letters, reciting_llama, save, tiny_tokenizer
 
 import wootz as wz
-from wootz.llm import engine
+from wootz.llm.engine.passes import CHUNK
 
 CHAT = [{"role": "user", "content": "Hello"}]
 SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.5}
@@ -45,7 +45,7 @@ def test_a_seed_repeats_and_no_seed_does_not(model):
 def test_each_prompt_of_a_batch_gives_its_own_text(quantize, options, llama_folder):
     model = wz.llm.load(llama_folder, quantize=quantize)
     prompts = ["A", TEXTS["history"], CHAT, "The last ferry", TEXTS["recipe"][:400], TEXTS["story"][:600]]
-    assert len(model.encode(prompts[1])) > engine.CHUNK
+    assert len(model.encode(prompts[1])) > CHUNK
     settings = {"max_tokens": 40, "stop": ["e ", "ar", "in", "on", "re"], "seed": 3, **options}
     streams = [model.stream(prompt, **settings) for prompt in prompts]
     assert model.generate(prompts, **settings) == ["".join(stream) for stream in streams]

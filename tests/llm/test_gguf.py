@@ -13,7 +13,8 @@ from llm.samples import assert_close, oracle_logits, random_ids, random_llama, s
 
 import wootz as wz
 from wootz.bench import gguf_files
-from wootz.llm.formats import gguf_file, open_checkpoint
+from wootz.llm.formats import gguf_file
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 IDS = random_ids(70)
 
@@ -131,11 +132,11 @@ def test_only_matrices_of_one_format_are_joined(original, edited, exact_products
     model = wz.llm.load(edited(tensors=mixed), kv_dtype="float32")
     assert_close(model.logits(IDS), expected)
     first, second = model._decoder.weights.layers
-    assert [(weight.format, weight.shape[0]) for weight in first.qkv] == [("q5_0", 96), ("q8_0", 32)]
-    assert [weight.format for weight in second.qkv] == ["float32", "bfloat16", "float32"]
-    assert [len(first.gate_up), len(second.gate_up)] == [1, 2]
+    assert [(weight.format, weight.shape[0]) for weight in first["qkv"].matrices] == [("q5_0", 96), ("q8_0", 32)]
+    assert [weight.format for weight in second["qkv"].matrices] == ["float32", "bfloat16", "float32"]
+    assert [len(first["gate_up"].matrices), len(second["gate_up"].matrices)] == [1, 2]
     requantized = wz.llm.load(edited(tensors=mixed), quantize="q4_0")._decoder.weights.layers[0]
-    assert {weight.format for weight in requantized.qkv} == {"q4_0"}
+    assert {weight.format for weight in requantized["qkv"].matrices} == {"q4_0"}
 
 
 @pytest.mark.slow

@@ -25,8 +25,15 @@ CONFIGS = {
 def random_model(family, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TINY | {"pad_token_id": 0} | CONFIGS[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return disturb(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
+
+
+def disturb(model):
+    """Moves norms, biases and scales away from the neutral values, at which a fault would not show."""
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.data.add_(torch.rand_like(parameter) - 0.5, alpha=1 if "norm" in name else 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model

@@ -14,6 +14,7 @@ from stacks.families import CONFIGS, WINDOW, random_model
 import wootz as wz
 from wootz.bench.gguf_files import finish
 from wootz.bench.models import llama
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 IDS = random_ids(5 * WINDOW)
 
@@ -64,8 +65,9 @@ def test_rope_settings_rank_as_in_transformers(family, inner, outer, tmp_path):
 def test_a_null_turns_a_default_off(stated, window, cap, tmp_path):
     for family, key in (("mistral", "sliding_window"), ("gemma2", "final_logit_softcapping")):
         edit_json(save(random_model(family), tmp_path / family) / "config.json", **{key: stated})
-    assert wz.llm.load(tmp_path / "mistral")._decoder.config.windows == (window, window)
-    assert wz.llm.load(tmp_path / "gemma2")._decoder.config.logit_cap == cap
+    layers = open_checkpoint(tmp_path / "mistral").architecture.layers
+    assert [layer.branches[0].block.window for layer in layers] == [window, window]
+    assert open_checkpoint(tmp_path / "gemma2").architecture.logit_cap == cap
 
 
 @pytest.mark.parametrize(

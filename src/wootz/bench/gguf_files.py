@@ -16,9 +16,15 @@ import numpy as np
 
 from wootz.core import cache
 from wootz.core.dtypes import float32
-from wootz.llm.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor
-from wootz.llm.formats import open_checkpoint
-from wootz.llm.formats.gguf_model import NAMES
+from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.attention import Attention
+from wootz.llm.blocks.mlp import Mlp
+from wootz.llm.blocks.positions import Rope
+from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
+from wootz.llm.loading.checkpoint import Checkpoint, open_checkpoint
+from wootz.llm.models import llama
+from wootz.llm.models.family import NAMES
+from wootz.llm.models.sizes import Sizes
 from wootz.llm.text.from_gguf import TokenType
 from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Tokenizer
@@ -49,28 +55,31 @@ def write(checkpoint: Checkpoint, path: Path, type: str) -> None:
     """Write matrices as "BF16", "F16" or "F32", and norm weights as F32, as llama.cpp's converter does."""
     import gguf
 
-    config, (outer, layers), eos_ids, tokenizer = checkpoint
+    architecture, (outer, layers), eos_ids, tokenizer = checkpoint
+    config, rope = _plain_llama(architecture)
+    if "qkv" in layers[0]:
+        raise ValueError("gguf_file: needs a model whose matrices are not fused; for another, name a .gguf file")
     if isinstance(tokenizer, str):
         raise FileNotFoundError(tokenizer)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "F32" else f"MOSTLY_{type}"])
-    _add_config(writer, config)
+    _add_config(writer, config, rope)
     _add_tokenizer(writer, tokenizer, config.vocab_size, eos_ids)
 
-    def add(role: str, tensor: Tensor, layer: int | None = None) -> None:
+    def add(role: str, tensor: Tensor, prefix: str = "") -> None:
         values, kind = tensor.read(), type if len(tensor.shape) == 2 else "F32"
-        if role in ("q", "k") and not config.rope_interleaved:
+        if role in ("q", "k") and not rope.interleaved:
             # Within each head, rows i and i + D / 2 become neighbours.
             values = values.reshape(-1, 2, config.head_dim // 2, config.width).swapaxes(1, 2)
         data = values.reshape(tensor.shape).astype(float32).astype(FLOAT_TYPES[kind]).view(np.uint8)
-        writer.add_tensor(NAMES[role].format(layer), data, raw_dtype=gguf.GGMLQuantizationType[kind])
+        writer.add_tensor(prefix + NAMES[role].gguf, data, raw_dtype=gguf.GGMLQuantizationType[kind])
 
     for role, tensor in outer.items():
         if role != "head" or tensor is not outer["embedding"]:
             add(role, tensor)
     for index, layer in enumerate(layers):
         for role, tensor in layer.items():
-            add(role, tensor, index)
+            add(role, tensor, f"blk.{index}.")
     finish(writer)
 
 
@@ -90,11 +99,20 @@ def _label(model: str | os.PathLike[str]) -> str:
     return f"{folder.resolve().name}-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
 
 
-def _add_config(writer: Any, config: Config) -> None:
-    if (scaling := config.rope.get("rope_type", config.rope.get("type", "default"))) != "default":
-        raise ValueError(f"gguf_file: needs a model without RoPE scaling, got {scaling}")
-    if config.biases or config.qk_norm or config.is_gemma or any(config.windows):
-        raise ValueError("gguf_file: needs a plain Llama model; for another, name a .gguf file")
+def _plain_llama(model: Architecture) -> tuple[Sizes, Rope]:
+    """Give the settings of a model that has nothing beyond them, and refuse any other."""
+    attention, mlp, *_ = (branch.block for branch in model.layers[0].branches)
+    if isinstance(attention, Attention) and isinstance(mlp, Mlp) and (rope := attention.rope):
+        if (scaling := rope.scaling.get("rope_type", rope.scaling.get("type", "default"))) != "default":
+            raise ValueError(f"gguf_file: needs a model without RoPE scaling, got {scaling}")
+        counts = len(model.layers), attention.heads, attention.kv_heads, attention.head_dim
+        sizes = Sizes(model.vocab_size, model.width, mlp.inner_width, *counts, model.max_context, model.final_norm.eps)
+        if model == llama.build(sizes, rope) and rope.dim == sizes.head_dim:
+            return sizes, rope
+    raise ValueError("gguf_file: needs a plain Llama model; for another, name a .gguf file")
+
+
+def _add_config(writer: Any, config: Sizes, rope: Rope) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_context)
     writer.add_embedding_length(config.width)
@@ -106,7 +124,7 @@ def _add_config(writer: Any, config: Config) -> None:
     writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope["rope_theta"])
+    writer.add_rope_freq_base(rope.scaling["rope_theta"])
 
 
 def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:

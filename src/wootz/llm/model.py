@@ -9,16 +9,18 @@ import wootz as wz
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32
 from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import Config
-from wootz.llm.decoder import Decoder
-from wootz.llm.engine import Engine, require_fit
-from wootz.llm.formats import open_checkpoint
-from wootz.llm.generation import Generation, Stream, pieces
-from wootz.llm.sampler import Sampling, per_prompt
+from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.decoder import Decoder, ModelWeights
+from wootz.llm.blocks.tensors import Projection
+from wootz.llm.engine.generation import Generation
+from wootz.llm.engine.passes import Engine, require_fit
+from wootz.llm.engine.sampler import Sampling, per_prompt
+from wootz.llm.loading.checkpoint import open_checkpoint
+from wootz.llm.loading.weights import load_weights
 from wootz.llm.sequence import Sequence, as_ids, require_room
+from wootz.llm.stream import Stream, pieces
 from wootz.llm.text.tokenizer import Prompt, Tokenizer
 from wootz.llm.text.transcript import Transcript
-from wootz.llm.weights import Weights, load_weights
 from wootz.ops import require
 
 MAX_BATCH = 64  # more prompts wait their turn: they would take memory, and gain no speed
@@ -49,24 +51,24 @@ def load(
         # On an empty matrix, a wrong device or format fails before a long download.
         empty = wz.zeros((0, 32), float32, device)
         quantize = None if quantize is None else wz.quantize(empty, quantize).format
-    config, tensors, eos_ids, tokenizer = open_checkpoint(source)
+    architecture, tensors, eos_ids, tokenizer = open_checkpoint(source)
     if max_context is not None:
-        require_room("load: max_context", max_context, config.max_context)
-        config = replace(config, max_context=max_context)
+        require_room("load: max_context", max_context, architecture.max_context)
+        architecture = replace(architecture, max_context=max_context)
     with prefixed(os.fspath(source)):
-        weights = load_weights(tensors, device, quantize)
-        decoder = Decoder(config, weights, *_types(config, weights, device, dtype, kv_dtype), device)
+        weights = load_weights(architecture, tensors, device, quantize)
+    decoder = Decoder(architecture, weights, *_types(architecture, weights, device, dtype, kv_dtype), device)
     return Model(decoder, tokenizer, eos_ids)
 
 
 def _types(
-    config: Config, weights: Weights, device: str, dtype: DType | None, kv_dtype: DType | None
+    architecture: Architecture, weights: ModelWeights, device: str, dtype: DType | None, kv_dtype: DType | None
 ) -> tuple[DType, DType]:
-    """Those given, or the defaults. Tensor cores need both sides of a product in one 16-bit type."""
+    """Fill in the default types. Tensor cores need both sides of a product in one 16-bit type."""
     is_cuda = device.startswith("cuda")
     if dtype is None:
-        # Gemma's activations outgrow float16.
-        needs_range = config.is_gemma or weights.layers[0].down[0].format == "bfloat16"
+        formats = {held.matrices[0].format for held in weights.layers[0].values() if isinstance(held, Projection)}
+        needs_range = architecture.outgrows_float16 or "bfloat16" in formats
         dtype = float32 if not is_cuda else bfloat16 if needs_range else float16
     if kv_dtype is None:
         kv_dtype = bfloat16 if is_cuda and dtype == bfloat16 else float16
@@ -86,11 +88,11 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        return self._decoder.config.vocab_size
+        return self._decoder.architecture.vocab_size
 
     @property
     def max_context(self) -> int:
-        return self._decoder.config.max_context
+        return self._decoder.architecture.max_context
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would continue."""
@@ -149,7 +151,7 @@ class Model:
         is_batch = isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given)
         with prefixed("generate"):
             prompts, transcripts, settings = self._request(given if is_batch else [given], stop, options)
-            require.integer("max_tokens", max_tokens, minimum=0)
+            max_tokens = require.integer("max_tokens", max_tokens, minimum=0)
         texts = [""] * len(prompts)
         for first in range(0, len(prompts), MAX_BATCH):
             group = slice(first, first + MAX_BATCH)
@@ -166,7 +168,7 @@ class Model:
         """The text of `generate` for one prompt, piece by piece. No piece splits a character."""
         with prefixed("stream"):
             [ids], [transcript], settings = self._request([prompt], stop, options)
-            require.integer("max_tokens", max_tokens, minimum=0)
+            max_tokens = require.integer("max_tokens", max_tokens, minimum=0)
             generation = Generation(self._decoder, [ids], max_tokens, settings)
         return Stream(generation, transcript, self.eos_ids, len(ids))
 

@@ -7,13 +7,13 @@ import numpy as np
 import wootz as wz
 from wootz.core.arrays import HostArray, as_numpy
 from wootz.core.errors import prefixed
-from wootz.llm.decoder import Decoder
-from wootz.llm.engine import Engine, Step, require_fit
+from wootz.llm.blocks.decoder import Decoder
+from wootz.llm.engine.passes import Engine, Step, require_fit
 from wootz.ops import require
 
 
 def as_ids(ids: Any, vocab_size: int) -> list[int]:
-    """A list or an array of token ids, checked."""
+    """Check a list or an array of token ids."""
     array = np.array(ids) if isinstance(ids, list | tuple | range) else as_numpy("ids", ids)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"ids needs to hold integers, got {ids!r:.60}")
@@ -29,35 +29,68 @@ def require_room(what: str, tokens: int, context: int) -> None:
 
 
 class Sequence:
-    """Made by `Model.sequence`. It belongs to one thread at a time; a model can have any number of them."""
+    """Made by `Model.sequence`. It belongs to one thread at a time; a model can have any number of them.
+
+    A copy is independent of its original, and shares the model.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
-        self._config = decoder.config
-        self._engine = Engine(decoder, [decoder.config.max_context])
+        self._architecture = decoder.architecture
+        self._engine = Engine(decoder, [decoder.architecture.max_context])
         self._step: Step | None = None
-        self._length = 0
+        self._ids: list[int] = []
+        # How many tokens the recurrent state has taken in, or None in the middle of a pass, where it is neither.
+        self._taken_in: int | None = 0
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._ids)
 
     def feed(self, ids: Any, *, all_logits: bool = False) -> HostArray:
         """Append tokens. Gives the float32 logits `[vocab]` after the last, or `[T, vocab]` after each."""
         with prefixed("feed"):
-            tokens = as_ids(ids, self._config.vocab_size)
+            tokens, length = as_ids(ids, self._architecture.vocab_size), len(self._ids)
             if not tokens:
                 raise ValueError("ids needs at least one token, got none")
-            require_room("the sequence", self._length + len(tokens), self._config.max_context)
-            require_fit(self._engine.decoder, self._length + len(tokens), len(tokens) if all_logits else 1)
-        if len(tokens) == 1 and not all_logits:
-            self._step = self._step or Step(self._engine)
-            logits = wz.to_numpy(self._step(tokens, [self._length])).copy()
-        else:
-            logits = wz.to_numpy(self._engine.prefill([tokens], self._length, all_logits=all_logits))
-        self._length += len(tokens)  # last, so that an interrupted call leaves the sequence as it was
-        return logits if all_logits else logits[0]
+            require_room("the sequence", length + len(tokens), self._architecture.max_context)
+            require_fit(self._engine.decoder, length + len(tokens), len(tokens) if all_logits else 1)
+        self._catch_up()
+        try:
+            self._taken_in = None
+            if len(tokens) == 1 and not all_logits:
+                self._step = self._step or Step(self._engine)
+                logits = wz.to_numpy(self._step(tokens, [length])).copy()
+            else:
+                logits = wz.to_numpy(self._engine.prefill([tokens], length, all_logits=all_logits))
+            self._ids += tokens
+            self._taken_in = len(self._ids)
+            return logits if all_logits else logits[0]
+        except BaseException:  # an interrupted call leaves the sequence as it was
+            del self._ids[length:]
+            raise
 
     def truncate(self, n: int) -> None:
         """Keep the first `n` tokens."""
-        if not 0 <= require.integer("truncate: n", n) <= self._length:
-            raise ValueError(f"truncate: n needs to be from 0 to {self._length}, the length, got {n}")
-        self._length = int(n)
+        if not 0 <= (n := require.integer("truncate: n", n)) <= len(self._ids):
+            raise ValueError(f"truncate: n needs to be from 0 to {len(self._ids)}, the length, got {n}")
+        del self._ids[n:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The recorded step holds addresses, so a copy records its own.
+        self._catch_up()
+        held = [wz.to_numpy(array) for array in self._engine.cache.in_use(len(self._ids))]
+        return Sequence, (self._engine.decoder,), (self._ids, held)
+
+    def __setstate__(self, state: tuple[list[int], list[HostArray]]) -> None:
+        ids, held = state
+        for values, array in zip(held, self._engine.cache.in_use(len(ids)), strict=True):
+            wz.copy(values, out=array)
+        self._ids, self._taken_in = list(ids), len(ids)
+
+    def _catch_up(self) -> None:
+        """Compute recurrent state afresh if it is not that of the ids: unlike a KV cache, it cannot be cut back."""
+        if self._engine.cache.is_recurrent and self._taken_in != len(self._ids):
+            self._taken_in = self._step = None
+            self._engine = Engine(self._engine.decoder, [self._architecture.max_context])
+            if self._ids:
+                self._engine.prefill([self._ids])
+            self._taken_in = len(self._ids)

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float32
 from wootz.core.errors import prefixed
+from wootz.core.memory import require_memory
 from wootz.ops import require
+
+_ROWS = 4096  # at a time, so that the angles in float64 take little memory
+
+
+class _Plain(NamedTuple):
+    """RoPE before its scaling."""
+
+    frequencies: HostArray
+    theta: float
+    max_positions: int
 
 
 def rope_tables(
@@ -22,22 +33,29 @@ def rope_tables(
     """`(cos, sin)` of `position * theta ** (-2i / rotary_dim)`: float32 `[max_positions, rotary_dim / 2]`.
 
     Angles are computed in float64. `scaling` is a transformers-style dict whose `rope_type` (or `type`) is
-    "default", "linear", "llama3" or "yarn"; YaRN's attention factor is folded into the tables. `theta`
-    defaults to the dict's `rope_theta`, else 10000.
+    "default", "linear", "llama3", "yarn", "proportional" or "longrope". The last takes its long factors if
+    `max_positions` is past the original context. An attention factor is folded into the tables. `theta` defaults
+    to the dict's `rope_theta`, else 10000.
     """
     with prefixed("rope_tables"):
-        if require.integer("rotary_dim", rotary_dim, minimum=0) % 2:
+        if (rotary_dim := require.integer("rotary_dim", rotary_dim, minimum=0)) % 2:
             raise ValueError(f"rotary_dim needs to be even, got {rotary_dim}")
-        require.integer("max_positions", max_positions, minimum=0)
+        max_positions = require.integer("max_positions", max_positions, minimum=0)
         if not isinstance(scaling, Mapping | None):
             raise TypeError(f"scaling needs to be a dict, got {scaling!r}")
         settings = {key: value for key, value in (scaling or {}).items() if value is not None}
         base = _theta(theta, settings)
         kind = settings.get("rope_type", settings.get("type", None if "factor" in settings else "default"))
         rescale = _SCALINGS[require.choice("scaling's rope_type", kind, tuple(_SCALINGS))]
-        frequencies, amplitude = rescale(base ** (-np.arange(0, rotary_dim, 2) / rotary_dim), base, settings)
-    angles = np.outer(np.arange(max_positions), frequencies)
-    return (amplitude * np.cos(angles)).astype(float32), (amplitude * np.sin(angles)).astype(float32)
+        plain = _Plain(base ** (-np.arange(0, rotary_dim, 2) / rotary_dim), base, max_positions)
+        frequencies, amplitude = rescale(plain, settings)
+        require_memory("the result", max_positions * rotary_dim * float32.itemsize)
+    cos, sin = (np.empty((max_positions, len(frequencies)), float32) for _ in range(2))
+    for start in range(0, max_positions, _ROWS):
+        stop = min(start + _ROWS, max_positions)
+        angles = np.outer(np.arange(start, stop), frequencies)
+        cos[start:stop], sin[start:stop] = amplitude * np.cos(angles), amplitude * np.sin(angles)
+    return cos, sin
 
 
 def _theta(theta: float | None, settings: dict[str, Any]) -> float:
@@ -53,18 +71,19 @@ def _setting(settings: dict[str, Any], key: str, default: float | None = None) -
     return require.positive(f"scaling's {key}", settings.get(key, default))
 
 
-def _llama3(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tuple[HostArray, float]:
+def _llama3(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
     """Slows the pairs that turn rarely within the original context, and blends by the number of turns."""
     low, high = _setting(settings, "low_freq_factor"), _setting(settings, "high_freq_factor")
     if high < low:
         raise ValueError(f"scaling's high_freq_factor needs to be at least {low}, got {high}")
-    turns = _setting(settings, "original_max_position_embeddings") * frequencies / (2 * math.pi)
+    turns = _setting(settings, "original_max_position_embeddings") * plain.frequencies / (2 * math.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
-    return frequencies * (kept + (1 - kept) / _setting(settings, "factor")), 1.0
+    return plain.frequencies * (kept + (1 - kept) / _setting(settings, "factor")), 1.0
 
 
-def _yarn(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tuple[HostArray, float]:
+def _yarn(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
     """Like llama3, but blends by the pair's index, and also sharpens attention."""
+    frequencies, theta, _ = plain
     factor, pairs = _setting(settings, "factor"), len(frequencies)
     context = _setting(settings, "original_max_position_embeddings")
     if theta <= 1:
@@ -89,10 +108,40 @@ def _yarn(frequencies: HostArray, theta: float, settings: dict[str, Any]) -> tup
     return frequencies * (1 - slowed + slowed / factor), _setting(settings, "attention_factor", amplitude)
 
 
-# Each takes the plain frequencies, theta and the settings, and gives the frequencies and the tables' amplitude.
-_SCALINGS: dict[str, Callable[[HostArray, float, dict[str, Any]], tuple[HostArray, float]]] = {
-    "default": lambda frequencies, theta, settings: (frequencies, 1.0),
-    "linear": lambda frequencies, theta, settings: (frequencies / _setting(settings, "factor"), 1.0),
+def _proportional(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
+    """Turns only the first share of the pairs. Unlike with a shorter `rotary_dim`, pairs still span the whole head."""
+    if (share := _setting(settings, "partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"scaling's partial_rotary_factor needs to be at most 1, got {share}")
+    frequencies = plain.frequencies / _setting(settings, "factor", 1)
+    frequencies[int(share * len(frequencies)) :] = 0
+    return frequencies, 1.0
+
+
+def _longrope(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
+    """Divides each frequency by its own factor, from one list within the original context and from another past it."""
+    context, pairs = _setting(settings, "original_max_position_embeddings"), len(plain.frequencies)
+
+    def factors(key: str) -> list[float]:
+        if not isinstance(values := settings.get(key), list | tuple | np.ndarray) or len(values) != pairs:
+            raise ValueError(f"scaling's {key} needs a number for each of {pairs} pairs, got {values!r:.60}")
+        return [require.positive(f"scaling's {key}", value) for value in values]
+
+    short, long = factors("short_factor"), factors("long_factor")
+    frequencies = plain.frequencies / (long if plain.max_positions > context else short)
+    if "attention_factor" in settings:
+        return frequencies, _setting(settings, "attention_factor")
+    if context <= 1:
+        raise ValueError(f"scaling's original_max_position_embeddings needs to be above 1, got {context}")
+    stretch = max(1, _setting(settings, "factor", max(1, plain.max_positions / context)))
+    return frequencies, math.sqrt(1 + math.log(stretch) / math.log(context))
+
+
+# Each gives the scaled frequencies, and the amplitude of the tables.
+_SCALINGS: dict[str, Callable[[_Plain, dict[str, Any]], tuple[HostArray, float]]] = {
+    "default": lambda plain, settings: (plain.frequencies, 1.0),
+    "linear": lambda plain, settings: (plain.frequencies / _setting(settings, "factor"), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
+    "longrope": _longrope,
 }

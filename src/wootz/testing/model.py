@@ -9,6 +9,7 @@ import numpy as np
 from wootz.core.op import Op, Operands
 from wootz.dispatch import calls
 from wootz.llm import Model
+from wootz.llm.blocks.tensors import Projection
 from wootz.testing import runner
 from wootz.testing.layouts import Layout
 from wootz.testing.report import Result
@@ -58,14 +59,14 @@ def walk(
 
 
 def _owners(model: Model) -> dict[int, tuple[str, str]]:
-    """The layer and the role of each weight, by its identity."""
+    """Find the layer and the role of each weight, by its identity."""
     weights = model._decoder.weights
-    owners = {id(part): ("output", "head") for part in weights.head}
-    owners[id(weights.final_norm)] = "output", "final_norm"
-    for number, layer in enumerate(weights.layers):
-        for role, held in layer._asdict().items():
-            parts = held if type(held) is tuple else [held] * (held is not None)
-            owners |= {id(part): (f"layer {number}", role) for part in parts}
+    owners: dict[int, tuple[str, str]] = {}
+    layers = {f"layer {number}": layer for number, layer in enumerate(weights.layers)}
+    for place, by_role in (layers | {"output": weights.outer}).items():
+        for role, held in by_role.items():
+            parts = held.matrices if isinstance(held, Projection) else [held]
+            owners |= {id(part): (place, role) for part in parts}
     return owners
 
 

@@ -14,8 +14,8 @@ from wootz.bench.models.speed import WORKS, Subject, label
 from wootz.bench.results import Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.dispatch import calls
-from wootz.llm.cache import Span
-from wootz.llm.engine import Engine
+from wootz.llm.engine.passes import Engine
+from wootz.llm.engine.state import Span
 
 WHOLE = "whole pass"
 _Call = tuple[Any, ...]  # the arguments of `calls.run`
@@ -34,7 +34,7 @@ def measure(subject: Subject, is_prefill: bool, timer: Timer) -> Measurement:
         batch, logits = engine.cache.batch([Span(0, length, ids[:1])]), engine.new_logits(1)
 
         def step() -> None:
-            engine.decoder.forward(batch._replace(q_lens=None), engine.cache, engine.buffers, logits)
+            engine.forward(batch._replace(q_lens=None), logits)
             wz.sample(logits, temperature=0)
 
         recorded = _calls_of(step)

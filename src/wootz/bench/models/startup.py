@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import wootz as wz
 from wootz.bench.models.speed import label
 from wootz.bench.results import OURS, Measurement, Timing
-from wootz.llm.formats import open_checkpoint
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 COLD, WARM = "first token with a cold kernel cache", "first token with a warm kernel cache"
 

@@ -1,7 +1,6 @@
 """A model under strain, each time beside itself as usual: a crowded machine, ten times the job, and Ctrl-C."""
 
 import contextlib
-import math
 import os
 import signal
 import subprocess
@@ -17,7 +16,9 @@ from wootz.bench.models.speed import WORKS, Subject, Work, contender, label
 from wootz.bench.results import OURS, Measurement, Timing
 from wootz.bench.timing import Contender, Timer
 from wootz.core.host import usable_cores
-from wootz.llm.checkpoint import MATRICES, Config
+from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.attention import Attention
+from wootz.llm.blocks.tensors import Linear
 
 GROUP, USUAL = "strain", "as usual"
 CROWDED = ("decode on twice as many threads as cores", "decode beside a busy process")
@@ -46,9 +47,9 @@ def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
             strained = Contender(partial(during, running(decode).call))
             yield named(name, work=decode.steps, unit="tokens", times=race({OURS: strained, USUAL: running(decode)}))
 
-    short, config = WORKS["prefill"], subject.model._decoder.config
-    flops = _flops(config, _LONG)
-    pair = {OURS: running(short._replace(context=_LONG)), USUAL: running(short, flops / _flops(config, short.context))}
+    short, model = WORKS["prefill"], subject.model._decoder.architecture
+    flops = _flops(model, _LONG)
+    pair = {OURS: running(short._replace(context=_LONG)), USUAL: running(short, flops / _flops(model, short.context))}
     yield named(LARGE[0], work=flops / 1e9, unit="GFLOP", times=race(pair))
     few = WORKS["batch"]
     pair = {OURS: running(few._replace(sequences=10 * few.sequences)), USUAL: running(few, 10)}
@@ -60,9 +61,11 @@ def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
     yield named(INTERRUPTED, times={OURS: Timing([_interrupt(prefill, delay) for delay in delays])})
 
 
-def _flops(config: Config, tokens: int) -> float:
-    weights = sum(math.prod(config.layer_shapes()[role]) for role in MATRICES)
-    return 2 * config.layers * tokens * (weights + tokens * config.heads * config.head_dim)
+def _flops(model: Architecture, tokens: int) -> float:
+    products = [tensor for layer in model.layers for tensor in layer.tensors() if isinstance(tensor, Linear)]
+    blocks = [branch.block for layer in model.layers for branch in layer.branches]
+    channels = sum(block.heads * block.head_dim for block in blocks if isinstance(block, Attention))
+    return 2 * tokens * (sum(product.rows * product.columns for product in products) + tokens * channels)
 
 
 @contextlib.contextmanager

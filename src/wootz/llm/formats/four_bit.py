@@ -5,13 +5,13 @@ from pathlib import Path
 
 import wootz as wz
 from wootz.core.errors import prefixed
-from wootz.llm.checkpoint import Tensor
 from wootz.llm.errors import naming
 from wootz.llm.formats.settings import Settings
+from wootz.llm.formats.tensor import Tensor
 
 
 def method_of(settings: Settings) -> str | None:
-    """The type of the checkpoint's quantized matrices: "GPTQ", "AWQ" or None."""
+    """Give the type of the checkpoint's quantized matrices: "GPTQ", "AWQ" or None."""
     if "quantization_config" not in settings.values:
         return None
     stated = settings.get("quantization_config", dict)
@@ -33,14 +33,13 @@ def method_of(settings: Settings) -> str | None:
     return method.upper()
 
 
-def join(stored: dict[str, Tensor], method: str, biased: set[str], file: Path) -> dict[str, Tensor]:
-    """With a Tensor `X.weight`, which reads as a Weight, for each `X.qweight` and its companions.
-
-    Some tools store zeros as the bias of every matrix. Those that are not among the names in `biased` are dropped.
-    """
+def join(stored: dict[str, Tensor], method: str, file: Path) -> dict[str, Tensor]:
+    """Put a Tensor `X.weight`, which reads as a Weight, in the place of each `X.qweight` and its companions."""
     joined = dict(stored)
     for stem in (name.removesuffix("qweight") for name in stored if name.endswith(".qweight")):
-        names = ["qweight", "scales", "qzeros", *["g_idx"] * (method == "GPTQ" and stem + "g_idx" in stored)]
+        names = ["qweight", "scales", "qzeros"]
+        if method == "GPTQ" and stem + "g_idx" in stored:
+            names.append("g_idx")
         if absent := [stem + name for name in names if stem + name not in stored]:
             raise ValueError(f"has no tensor {absent[0]}")
         parts = [joined.pop(stem + name) for name in names]
@@ -49,8 +48,6 @@ def join(stored: dict[str, Tensor], method: str, biased: set[str], file: Path) -
         down, across = parts[0].shape
         shape = (across, 8 * down) if method == "GPTQ" else (8 * across, down)
         joined[stem + "weight"] = Tensor(stem + "weight", method, shape, functools.partial(_read, file, method, parts))
-        if (bias := stored.get(stem + "bias")) and bias.name not in biased and not bias.read().any():
-            del joined[bias.name]
     return joined
 
 

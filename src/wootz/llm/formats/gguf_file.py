@@ -12,28 +12,17 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, one_of
-from wootz.llm.checkpoint import FLOAT_TYPES, Tensor
+from wootz.core.sizes import round_up
 from wootz.llm.formats.files import require_content
 from wootz.llm.formats.settings import Settings
+from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
+from wootz.ops.formats import ggml
 
-# By type id: the name, the values in a block, and its bytes.
 _TENSOR_TYPES = {
-    0: ("F32", 1, 4),
-    1: ("F16", 1, 2),
-    30: ("BF16", 1, 2),
-    2: ("Q4_0", 32, 18),
-    3: ("Q4_1", 32, 20),
-    6: ("Q5_0", 32, 22),
-    7: ("Q5_1", 32, 24),
-    8: ("Q8_0", 32, 34),
-    12: ("Q4_K", 256, 144),
-    13: ("Q5_K", 256, 176),
-    14: ("Q6_K", 256, 210),
-}
-_OTHER_TENSOR_TYPES = {
-    **{9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS"},
-    **{19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32"},
-    **{27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"},
+    **{0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K"},
+    **{12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"},
+    **{20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"},
+    **{29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"},
 }
 # By value type id: its code in `struct`.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -121,7 +110,7 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
             tensor_count, key_count = header.count(), header.count()
             metadata = header.metadata(key_count)
             entries = [header.tensor() for _ in range(tensor_count)]
-    start = header.position + -header.position % (alignment := metadata.size("general.alignment", 32))
+    start = round_up(header.position, alignment := metadata.size("general.alignment", 32))
     tensors, spans = {}, []
     for name, sizes, type_id, offset in entries:
         if name in tensors:
@@ -133,21 +122,24 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
 
 
 def _require_end_to_end(start: int, spans: list[tuple[int, int, str]], alignment: int) -> None:
-    """As llama.cpp does. Else a wrong offset or type reads as noise, and shared bytes outgrow the file."""
+    """Refuse gaps, as llama.cpp does. Else a wrong offset reads as noise, and shared bytes outgrow the file."""
     for (_, end, _), (first, _, name) in itertools.pairwise([(start, start, ""), *spans]):
-        if first != (expected := end + -end % alignment):
+        if first != (expected := round_up(end, alignment)):
             raise ValueError(f"is damaged: tensor {name} needs to start at byte {expected}, got {first}")
 
 
 def _tensor(
     path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
 ) -> tuple[Tensor, int]:
-    """And the byte at which it ends."""
-    if type_id not in _TENSOR_TYPES:
-        supported = one_of([kind for kind, _, _ in _TENSOR_TYPES.values()])
-        kind = _OTHER_TENSOR_TYPES.get(type_id, f"number {type_id}")
+    """Give the tensor, and the byte at which it ends."""
+    kind = _TENSOR_TYPES.get(type_id, f"number {type_id}")
+    if kind in FLOAT_TYPES:
+        block, block_bytes = 1, FLOAT_TYPES[kind].itemsize
+    elif kind in ggml.TYPES:
+        block, block_bytes = ggml.TYPES[kind].scheme.span, np.dtype(ggml.TYPES[kind].fields).itemsize
+    else:
+        supported = one_of([*FLOAT_TYPES, *ggml.TYPES])
         raise ValueError(f"tensor {name} has type {kind}, which is not supported (only {supported})")
-    kind, block, block_bytes = _TENSOR_TYPES[type_id]
     if shape[-1] % block:
         raise ValueError(f"tensor {name} needs rows of whole {kind} blocks of {block}, got shape {shape}")
     row_bytes = shape[-1] // block * block_bytes

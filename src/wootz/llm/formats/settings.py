@@ -1,9 +1,10 @@
 """The keys of a JSON file or a GGUF header, checked as they are read."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from wootz.llm.formats.files import read_text
 
@@ -16,16 +17,13 @@ _OFF_IF_NULL = {"sliding_window", "attn_logit_softcapping", "final_logit_softcap
 
 
 class Settings:
-    """A null counts as absent, and a key without a default is required."""
+    """A null counts as absent, and a key without a default is required. Errors put `prefix` before a key."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.prefix = prefix
         self._stated = self.values.keys() | (values.keys() & _OFF_IF_NULL)
         self._asked: set[str] = set()
-
-    def fill(self, defaults: Mapping[str, Any]) -> None:
-        """For the keys that are left out."""
-        self.values |= {key: value for key, value in defaults.items() if key not in self._stated}
 
     @classmethod
     def from_json(cls, path: Path | None) -> Self:
@@ -38,47 +36,79 @@ class Settings:
             raise ValueError(f"needs to hold a JSON object, got {values!r:.60}")
         return cls(values)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """Give values to the keys that are left out."""
+        self.values |= {key: value for key, value in defaults.items() if key not in self._stated}
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        """Give a view with some other values. What it is asked counts as asked here."""
+        view = copy.copy(self)
+        view.values = self.values | dict(values)
+        return view
+
     def any(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)
         if key not in self.values and default is None:
-            raise ValueError(f"has no {key}")
+            raise ValueError(f"has no {self.prefix}{key}")
         return self.values.get(key, default)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         if type(value := self.any(key, default)) is not kind:
-            raise ValueError(f"{key} needs to be {_KINDS[kind]}, got {value!r:.60}")
+            self.needs(key, f"to be {_KINDS[kind]}", value)
         return value
 
-    def size(self, key: str, default: int | None = None, most: int = _MOST) -> int:
-        if not 1 <= (value := self.get(key, int, default)) <= most:
-            bound = "at least 1" if value < 1 else f"at most {most}"
-            raise ValueError(f"{key} needs to be {bound}, got {value!r:.60}")
+    def size(self, key: str, default: int | None = None, most: int = _MOST, least: int = 1) -> int:
+        if not least <= (value := self.get(key, int, default)) <= most:
+            self.needs(key, f"to be at least {least}" if value < least else f"to be at most {most}", value)
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         if type(value := self.any(key, default)) not in (int, float) or not value >= 0:
-            raise ValueError(f"{key} needs to be a number of at least 0, got {value!r:.60}")
+            self.needs(key, "to be a number of at least 0", value)
         if value and not _SMALLEST <= value <= _LARGEST:
-            raise ValueError(f"{key} needs to be within the range of float32, got {value!r:.60}")
+            self.needs(key, "to be within the range of float32", value)
         return float(value)
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        if not (value := self.number(key, default)):
+            self.needs(key, "to be above 0", 0)
+        return value
+
+    def flags(self, key: str, default: list[bool]) -> list[bool]:
+        """Read a truth value, or 0 or 1, for each layer."""
+        values = self.get(key, list, default)
+        if len(values) != len(default) or any(value not in (0, 1) for value in values):
+            self.needs(key, f"true or false for each of {len(default)} layers", values)
+        return [bool(value) for value in values]
+
     def ids(self, key: str) -> frozenset[int]:
-        """No token id, one, or a list of them."""
+        """Read no token id, one, or a list of them."""
         value = self.any(key, [])
         ids = value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids):
-            raise ValueError(f"{key} needs to be a token id or a list of them, got {value!r:.60}")
+            self.needs(key, "to be a token id or a list of them", value)
         return frozenset(ids)
+
+    def needs(self, key: str, what: str, value: Any) -> NoReturn:
+        raise ValueError(f"{self.prefix}{key} needs {what}, got {value!r:.60}")
+
+    def ignore(self, *keys: str) -> None:
+        """Accept any value of keys that do not change the result."""
+        self._asked.update(keys)
 
     def allow(self, key: str, *implemented: Any) -> None:
         """Refuse any other value: ignoring it would change the result."""
         self._asked.add(key)
         if key in self.values and self.values[key] not in implemented:
             only = f" (only {' or '.join(map(repr, implemented))})" if implemented else ""
-            raise ValueError(f"{key} = {self.values[key]!r:.60} is not supported{only}")
+            raise ValueError(f"{self.prefix}{key} = {self.values[key]!r:.60} is not supported{only}")
 
-    def refuse_others(self, prefix: str) -> None:
-        """Refuse each key with this prefix that has not been asked for."""
-        for key in sorted(self.values.keys() - self._asked):
-            if key.startswith(prefix):
-                self.allow(key)
+    def unasked(self) -> list[str]:
+        return sorted(self.values.keys() - self._asked)
+
+    def refuse_unasked(self) -> None:
+        for key in self.unasked():
+            self.allow(key)

@@ -1,4 +1,4 @@
-"""Runs the decoder for a few sequences: many tokens eagerly, in chunks, and one token each as a graph."""
+"""Feeds tokens to the decoder: many of them eagerly, in chunks, and one of each sequence as a graph."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +9,18 @@ import wootz as wz
 from wootz.core.arrays import Array
 from wootz.core.dtypes import float32, int32
 from wootz.core.memory import require_memory
-from wootz.llm.cache import Batch, KVCache, Span
-from wootz.llm.decoder import Decoder
+from wootz.llm.blocks.block import Batch, Buffers
+from wootz.llm.blocks.decoder import Decoder, Wanted
+from wootz.llm.engine.state import Cache, Span, state_bytes
 
 CHUNK = 512  # the most tokens in a pass
 
 
-def require_fit(decoder: Decoder, tokens: int, logits: int) -> None:
-    """For a KV cache of so many tokens, and so many rows of logits. A GPU reports for itself what does not fit."""
-    c, is_here = decoder.config, decoder.device == "cpu"
-    cache = 2 * c.layers * tokens * c.kv_heads * c.head_dim * decoder.kv_dtype.itemsize
-    needed = 4 * logits * c.vocab_size + (decoder.weights.least_bytes + cache) * is_here
+def require_fit(decoder: Decoder, tokens: int, logits: int, sequences: int = 1) -> None:
+    """Refuse a request whose cache and rows of logits cannot fit. A GPU reports for itself what does not."""
+    needed = logits * decoder.architecture.vocab_size * float32.itemsize
+    if decoder.device == "cpu":
+        needed += decoder.weights.least_bytes + state_bytes(decoder, sequences, tokens)
     require_memory(f"the model with {tokens:,} tokens in its cache", needed)
 
 
@@ -28,24 +29,33 @@ class Engine:
 
     def __init__(self, decoder: Decoder, capacities: Sequence[int]) -> None:
         self.decoder = decoder
-        self.cache = KVCache(decoder.config, capacities, decoder.kv_dtype, decoder.device)
-        self.buffers = decoder.buffers(max(len(capacities), min(CHUNK, sum(capacities))))
+        self.cache = Cache(decoder, capacities)
+        self.buffers = Buffers(max(len(capacities), min(CHUNK, sum(capacities))), decoder.dtype, decoder.device)
 
     def new_logits(self, rows: int) -> Array:
-        return wz.zeros((rows, self.decoder.config.vocab_size), float32, self.decoder.device)
+        return wz.zeros((rows, self.decoder.architecture.vocab_size), float32, self.decoder.device)
+
+    def forward(self, batch: Batch, logits: Array, wanted: Wanted | None = None) -> None:
+        self.decoder.forward(batch, self.cache.layers, self.buffers, logits, wanted)
 
     def prefill(self, prompts: Sequence[list[int]], start: int = 0, *, all_logits: bool = False) -> Array:
         """Feed each sequence its ids from position `start`. Gives the logits of each one's last, or all."""
         logits = self.new_logits(sum(map(len, prompts)) if all_logits else len(prompts))
-        done = 0
+        lengths, done = [start + len(prompt) for prompt in prompts], 0
         for spans in _passes(prompts, start):
-            batch = self.cache.batch(spans).on(self.decoder.device)
-            ends = zip(spans, itertools.accumulate(len(span.ids) for span in spans), strict=True)
-            lasts = [end - 1 for (row, at, ids), end in ends if at + len(ids) == start + len(prompts[row])]
-            wanted, count = (None, len(batch.ids)) if all_logits else (lasts, len(lasts))
-            self.decoder.forward(batch, self.cache, self.buffers, logits[done : done + count], wanted)
+            batch = self.cache.batch(spans)
+            wanted = None if all_logits else self._last_tokens(spans, lengths)
+            count = len(wanted.rows) if wanted else len(batch.ids)
+            self.forward(batch, logits[done : done + count], wanted)
             done += count
         return logits
+
+    def _last_tokens(self, spans: list[Span], lengths: list[int]) -> Wanted:
+        """Find the tokens of a pass that bring their sequence to its length."""
+        ends = itertools.accumulate(len(span.ids) for span in spans)
+        final = {end - 1: span for end, span in zip(ends, spans, strict=True) if span.end == lengths[span.row]}
+        lasts = [Span(span.row, span.end - 1, span.ids[-1:]) for span in final.values()]
+        return Wanted(list(final), self.cache.batch(lasts))
 
 
 def _passes(prompts: Sequence[list[int]], start: int) -> Iterator[list[Span]]:
@@ -68,17 +78,17 @@ class Step:
         self._cache = cache = engine.cache
         rows = len(cache.page_table)
         ids, positions, slots, kv_lens = np.zeros((4, rows), int32)
-        self._batch = Batch(ids, positions, slots, cache.page_table, kv_lens, None)
+        self._batch = Batch(ids, positions, slots, cache.page_table, kv_lens, None, cache.sequences)
         logits = engine.new_logits(rows)
         with wz.capture() as self._graph:
-            engine.decoder.forward(self._batch, cache, engine.buffers, logits)
+            engine.forward(self._batch, logits)
             self._result = then(logits)
 
     def __call__(self, tokens: Sequence[int], at: Sequence[int]) -> Array:
         """Feed each sequence a token at a position. The next call overwrites the result."""
-        ids, positions, slots, _, kv_lens, _ = self._batch
+        batch = self._batch
         for row, position in enumerate(at):
-            ids[row], positions[row], kv_lens[row] = tokens[row], position, position + 1
-            slots[row] = self._cache.slot(row, position)
+            batch.ids[row], batch.positions[row], batch.kv_lens[row] = tokens[row], position, position + 1
+            batch.slots[row] = self._cache.slot(row, position)
         self._graph.replay()
         return self._result

@@ -1,0 +1,37 @@
+"""The gated feed-forward block."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import wootz as wz
+from wootz.core.arrays import Array
+from wootz.llm.blocks.block import Block, Pass, State
+from wootz.llm.blocks.tensors import Declaration, Linear, Weights, matrix
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    """Computes `down(activation(gate(x), up(x)))`."""
+
+    width: int
+    inner_width: int
+    activation: Callable[..., Array] = wz.silu_mul
+    biased: frozenset[str] = frozenset()  # of "gate", "up" and "down"
+
+    @functools.cached_property
+    def gate_up(self) -> Linear:
+        return Linear("gate_up", self.width, dict.fromkeys(("gate", "up"), self.inner_width), self.biased)
+
+    @functools.cached_property
+    def down(self) -> Linear:
+        return matrix("down", self.width, self.inner_width, self.biased)
+
+    def tensors(self) -> Iterable[Declaration]:
+        return self.gate_up, self.down
+
+    def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
+        inner = self.inner_width
+        gate_up = self.gate_up(x, weights, run.buffer("gate_up", 2 * inner))
+        gated = self.activation(gate_up[:, :inner], gate_up[:, inner:], out=run.buffer("gated", inner))
+        return self.down(gated, weights, run.buffer("update", self.width))

@@ -1,0 +1,87 @@
+"""The kinds of tensors that a block can declare.
+
+A declaration holds sizes and a role, such as "q". A family says what a role is called in its files, and a block finds
+the loaded tensor under that role in its `Weights`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+import wootz as wz
+from wootz.core.arrays import Array, HostArray
+
+Weights = Mapping[str, Any]  # of one layer, or of what lies outside the layers, by role
+
+
+class Vector(NamedTuple):
+    """Loads as a float32 array."""
+
+    role: str
+    size: int
+
+
+class Table(NamedTuple):
+    """Loads as a Weight with a row for each token of the vocabulary."""
+
+    role: str
+    shape: tuple[int, int]
+
+
+class Ignored(NamedTuple):
+    """A file may hold this tensor, but the model's makers do not read it."""
+
+    role: str
+
+
+class Projection(NamedTuple):
+    """What a `Linear` loads as. Neighbouring parts of one format are joined into one matrix."""
+
+    matrices: tuple[wz.Weight, ...]
+    bias: Array | None
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Matrices that multiply the same input, with their outputs side by side."""
+
+    role: str
+    columns: int
+    parts: Mapping[str, int]  # the rows of each, by its own role
+    biased: frozenset[str] = frozenset()  # the roles that need a bias. Those of other matrices may be among them.
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+    def __call__(self, x: Array, weights: Weights, out: Array) -> Array:
+        (matrices, bias), start = weights[self.role], 0
+        for matrix in matrices:
+            own = np.s_[start : start + matrix.shape[0]]
+            # With a float matrix, "int8" is exact too.
+            wz.linear(x, matrix, None if bias is None else bias[own], activations="int8", out=out[:, own])
+            start = own.stop
+        return out
+
+
+def matrix(role: str, rows: int, columns: int, biased: frozenset[str] = frozenset()) -> Linear:
+    """Declare a product with one matrix."""
+    return Linear(role, columns, {role: rows}, biased)
+
+
+class ByPosition(Protocol):
+    """Loads as a tuple of arrays with a row for each position, which no file holds. Equal ones are made once."""
+
+    @property
+    def role(self) -> str: ...
+
+    @property
+    def columns(self) -> int:
+        """The float32 values in a row of all its arrays together."""
+
+    def tables(self, context: int) -> tuple[HostArray, ...]: ...
+
+
+Declaration = Vector | Table | Ignored | Linear | ByPosition

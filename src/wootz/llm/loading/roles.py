@@ -1,0 +1,83 @@
+"""Matches a file's tensors with those that the blocks declare. One that is missing or left over is an error."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Table, Vector
+from wootz.llm.formats.tensor import FLOAT_TYPES, FOUR_BIT_TYPES, Tensor
+
+
+class Container(NamedTuple):
+    """How a file names and states its tensors."""
+
+    names: Mapping[str, str]  # by role
+    layer_prefix: str  # with {} for the layer's number
+    tied: bool  # whether the embedding may stand for the head
+    states_biases: bool  # if not, a matrix has a bias wherever the file holds one
+
+
+class Tensors(NamedTuple):
+    """Tensors by role. A bias has its matrix's role with "_bias", and a tied head is the embedding's own Tensor."""
+
+    outer: dict[str, Tensor]
+    layers: list[dict[str, Tensor]]
+
+
+def assign_roles(architecture: Architecture, stored: Mapping[str, Tensor], container: Container) -> Tensors:
+    unused, tables = dict(stored), [container.names[role] for role in ("embedding", "head")]
+    if container.tied and (table := stored.get(tables[0]) or stored.get(tables[1])):
+        unused = dict.fromkeys(tables, table) | unused
+    outer = _Taker(unused, container, "").take_all(architecture.tensors())
+    layers = [
+        _Taker(unused, container, container.layer_prefix.format(number)).take_all(layer.tensors())
+        for number, layer in enumerate(architecture.layers)
+    ]
+    if unused:
+        raise ValueError(f"has a tensor that a model of this config does not use: {unused[min(unused)].name}")
+    return Tensors(outer, layers)
+
+
+class _Taker:
+    """Takes the tensors of one layer, or those outside the layers, out of `unused`."""
+
+    def __init__(self, unused: dict[str, Tensor], container: Container, prefix: str) -> None:
+        self._unused, self._states_biases = unused, container.states_biases
+        self._names = {role: prefix + name for role, name in container.names.items()}
+        self._taken: dict[str, Tensor] = {}
+
+    def take_all(self, declarations: Iterable[Declaration]) -> dict[str, Tensor]:
+        for declared in declarations:
+            match declared:
+                case Vector(role, size):
+                    self._take(role, self._names[role], (size,))
+                case Table(role, shape):
+                    self._take(role, self._names[role], shape)
+                case Ignored(role):
+                    for name in (self._names[role], self._bias_name(role)):
+                        self._unused.pop(name, None)
+                case Linear():
+                    parts = {declared.role: declared.rows} if declared.role in self._names else declared.parts
+                    for role, rows in parts.items():
+                        self._take(role, self._names[role], (rows, declared.columns))
+                        self._take_bias(role, rows, is_stated=role in declared.biased)
+        return self._taken
+
+    def _take_bias(self, role: str, rows: int, is_stated: bool) -> None:
+        bias = self._unused.get(name := self._bias_name(role))
+        if is_stated or (bias and not self._states_biases):
+            self._take(f"{role}_bias", name, (rows,))
+        elif bias and self._taken[role].type in FOUR_BIT_TYPES and not bias.read().any():
+            del self._unused[name]  # some quantizers store zeros as the bias of every matrix
+
+    def _bias_name(self, role: str) -> str:
+        return self._names[role].removesuffix("weight") + "bias"
+
+    def _take(self, role: str, name: str, shape: tuple[int, ...]) -> None:
+        if (tensor := self._unused.pop(name, None)) is None:
+            raise ValueError(f"has no tensor {name}")
+        if tensor.shape != shape:
+            raise ValueError(f"tensor {tensor.name} needs shape {shape} to match the config, got {tensor.shape}")
+        if tensor.type not in FLOAT_TYPES and (len(shape) == 1 or tensor.type == "I32"):
+            raise ValueError(f"tensor {tensor.name} needs a float type, got {tensor.type}")
+        self._taken[role] = tensor

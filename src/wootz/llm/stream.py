@@ -1,0 +1,65 @@
+"""The text of a generation, piece by piece."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Self
+
+from wootz.llm.engine.generation import Generation
+from wootz.llm.text.transcript import Transcript
+
+
+def pieces(
+    generation: Generation, transcripts: Sequence[Transcript], eos_ids: Collection[int]
+) -> Iterator[tuple[int, str]]:
+    """For each token drawn, the number of its prompt and the text that it settles, which may be none."""
+    active = [prompt for prompt, budget in enumerate(generation.budgets) if budget]  # all or none
+    while active:
+        staying = []
+        for row, token in enumerate(generation.step()):
+            prompt = active[row]
+            transcript = transcripts[prompt]
+            text = "" if token in eos_ids else transcript.add(token)
+            if token in eos_ids or transcript.stopped or generation.steps == generation.budgets[prompt]:
+                text += transcript.finish()
+            else:
+                staying.append(row)
+            yield prompt, text
+        if len(staying) < len(active):
+            generation.keep(staying)
+            active = [active[row] for row in staying]
+
+
+class Stream:
+    """An iterator over the new text of one prompt, in pieces of whole characters, with its statistics so far.
+
+    The prompt takes `prefill_seconds` and gives the first of the `new_tokens`; the others take
+    `decode_seconds`. Time spent between pieces is not counted.
+    """
+
+    def __init__(
+        self, generation: Generation, transcript: Transcript, eos_ids: Collection[int], prompt_tokens: int
+    ) -> None:
+        self.prompt_tokens, self.new_tokens = prompt_tokens, 0
+        self.prefill_seconds = self.decode_seconds = 0.0
+        self._generation = generation
+        self._pieces = pieces(generation, [transcript], eos_ids)
+
+    def prepare(self) -> None:
+        """Load or compile the kernels now, so that the statistics leave that time out."""
+        if not self.new_tokens:
+            self._generation.prepare()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        text = ""
+        while not text:
+            start = time.perf_counter()
+            _, text = next(self._pieces)
+            if self.new_tokens:
+                self.decode_seconds += time.perf_counter() - start
+            else:
+                self.prefill_seconds = time.perf_counter() - start
+            self.new_tokens += 1
+        return text
