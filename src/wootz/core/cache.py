@@ -1,4 +1,7 @@
-"""Compiled kernels on disk. The cache is disposable: whatever goes wrong with it costs only a compile."""
+"""The kernel cache keeps compiled kernels on disk.
+
+It is disposable: whatever goes wrong with it costs only a compile.
+"""
 
 import contextlib
 import hashlib
@@ -18,7 +21,7 @@ def folder() -> Path:
 
 
 def fetch(name: str, key: str, build: Callable[[], bytes]) -> bytes:
-    """The bytes stored under `key`, or else those of `build()`. The key must name all that they depend on."""
+    """Returns the bytes stored under `key`, or else those of `build()`. The key must name all that they depend on."""
     path = folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -35,7 +38,7 @@ def fetch(name: str, key: str, build: Callable[[], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def on_compile(listener: Callable[[str], None]) -> Iterator[None]:
-    """Call `listener(name)` before each compile, to show progress."""
+    """Calls `listener(name)` before each compile within the block, to show progress."""
     _listeners.append(listener)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The one form that every quantized format is read into, and that every backend packs from."""
+"""Every quantized format is read into this one form, and every backend packs from it."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float32
+from wootz.core.sizes import round_up
 
 BLOCK = 32  # stored rows are whole blocks, and int8 activations share a scale per block
 
@@ -21,7 +22,7 @@ class Scheme(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix of values `scale * factor * (code - zero) - min * min_factor`, in float32 arithmetic.
+    """The matrix has the values `scale * factor * (code - zero) - min * min_factor`, in float32 arithmetic.
 
     An absent factor is 1, and an absent min is 0.
     """
@@ -69,9 +70,9 @@ class Quantized:
 
 
 def stored_columns(order: HostArray) -> HostArray:
-    """Where each column of the matrix is stored."""
+    """Returns where each column of the matrix is stored."""
     return np.argsort(order)[np.count_nonzero(order < 0) :]
 
 
 def whole_blocks(columns: int) -> int:
-    return -(-columns // BLOCK) * BLOCK
+    return round_up(columns, BLOCK)

@@ -1,4 +1,4 @@
-"""Memory for weights, on huge pages where the system has them.
+"""The arena allocates memory for weights, on huge pages where the system has them.
 
 With small pages, a stream of weights stalls on the page tables every 4 KiB. Most matrices of a small model are
 smaller than a huge page, so they share regions. A region is freed with the last of its matrices.
@@ -12,6 +12,7 @@ import numpy as np
 
 from wootz.core import arrays
 from wootz.core.arrays import ALIGNMENT, HostArray
+from wootz.core.sizes import round_up
 
 _HUGE_PAGE = 2 << 20
 _REGION = 8 * _HUGE_PAGE
@@ -19,7 +20,7 @@ _SMALL = 64 << 10  # not worth keeping a region alive for
 
 
 class _Rest(threading.local):
-    """What is left of this thread's latest region."""
+    """This is what is left of the calling thread's latest region."""
 
     memory: HostArray = np.empty(0, np.uint8)
 
@@ -28,14 +29,14 @@ _rest = _Rest()
 
 
 def allocate(size: int) -> HostArray:
-    """So many zero bytes, aligned to a cache line."""
+    """Returns so many zero bytes, aligned to a cache line."""
     if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
         return arrays.zeros((size,), np.dtype(np.uint8))
     if size > len(_rest.memory):
         if size > _REGION // 2:
             return _region(size)
         _rest.memory = _region(_REGION)
-    memory, _rest.memory = _rest.memory[:size], _rest.memory[size + -size % ALIGNMENT :]
+    memory, _rest.memory = _rest.memory[:size], _rest.memory[round_up(size, ALIGNMENT) :]
     return memory
 
 

@@ -1,4 +1,7 @@
-"""The processor that kernels are compiled for. Only `simd` and `jit` know more of it than its sizes."""
+"""This module describes the processor that kernels are compiled for.
+
+Only `simd` and `jit` know more of it than its sizes.
+"""
 
 import ctypes
 import os
@@ -13,7 +16,7 @@ _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's
 
 
 class Streaming(NamedTuple):
-    """How one thread best reads a weight from memory."""
+    """This is how one thread best reads a weight from memory."""
 
     streams: int
     ahead: int  # the bytes by which a quantized stream prefetches, if any
@@ -43,7 +46,7 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """The float32 values in a vector."""
+        """A vector holds so many float32 values."""
         return self.forced_lanes or self.register_lanes
 
     @property
@@ -52,7 +55,7 @@ class Target:
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Whether `vdpbf16ps` outruns two multiply-adds. Only AMD's has been seen to."""
+        """Tells whether `vdpbf16ps` outruns two multiply-adds. Only AMD's has been seen to."""
         return self.path == "avx512" and self.has("avx512bf16") and self.cpu.startswith("znver")
 
     @property
@@ -78,7 +81,7 @@ def _host_features() -> str:
 
 
 def _chosen() -> Target:
-    """The host, unless Numba's variables name another processor."""
+    """Returns the host, unless Numba's variables name another processor."""
     cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
         features = "" if cpu else _host_features()

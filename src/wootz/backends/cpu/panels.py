@@ -1,8 +1,17 @@
-"""The layout of a Weight on the CPU.
+"""On the CPU a Weight is stored as panels.
 
-A panel is `ROWS` rows of the matrix, transposed so that a pair of vectors holds one column. Each output then
-has a lane to itself and sums its products in the order of K, whatever the batch. Rows are padded with zeros to
-whole panels, and columns to whole blocks.
+A panel is `ROWS` rows of the matrix, transposed so that a pair of vectors holds one column:
+
+    the matrix, [N, K]                 in memory
+             k = 0  1  2 ...
+    row 0        a0 a1 a2              panel 0:  a0 b0 ... z0 | a1 b1 ... z1 | a2 b2 ... z2 | ...
+    row 1        b0 b1 b2                        ---- k=0 ---   ---- k=1 ---   ---- k=2 ---
+    ...
+    row ROWS-1   z0 z1 z2
+    row ROWS     A0 A1 A2              panel 1:  A0 B0 ... Z0 | A1 B1 ... Z1 | ...
+
+Each output then has a lane to itself and sums its products in the order of K, whatever the batch. Rows are padded
+with zeros to whole panels, and columns to whole blocks. `Codec` draws a quantized panel.
 """
 
 import math
@@ -16,25 +25,23 @@ from wootz.backends.cpu.jit import Record
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, bfloat16, float16, float32, int32
 from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
+from wootz.core.sizes import ceil_div
 
-ROWS = 2 * LANES
-QUADS = BLOCK // 4
+ROWS = 2 * LANES  # of the matrix in a panel
+QUADS = BLOCK // 4  # in a block
 # 2^-55 as float32. No sum of products of bfloat16 values that are zero or at least this large is subnormal.
-TINY_BITS = 127 - 55 << 23
+TINY_BITS = (127 - 55) << 23
 _CHUNK = 1 << 18  # values to repack at a time, so that the intermediates stay in the cache
 _BYTE, _INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
 
 def count(rows: int) -> int:
-    return -(-rows // ROWS)
-
-
-def in_each_byte(byte: int) -> int:
-    return byte * 0x01010101
+    """Returns the number of panels that hold so many rows."""
+    return ceil_div(rows, ROWS)
 
 
 class DensePanels(NamedTuple):
-    """`[panel, column, row]`, in the matrix's own type."""
+    """A float matrix is stored as `[panel, column, row]`, in its own type."""
 
     shape: tuple[int, int]
     dtype: DType
@@ -53,32 +60,57 @@ class DensePanels(NamedTuple):
         return _from_panels(data.view(self.dtype).reshape(count(rows), self.stored, ROWS), rows)[:, :columns]
 
 
-class Codec(Record):
-    """How a panel holds a `Quantized`. It is a run of spans, each a header and then its blocks.
+class BitField(NamedTuple):
+    """A bit field is some adjacent bits of a quad's codes, which each byte of one word holds."""
 
-    Every entry below stands for `ROWS` adjacent values, one per row.
-    Header: scale, min, zero. Block: factors, min factors, then `bits` words of 32 bits.
-    A word holds a quad, four adjacent codes, in the low bits of its bytes. The block's other quads fill the
-    high bits that are left, in order. So most quads take a single `and` to decode.
+    word: int
+    in_byte: int  # its lowest bit there
+    in_code: int
+    bits: int
+
+    @property
+    def mask(self) -> int:
+        """This selects the lowest `bits` bits of each byte of a word."""
+        return (2**self.bits - 1) * 0x01010101
+
+
+class Codec(Record):
+    """A codec says how a panel holds a `Quantized`. Each name in brackets is `ROWS` adjacent values, one per row.
+
+        panel    span | span | ...                     the last span may have fewer blocks
+        span     header | block | block | ...
+        header   [scale] [min] [zero]                  those that the format has
+        block    [factor]... [min factor]... [word]... a factor per group, if any; `bits` words of 32 bits
+
+    A quad is the codes of four adjacent columns, one in each byte of a word. The first `bits` quads of a block lie in
+    the low bits of its words, so that a single `and` decodes them. The others fill the high bits that are left, in
+    order. Each byte of a word is divided alike, here with its highest bits on the left:
+
+                 word 0   word 1   word 2   word 3   word 4   word 5
+        4 bits   44440000 55551111 66662222 77773333                      the digits number the quads
+        6 bits   66000000 66111111 66222222 77333333 77444444 77555555
     """
 
     bits: int
-    zero: int
+    zero: int  # the code of 0, unless the header has one
     span_blocks: int
     groups: int  # in a block
-    header: tuple[tuple[str, DType], ...]  # the fields of the Quantized that it has
-    per_group: tuple[str, ...]
+    header: tuple[tuple[str, DType], ...]  # the fields of the Quantized that a header holds
+    per_group: tuple[str, ...]  # and those that a block holds besides the codes
 
-    def offset(self, field: str | None) -> int:
-        """Of a field within its header or block; for None, the size of a header."""
+    def has(self, field: str) -> bool:
+        return field in self.per_group or field in dict(self.header)
+
+    def offset(self, field: str) -> int:
+        """Returns where a field starts within its header or block, in bytes."""
         if field in self.per_group or field == "codes":
             return ROWS * self.groups * (*self.per_group, "codes").index(field)
-        names = [*dict(self.header), None]
-        return ROWS * sum(dtype.itemsize for _, dtype in self.header[: names.index(field)])
+        earlier = self.header[: list(dict(self.header)).index(field)]
+        return ROWS * sum(dtype.itemsize for _, dtype in earlier)
 
     @property
     def header_bytes(self) -> int:
-        return self.offset(None)
+        return ROWS * sum(dtype.itemsize for _, dtype in self.header)
 
     @property
     def block_bytes(self) -> int:
@@ -90,29 +122,33 @@ class Codec(Record):
 
     @property
     def lines(self) -> int:
-        """The cache lines of a block with its share of a header."""
-        return -(-self.span_bytes // (self.span_blocks * LINE))
+        """A block takes so many cache lines, with its share of a header."""
+        return ceil_div(self.span_bytes, self.span_blocks * LINE)
 
     def spans(self, blocks: int) -> int:
-        return -(-blocks // self.span_blocks)
+        return ceil_div(blocks, self.span_blocks)
 
     def panel_bytes(self, blocks: int) -> int:
         return self.spans(blocks) * self.header_bytes + blocks * self.block_bytes
 
-    def places(self, quad: int) -> list[tuple[int, int, int, int]]:
-        """For each piece of a quad's codes: its word, its lowest bit there and in the code, and its bits."""
+    def bit_fields(self, quad: int) -> list[BitField]:
+        """Lists where the bits of a quad's codes are stored, from the lowest up."""
         if quad < self.bits:
-            return [(quad, 0, 0, self.bits)]
-        pieces, spare, done = [], 8 - self.bits, 0
+            return [BitField(word=quad, in_byte=0, in_code=0, bits=self.bits)]
+        fields, spare, done = [], 8 - self.bits, 0
         while done < self.bits:
             word, used = divmod((quad - self.bits) * self.bits + done, spare)
-            pieces.append((word, self.bits + used, done, min(spare - used, self.bits - done)))
-            done += pieces[-1][-1]
-        return pieces
+            bits = min(spare - used, self.bits - done)
+            fields.append(BitField(word, in_byte=self.bits + used, in_code=done, bits=bits))
+            done += bits
+        return fields
 
 
 class CodedPanels(NamedTuple):
-    """Panels as `codec` describes them, and then the order of the columns if they are permuted."""
+    """A quantized matrix is stored as `codec` describes.
+
+    If its columns are permuted, their order follows the panels.
+    """
 
     shape: tuple[int, int]
     format: str
@@ -150,8 +186,8 @@ class CodedPanels(NamedTuple):
         words = field(bodies, "codes", np.dtype(np.uint32), codec.bits).reshape(rows, blocks, codec.bits)
         quads = np.zeros((rows, blocks, QUADS), np.uint32)
         for quad in range(QUADS):
-            for word, there, here, bits in codec.places(quad):
-                quads[..., quad] |= (words[..., word] >> there & in_each_byte(2**bits - 1)) << here
+            for part in codec.bit_fields(quad):
+                quads[..., quad] |= (words[..., part.word] >> part.in_byte & part.mask) << part.in_code
         if self.permuted:
             fields["order"] = data[self.order_offset :].view(int32).copy()
         scheme = Scheme(self.format, codec.bits, codec.zero, codec.span_blocks * BLOCK, BLOCK // codec.groups)
@@ -163,6 +199,7 @@ def pack(matrix: HostArray | Quantized) -> tuple[DensePanels | CodedPanels, Host
 
 
 def _has_tiny_values(matrix: HostArray) -> bool:
+    """Tells whether a bfloat16 matrix has a value between 0 and TINY_BITS."""
     step, one = max(1, _CHUNK // max(1, matrix.shape[1])), np.uint16(1)
     parts = (matrix[first : first + step].view(np.uint16) for first in range(0, len(matrix), step))
     return any((((part & 0x7FFF) - one) < (TINY_BITS >> 16) - 1).any() for part in parts)  # zero wraps around
@@ -189,7 +226,7 @@ def _pack_coded(matrix: Quantized) -> tuple[CodedPanels, HostArray]:
     per_group = tuple(name for name in ("factors", "min_factors") if name in fields)
     codec = Codec(scheme.bits, scheme.zero, span // BLOCK, BLOCK // scheme.group, header, per_group)
     layout = CodedPanels(matrix.shape, scheme.format, codec, stored, matrix.order is not None)
-    data = arena.allocate(layout.order_offset + 4 * stored * layout.permuted)
+    data = arena.allocate(layout.order_offset + (stored * int32.itemsize if layout.permuted else 0))
     if matrix.order is not None:
         data[layout.order_offset :].view(int32)[:] = matrix.order
     panels = data[: layout.order_offset].reshape(count(matrix.shape[0]), layout.panel_bytes)
@@ -203,19 +240,19 @@ def _pack_coded(matrix: Quantized) -> tuple[CodedPanels, HostArray]:
 
 
 def _words(codec: Codec, codes: HostArray) -> HostArray:
-    """`[row, block × word]`."""
+    """Packs codes into their blocks' words, as `[row, block × word]`."""
     quads = np.ascontiguousarray(codes).view(np.uint32)
     if codec.bits == 8:
         return quads
     words = np.zeros((quads.size // QUADS, codec.bits), np.uint32)
     for quad, values in enumerate(quads.reshape(-1, QUADS).T):
-        for word, there, here, bits in codec.places(quad):
-            words[:, word] |= (values >> here & in_each_byte(2**bits - 1)) << there
+        for part in codec.bit_fields(quad):
+            words[:, part.word] |= (values >> part.in_code & part.mask) << part.in_byte
     return words.reshape(len(codes), -1)
 
 
 def _spans(codec: Codec, headers: list[HostArray], bodies: list[HostArray]) -> HostArray:
-    """The bytes of whole spans, `[panel, byte]`, from the fields of their headers and of their blocks."""
+    """Returns the bytes of whole spans, `[panel, byte]`, from the fields of their headers and of their blocks."""
     panels, spans, blocks = count(len(headers[0])), headers[0].shape[1], bodies[-1].shape[1] // codec.bits
 
     def records(fields: list[HostArray], number: int) -> HostArray:
@@ -229,7 +266,7 @@ def _spans(codec: Codec, headers: list[HostArray], bodies: list[HostArray]) -> H
 
 
 def _to_panels(matrix: HostArray) -> HostArray:
-    """A view `[panel, column, row]`, after padding with rows of zeros if it must."""
+    """Views a matrix as `[panel, column, row]`, after padding it with rows of zeros if it must."""
     rows, columns = matrix.shape
     if rows % ROWS:
         matrix = np.concatenate([matrix, np.zeros((-rows % ROWS, columns), matrix.dtype)])

@@ -1,4 +1,4 @@
-"""How many threads to use."""
+"""This module decides how many threads to use."""
 
 import numbers
 import os

@@ -1,10 +1,11 @@
-"""The 4-bit tensors of GPTQ and AWQ checkpoints, which store a matrix transposed, eight codes to an int32."""
+"""This module reads GPTQ and AWQ checkpoints, which store a matrix transposed, with eight 4-bit codes to an int32."""
 
 import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import INDICES, STORAGE, int32, one_of
 from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
+from wootz.core.sizes import ceil_div
 from wootz.ops import require
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight columns
@@ -60,7 +61,7 @@ def _check_groups(codes: HostArray, scales: HostArray, qzeros: HostArray | None)
 
 
 def _nibbles(words: HostArray, order: list[int] | None = None) -> HostArray:
-    """Each word's eight codes side by side, lowest first unless `order` says otherwise."""
+    """Lays each word's eight codes side by side, lowest first unless `order` says otherwise."""
     pairs = np.ascontiguousarray(words).astype("<u4").view(np.uint8)
     nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*words.shape, 8)
     return (nibbles if order is None else nibbles[..., order]).reshape(len(words), -1)
@@ -68,8 +69,8 @@ def _nibbles(words: HostArray, order: list[int] | None = None) -> HostArray:
 
 def _gptq_group_size(columns: int, groups: int) -> int:
     """Group sizes are powers of two or whole blocks, and the last group may be short."""
-    power = 1 << (-(-columns // groups) - 1).bit_length()
-    sizes = {power} if -(-columns // power) == groups else set()
+    power = 1 << (ceil_div(columns, groups) - 1).bit_length()
+    sizes = {power} if ceil_div(columns, power) == groups else set()
     if groups > 1 and columns % groups == 0 and (not sizes or columns // groups % BLOCK == 0):
         sizes.add(columns // groups)
     if len(sizes) != 1:
@@ -78,13 +79,13 @@ def _gptq_group_size(columns: int, groups: int) -> int:
 
 
 def _grouped(format: str, codes: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray) -> Quantized:
-    """Store each group's columns together, padded to whole spans."""
+    """Stores each group's columns together, padded to whole spans."""
     columns = codes.shape[1]
     sizes = np.bincount(g_idx, minlength=len(scales))
     span = whole_blocks(int(sizes.max()))
     if (sizes[:-1] != sizes[0]).any():  # padding to the largest could multiply the size
         span = BLOCK
-    spans = -(-sizes // span)
+    spans = (sizes + span - 1) // span
     order = np.argsort(g_idx, kind="stable")
     padding_before = np.cumsum(spans * span - sizes) - (spans * span - sizes)
     places = np.arange(columns) + np.repeat(padding_before, sizes)

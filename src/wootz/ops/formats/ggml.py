@@ -1,4 +1,4 @@
-"""The block types of GGUF files."""
+"""This module reads the block types of GGUF files."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class _Type(NamedTuple):
 
 
 def _split(packed: HostArray, bits: int, run: int) -> HostArray:
-    """Unpack bytes in runs: a run's lowest bit fields come first, then its next higher ones, and so on."""
+    """Unpacks bytes in runs: a run's lowest bit fields come first, then its next higher ones, and so on."""
     blocks, size = packed.shape
     words = np.ascontiguousarray(packed).view(np.uint64).reshape(blocks, size // run, run // 8)
     mask = np.uint64(((1 << bits) - 1) * 0x0101010101010101)  # eight bytes at a time
@@ -27,7 +27,7 @@ def _split(packed: HostArray, bits: int, run: int) -> HostArray:
 
 
 def _small(blocks: HostArray) -> _Parts:
-    """Q4_0, Q4_1, Q5_0 and Q5_1."""
+    """Decodes Q4_0, Q4_1, Q5_0 and Q5_1."""
     names = blocks.dtype.names or ()
     parts = {"codes": _split(blocks["low"], 4, 16), "scales": blocks["scale"]}
     if "high" in names:
@@ -84,7 +84,7 @@ TYPES = {
 
 
 def read(data: HostArray, name: str, shape: tuple[int, int]) -> Quantized:
-    """The matrix in `data`, a flat array of bytes."""
+    """Reads the matrix in `data`, a flat array of bytes."""
     scheme, fields, decode = TYPES[name]
     rows, columns = shape
     if columns % scheme.span:

@@ -1,4 +1,4 @@
-"""What a pickled Weight holds: built-in types and little-endian bytes, tied to no machine or library."""
+"""A pickled Weight holds built-in types and little-endian bytes, tied to no machine or library."""
 
 from typing import Any
 

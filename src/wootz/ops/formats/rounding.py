@@ -1,4 +1,4 @@
-"""Quantizers that round each weight to the nearest code."""
+"""These quantizers round each weight to the nearest code."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,14 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float16, float32
 from wootz.core.quantized import Quantized, Scheme, whole_blocks
+from wootz.core.sizes import ceil_div
 from wootz.ops.formats import ggml
 
 _CHUNK = 1 << 17  # values at a time, so that the float32 intermediates stay in the cache
 
 
 def _reciprocal(scale: HostArray) -> HostArray:
-    """0 for a scale too small to invert, which is 0 in float16 too."""
+    """Returns `1 / scale`, or 0 for a scale too small to invert, which is 0 in float16 too."""
     inverse = 1 / scale
     return np.where(np.isinf(inverse), 0, inverse)
 
@@ -48,7 +49,7 @@ def quantize(matrix: HostArray, format: str) -> Quantized:
     """A short last span is quantized as if zeros filled it."""
     scheme, encode = FORMATS[format]
     rows, columns = matrix.shape
-    spans = -(-columns // scheme.span)
+    spans = ceil_div(columns, scheme.span)
     codes, scales = np.empty((rows, spans, scheme.span), np.uint8), np.empty((rows, spans, 1), float16)
     step = max(1, _CHUNK // max(1, columns))
     padded = np.zeros((min(step, rows), spans * scheme.span), float32)

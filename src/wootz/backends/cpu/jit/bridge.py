@@ -1,4 +1,4 @@
-"""Lets Numba compile routines that hold tiles and records, and call traced code on them.
+"""The bridge lets Numba compile routines that hold tiles and records, and call traced code on them.
 
 Every such value has one Numba type, made from its Tree. To type an operation on it, we trace the operation
 into a function that is thrown away; to lower it, we trace it again in place.
@@ -25,13 +25,15 @@ from numba.core.typing.typeof import typeof_impl
 from numba.extending import register_model
 
 from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile
-from wootz.backends.cpu.jit.tracing import Method, Record, Routine, Traced, Tree, emit, emitting, flatten
+from wootz.backends.cpu.jit.tracing import Method, Record, Traced, Tree, emit, emitting, flatten
 
 _SCALARS = {BOOL: types.boolean, I64: types.int64, F32: types.float32, F64: types.float64}
 SOURCES: dict[str, list[str]] = {}  # by a routine's symbol: its LLVM module, and those of Numba's that it calls
 
 
 class TreeType(types.Callable):  # type: ignore[misc]
+    """Numba sees a tile, a record or a traced function as a value of this type."""
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         super().__init__(getattr(tree.cls, "__name__", None) or repr(tree.detail))
@@ -52,12 +54,14 @@ class TreeType(types.Callable):  # type: ignore[misc]
 
 @register_model(TreeType)
 class _Model(datamodel.models.PrimitiveModel):  # type: ignore[misc]
+    """Such a value is held as a structure of its run-time parts."""
+
     def __init__(self, manager: Any, kind: TreeType) -> None:
         super().__init__(manager, kind, ir.LiteralStructType(kind.tree.kinds()))
 
 
 def _to_numba(value: Any) -> tuple[Any, Any]:
-    """The Numba type and the LLVM value that stand for a value of traced code."""
+    """Returns the Numba type and the LLVM value that stand for a value of traced code."""
     if value is None:
         return types.none, cpu_target.target_context.get_dummy_value()
     if type(value) is tuple:
@@ -73,6 +77,7 @@ def _to_numba(value: Any) -> tuple[Any, Any]:
 
 
 def _from_numba(kind: Any, value: Any) -> Any:
+    """Returns the value of traced code that a Numba type and an LLVM value stand for."""
     if kind == types.none:
         return None
     if isinstance(kind, types.BaseTuple):
@@ -83,12 +88,14 @@ def _from_numba(kind: Any, value: Any) -> Any:
 
 
 def _apply(function: Callable[..., Any], builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Traces `function` on Numba's values, and returns the type and value of its result."""
     with emitting(builder):
         return _to_numba(function(*map(_from_numba, kinds, values)))
 
 
 @functools.cache
 def _result_type(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
+    """Finds the type that `function` returns, by tracing it into a draft."""
     parameters = [cpu_target.target_context.get_value_type(kind) for kind in kinds]
     draft = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "draft")
     return _apply(function, ir.IRBuilder(draft.append_basic_block()), kinds, draft.args)[0]
@@ -121,6 +128,8 @@ def _lower_attribute(context: Any, builder: Any, kind: TreeType, value: Any, nam
 
 
 def _register_operator(function: Callable[..., Any]) -> None:
+    """Lets routines apply one of Python's operators to tiles and records."""
+
     class Template(AbstractTemplate):  # type: ignore[misc]
         def generic(self, args: tuple[Any, ...], kws: Any) -> Signature | None:
             ours = any(isinstance(kind, TreeType) for kind in args)
@@ -142,7 +151,10 @@ for _cls in (Record, Traced):
 
 
 class _Collector(CodeLibrary):  # type: ignore[misc]
-    """Only keeps the IR. Numba's own library would optimize and assemble each routine, and again in its callers."""
+    """This library only keeps the IR.
+
+    Numba's own would optimize and assemble each routine, and again in its callers.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(cpu_target.target_context.codegen(), name)
@@ -158,7 +170,7 @@ class _Collector(CodeLibrary):  # type: ignore[misc]
 
 
 @functools.cache
-def _compile(routine: Routine, kinds: tuple[Any, ...]) -> Any:
+def _compile(routine: Traced, kinds: tuple[Any, ...]) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline, flags.error_model = True, "numpy"
@@ -168,8 +180,8 @@ def _compile(routine: Routine, kinds: tuple[Any, ...]) -> Any:
     return compiled
 
 
-def call(routine: Routine, arguments: Sequence[Any]) -> Any:
-    """Emit a call of the routine."""
+def call(routine: Traced, arguments: Sequence[Any]) -> Any:
+    """Emits a call of the routine, which is first compiled for arguments of these types."""
     kinds, values = zip(*map(_to_numba, arguments), strict=True)
     compiled = _compile(routine, kinds)
     context, signature = cpu_target.target_context, compiled.signature

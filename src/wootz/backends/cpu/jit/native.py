@@ -1,4 +1,4 @@
-"""Optimizes, caches and loads machine code. With a warm cache, Numba is never imported."""
+"""This module optimizes, caches and loads machine code. With a warm cache, Numba is never imported."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) -> int:
-    """The address of a C function of `arity` 64-bit words, whose code `body` emits. It may return one.
+    """Returns the address of a C function of `arity` 64-bit words, whose code `body` emits. It may return a word.
 
     `name` and `variant` must tell apart all bodies that these sources can make.
     """
@@ -40,6 +40,7 @@ def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) ->
 
 
 def _assemble(symbol: str, body: Callable[..., Any], arity: int) -> bytes:
+    """Compiles the function to an object file."""
     machine = _machine()
     module = _link(_entry(symbol, body, arity))
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
@@ -58,6 +59,7 @@ def _assemble(symbol: str, body: Callable[..., Any], arity: int) -> bytes:
 
 
 def _entry(symbol: str, body: Callable[..., Any], arity: int) -> str:
+    """Returns the IR of the C function alone, in which routines are only declared."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(I64, [I64] * arity), symbol)
     builder = ir.IRBuilder(function.append_basic_block())
@@ -68,7 +70,7 @@ def _entry(symbol: str, body: Callable[..., Any], arity: int) -> str:
 
 
 def _link(entry: str) -> Any:
-    """The entry's module with every routine that it reaches."""
+    """Links the entry's module with every routine that it reaches."""
     from wootz.backends.cpu.jit.bridge import SOURCES
 
     module, linked = llvm.parse_assembly(entry), set()
@@ -99,7 +101,7 @@ def _engine() -> Any:
 
 @functools.cache
 def _fingerprint() -> str:
-    """All that machine code depends on, besides its variant."""
+    """Names all that machine code depends on, besides its variant."""
     core = Path(philox.__file__).parent
     sources = [*sorted(Path(__file__).parents[1].rglob("*.py")), *sorted(core.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

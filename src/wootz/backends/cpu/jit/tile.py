@@ -1,4 +1,4 @@
-"""The run-time value of traced code: a small matrix held in registers."""
+"""A tile is the run-time value of traced code: a small matrix held in registers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +21,23 @@ def row_type(element: Element, width: int) -> Any:
     return element if width == 1 else ir.VectorType(element, width)
 
 
+def _conversion(source: Element, target: Element, signed: bool) -> str:
+    """Names the LLVM instruction that converts between two elements."""
+    is_wider = bits_of(target) > bits_of(source)
+    if source in _FLOAT_BITS and target in _FLOAT_BITS:
+        return "fpext" if is_wider else "fptrunc"
+    if source in _FLOAT_BITS:
+        return "fptosi"
+    if target in _FLOAT_BITS:
+        return "sitofp" if signed else "uitofp"
+    if is_wider:
+        return "sext" if signed else "zext"
+    return "trunc"
+
+
 def _arithmetic(on_integers: str, on_floats: str = "", swapped: bool = False) -> Callable[..., "Tile"]:
+    """Makes an operator of Tile from the names of LLVM's instructions for it."""
+
     def operator(self: "Tile", other: Any) -> "Tile":
         a, b = broadcast(other, self) if swapped else broadcast(self, other)
         return Tile(*map(getattr(emit(), on_floats if a.is_float else on_integers), a.parts, b.parts))
@@ -40,11 +56,11 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 class Tile(Leaf):
-    """Rows of equal width, which broadcast as in NumPy. A scalar is a tile of one by one.
+    """A tile has rows of equal width, and broadcasts as in NumPy. A scalar is a tile of one by one.
 
-    Each row is one LLVM vector, which may span several registers but must be a power of two wide: LLVM
-    takes any other apart into scalars. Integers are signed, but `>>` shifts in
-    zeros, and `//` and `%` are for indices, which are never negative.
+    Each row is one LLVM vector, which may span several registers but must be a power of two wide: LLVM takes any
+    other apart into scalars. Integers are signed, but `>>` shifts in zeros, and `//` and `%` are for indices, which
+    are never negative.
     """
 
     @property
@@ -69,6 +85,7 @@ class Tile(Leaf):
 
     @property
     def value(self) -> Any:
+        """Returns the LLVM value of a tile that has one row."""
         (only,) = self.parts
         return only
 
@@ -78,22 +95,16 @@ class Tile(Leaf):
     def astype(self, element: Element, signed: bool = True) -> "Tile":
         if element == self.element:
             return self
-        wider, to_float = bits_of(element) > bits_of(self.element), element in _FLOAT_BITS
-        if self.is_float:
-            name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
-        elif signed and self.element != BOOL:
-            name = "sitofp" if to_float else "sext" if wider else "trunc"
-        else:
-            name = "uitofp" if to_float else "zext" if wider else "trunc"
-        return Tile(*(getattr(emit(), name)(row, row_type(element, self.width)) for row in self.parts))
+        convert = getattr(emit(), _conversion(self.element, element, signed and self.element != BOOL))
+        return Tile(*(convert(row, row_type(element, self.width)) for row in self.parts))
 
     def view(self, element: Element) -> "Tile":
-        """The same bits as other elements."""
+        """Reads the same bits as other elements."""
         kind = row_type(element, self.width * bits_of(self.element) // bits_of(element))
         return Tile(*(emit().bitcast(row, kind) for row in self.parts))
 
     def take(self, columns: Sequence[int], other: "Tile | None" = None) -> "Tile":
-        """These columns of the tile, or of the tile with `other` to its right."""
+        """Picks these columns of the tile, or of the tile with `other` to its right."""
         if len(columns) == 1:
             return Tile(*(emit().extract_element(row, I32(columns[0])) for row in self.parts))
         mask = ir.VectorType(I32, len(columns))(list(columns))
@@ -101,6 +112,7 @@ class Tile(Leaf):
         return Tile(*(emit().shuffle_vector(left, right, mask) for left, right in pairs))
 
     def expand(self, rows: int, width: int) -> "Tile":
+        """Repeats a single row or a single column up to this shape."""
         assert self.rows in (1, rows)
         assert self.width in (1, width)
         tile = self
@@ -132,15 +144,20 @@ class Tile(Leaf):
 
 
 def as_tile(value: Any, element: Element | None = None) -> Tile:
-    """A tile or a Python number as a tile, of `element` if that is given."""
+    """Converts a tile or a Python number to a tile, of `element` if that is given."""
     if isinstance(value, Tile):
         return value.astype(element or value.element)
-    element = element or (BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F64)
+    if element is None and isinstance(value, int):
+        element = BOOL if isinstance(value, bool) else I64
+    element = element or F64
     return Tile(element(float(value) if element in _FLOAT_BITS else int(value)))
 
 
 def broadcast(*values: Any) -> list[Tile]:
-    """Tiles of one shape and element. Numbers yield to tiles, scalars to larger tiles, integers to floats."""
+    """Converts the values to tiles of one shape and element.
+
+    Numbers yield to tiles, scalars to larger tiles, and integers to floats.
+    """
     tiles = [value for value in values if isinstance(value, Tile)] or list(map(as_tile, values))
     leader = max(tiles, key=lambda tile: (tile.rows * tile.width > 1, tile.is_float, bits_of(tile.element)))
     rows, width = max(tile.rows for tile in tiles), max(tile.width for tile in tiles)
@@ -148,11 +165,12 @@ def broadcast(*values: Any) -> list[Tile]:
 
 
 def stack(tiles: Sequence[Tile]) -> Tile:
+    """Puts the tiles' rows one below another."""
     return Tile(*(row for tile in tiles for row in tile.parts))
 
 
 def intrinsic(name: str, result: Any, *arguments: Any) -> Any:
-    """Call one of LLVM's built-in functions. LLVM completes the name of one that takes many types."""
+    """Calls one of LLVM's built-in functions. In the name of one that takes many types, `{}` stands for the type."""
     module, kinds = emit().module, [argument.type for argument in arguments]
     if "{}" in name:
         name = name.format("".join(filter(str.isalnum, str(kinds[0]))))

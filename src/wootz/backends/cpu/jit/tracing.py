@@ -1,4 +1,4 @@
-"""The values that kernels pass around, split into what is known at compile time and what is not."""
+"""Tracing splits the values that kernels pass around into what is known at compile time and what is not."""
 
 import contextlib
 import dataclasses
@@ -12,12 +12,13 @@ _builders: list[ir.IRBuilder] = []
 
 
 def emit() -> ir.IRBuilder:
-    """Where the next instruction goes."""
+    """Returns the builder that takes the next instruction."""
     return _builders[-1]
 
 
 @contextlib.contextmanager
 def emitting(builder: ir.IRBuilder) -> Iterator[None]:
+    """Sends the instructions that the block emits to `builder`."""
     _builders.append(builder)
     try:
         yield
@@ -26,7 +27,7 @@ def emitting(builder: ir.IRBuilder) -> Iterator[None]:
 
 
 class Leaf:
-    """Run-time data: one or more parts of one kind."""
+    """A leaf is run-time data: one or more parts of one kind."""
 
     def __init__(self, *parts: Any) -> None:
         self.parts = parts
@@ -38,9 +39,10 @@ class Leaf:
 
 @dataclass_transform(frozen_default=True)
 class Record:
-    """A structure for kernels. Fields that hold no Leaf are compile-time constants."""
+    """A record is a structure for kernels. Its fields that hold no Leaf are compile-time constants."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         dataclasses.dataclass(frozen=True)(cls)
 
     def replace(self, **changes: Any) -> Self:
@@ -48,6 +50,8 @@ class Record:
 
 
 class Method(Record):
+    """A method that is bound to its record is a record too, so that a routine can hold it."""
+
     owner: Any
     name: str
 
@@ -56,12 +60,13 @@ class Method(Record):
 
 
 class Tree(NamedTuple):
-    """A value without its run-time parts. Code is compiled once per distinct tree."""
+    """A tree describes a value without its run-time parts. Code is compiled once per distinct tree."""
 
     cls: type | None  # None for a constant
     detail: Any  # a constant's value, a leaf's kinds, or the trees of the fields
 
     def kinds(self) -> list[Any]:
+        """Lists the kind of each run-time part, in order."""
         if self.cls is None:
             return []
         if issubclass(self.cls, Leaf):
@@ -69,7 +74,7 @@ class Tree(NamedTuple):
         return [kind for field in self.detail for kind in field.kinds()]
 
     def build(self, parts: Iterator[Any], leaf: type | None = None) -> Any:
-        """The value again, from its parts in order. `leaf` replaces the class of its leaves."""
+        """Makes the value again from its parts, in order. `leaf` replaces the class of its leaves."""
         if self.cls is None:
             return self.detail
         if issubclass(self.cls, Leaf):
@@ -79,6 +84,7 @@ class Tree(NamedTuple):
 
 
 def flatten(value: Any) -> tuple[Tree, list[Any]]:
+    """Splits a value into its tree and its run-time parts."""
     parts: list[Any] = []
 
     def visit(value: Any) -> Tree:
@@ -93,6 +99,8 @@ def flatten(value: Any) -> tuple[Tree, list[Any]]:
 
 
 class Traced:
+    """This wrapper marks a function as one that routines may call."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         functools.update_wrapper(self, function)
@@ -107,19 +115,9 @@ class Traced:
         return f"{self.function.__module__}.{self.function.__qualname__}"
 
 
-class Routine(Traced):
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        assert not keywords, "a routine takes its arguments by position"
-        from wootz.backends.cpu.jit import bridge  # Numba loads only when there is something to compile
-
-        return bridge.call(self, arguments)
-
-
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function that emits instructions callable from routines."""
+    """Makes a function that emits instructions callable from routines.
+
+    Given a Record's class, it lets them make one.
+    """
     return cast(Callable[..., Any], Traced(function))
-
-
-def routine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function with Numba, once for each kind of arguments, and inline it into its callers."""
-    return cast(Callable[..., Any], Routine(function))

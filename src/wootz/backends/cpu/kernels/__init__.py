@@ -1,1 +1,1 @@
-"""A file per family of ops: its kernels, and for each op a planner of the same name that launches them."""
+"""Each family of ops has a module here, with its kernels and a planner per op."""

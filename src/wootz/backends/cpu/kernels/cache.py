@@ -1,4 +1,4 @@
-"""`write_kv`. An item is a head, so that of two tokens with one slot, the same thread writes both, in order."""
+"""This is `write_kv`. An item is a head, so that of two tokens with one slot, the same thread writes both, in order."""
 
 from wootz.backends.cpu.jit import routine
 from wootz.backends.cpu.program import Program, per_row, rows

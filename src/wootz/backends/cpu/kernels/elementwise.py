@@ -1,7 +1,7 @@
-"""Element-wise ops. An item is a piece of a row, after merging all the axes that the strides allow."""
+"""These ops work element by element. An item is a piece of a row, after merging all the axes that the strides allow."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from wootz.backends.cpu.jit import routine, traced
 from wootz.backends.cpu.jit.tile import Tile
@@ -10,14 +10,16 @@ from wootz.backends.cpu.simd import functions
 from wootz.backends.cpu.simd.arrays import Rows
 from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full
 from wootz.core.dtypes import INDICES
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec, merge_axes
 
-_PIECE = 2048
+_PIECE = 2048  # elements
+_Function = Callable[[Tile, Tile], Tile]
 
 
 @routine
-def _map(first: int, last: int, function: Any, a: Rows, b: Rows, out: Rows, constant: float) -> None:
-    """`function(a, b)`, with `constant` for an absent b."""
+def _map(first: int, last: int, function: _Function, a: Rows, b: Rows, out: Rows, constant: float) -> None:
+    """Stores `function(a, b)`, with `constant` for an absent b."""
     pieces = (a.width + _PIECE - 1) // _PIECE
     for item in range(first, last):
         r, start = item // pieces, item % pieces * _PIECE
@@ -66,11 +68,12 @@ def _gelu_erf_mul(gate: Tile, up: Tile) -> Tile:
 _GELU_MUL = {"tanh": _gelu_tanh_mul, "none": _gelu_erf_mul}
 
 
-def _launch(program: Program, function: Any, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0) -> None:
+def _launch(program: Program, function: _Function, a: Spec, b: Spec | None, out: Spec, constant: float = 1.0) -> None:
     a, out, *second = merge_axes(a, out, *([] if b is None else [b.broadcast_to(a.shape)]))
     b, width = second[0] if second else None, a.shape[-1]
     arrays = (rows(spec, fast=are_fast(a, b, out)) for spec in (a, b, out))
-    program.launch(_map, a.size // width * -(-width // _PIECE), 8 * min(width, _PIECE), function, *arrays, constant)
+    pieces = a.size // width * ceil_div(width, _PIECE)
+    program.launch(_map, pieces, 8 * min(width, _PIECE), function, *arrays, constant)
 
 
 def add(program: Program, a: Spec, b: Spec, out: Spec) -> None:

@@ -1,4 +1,4 @@
-"""`embedding`. An item is an id. One that is out of range, as it may be in a replay, gives NaN."""
+"""This is `embedding`. An item is an id. One that is out of range, as it may be in a replay, gives NaN."""
 
 import math
 
@@ -36,7 +36,7 @@ def _from_panels(
     staged: Pointer,
     values: Pointer,
 ) -> None:
-    """A row shares its cache lines with the rest of its panel, so decoding them too costs little more."""
+    """Decodes the whole panel of each id, which costs little more than its row: they share their cache lines."""
     for r in range(first, last):
         n = ids[r].integer(0)
         if not 0 <= n < count:

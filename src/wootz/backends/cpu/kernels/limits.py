@@ -1,4 +1,4 @@
-"""The plainest kernels that read, copy and multiply: what the benchmark holds the others against.
+"""The benchmark holds the other kernels against these, the plainest that read, copy and multiply.
 
 An item is a chunk of a float32 array, or a fixed number of multiply-adds. Each kernel leaves a result that
 depends on all of its work, so that the compiler can drop none and a test can see that none is missing.
@@ -6,14 +6,13 @@ depends on all of its work, so that the compiler can drop none and a test can se
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, pointer
-from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, branch, fma, single, zeros
-from wootz.backends.cpu.simd.lanes import total
+from wootz.backends.cpu.program import Kernel, Program, pointer
+from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, branch, fma, to_float32, zeros
+from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float32
@@ -39,7 +38,7 @@ def _prefetch(streams: Shape, x: Pointer, at: Int, apart: Int, level: Int) -> No
 
 @traced
 def _lines(streams: Shape, x: Pointer, at: Int, apart: Int) -> Tile:
-    """The sum of a cache line from each stream."""
+    """Adds up a cache line from each stream."""
     lines = x.load(at, streams, apart)
     return sum((lines[stream] for stream in range(1, streams.rows)), lines[0])
 
@@ -52,7 +51,7 @@ def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: P
             if level:
                 _prefetch(streams, x, i + _AHEAD, apart, level)
             seen += _lines(streams, x, i, apart)
-        sums[item] = total(seen)
+        sums[item] = row_sum(seen)
 
 
 @traced
@@ -73,7 +72,7 @@ def _copy(first: int, last: int, x: Pointer, out: Pointer) -> None:
 def _multiply_add(first: int, last: int, factor: float, sums: Pointer) -> None:
     for item in range(first, last):
         own = sums + item * CHAINS.rows * LANES
-        chains, step = own.load(0, CHAINS, LANES), single(factor)
+        chains, step = own.load(0, CHAINS, LANES), to_float32(factor)
         for _ in range(FMA_STEPS):
             chains = fma(step, step, chains)
         own.store(0, chains, LANES)
@@ -105,7 +104,7 @@ def _pointers(*arrays: HostArray) -> tuple[Pointer, ...]:
     return tuple(pointer(spec, float32) for spec in _specs(*arrays))
 
 
-def _bound(kernel: Any, items: int, arguments: tuple[Any, ...], *arrays: HostArray) -> Callable[[], object]:
+def _bound(kernel: Kernel, items: int, arguments: tuple[object, ...], *arrays: HostArray) -> Callable[[], object]:
     program = Program()
     program.launch(kernel, items, CHUNK * float32.itemsize, *arguments)
     return functools.partial(program.finish(_specs(*arrays)), arrays)

@@ -1,4 +1,4 @@
-"""`linear`. One launch encodes x, and a second multiplies it by panels of the weight.
+"""`linear` takes two launches: one encodes x, and the other multiplies it by panels of the weight.
 
 One row streams the weight through registers. More rows keep a piece of a panel in the L1 cache, decoded if that
 pays, and run register tiles of x over it. Both add the same terms in the same order, so a row's bits do not
@@ -11,32 +11,45 @@ from wootz.backends.cpu import panels
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
-from wootz.backends.cpu.kernels.products import Exact, Int8, Paired
-from wootz.backends.cpu.kernels.weights import ROW_BLOCK, Panels, Plain, column_order, reader, stored_columns
+from wootz.backends.cpu.kernels.products import Arithmetic, Exact, Int8, Paired
+from wootz.backends.cpu.kernels.weights import (
+    ROW_BLOCK,
+    Block,
+    Matrix,
+    Panels,
+    Plain,
+    column_order,
+    reader,
+    stored_columns,
+)
 from wootz.backends.cpu.panels import ROWS, CodedPanels, DensePanels
 from wootz.backends.cpu.program import Program, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, zeros
-from wootz.backends.cpu.simd.lanes import total
+from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.backends.cpu.simd.memory import Pointer, local
-from wootz.backends.sizes import round_up
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.quantized import BLOCK
+from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
+from wootz.core.weight import Layout
 
 _STAGED = 4096  # float32 words of the weight in the L1 cache: half of the smallest
 _BAND = 192  # rows of x that pass over a staged piece; their share of x stays in the L2 cache
 _GROUP = 8  # panels that use that share before the next is read
-_PITCH = _GROUP * ROWS
+_PITCH = _GROUP * ROWS  # from one row's sums to the next's
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
 _STREAMS = TARGET.streaming.streams
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
+_DOT_TILE, _DOT_SUMS = Shape(_DOTS, ROWS), Shape(_DOT_ROWS, ROWS)
+
+_Arithmetic = Arithmetic[Any, Any]  # the planner picks one that takes the weight's kind of blocks
 
 
 class _Encoded(Record):
-    """Rows of x as records, in the order that the product reads them: `[piece of K, tile, block, row]`."""
+    """The encoded blocks of x lie in the order that the product reads them: `[piece of K, tile, block, row]`."""
 
-    arithmetic: Any
+    arithmetic: _Arithmetic
     data: Pointer
     start: Int  # the first row of x
     rows: Int
@@ -46,8 +59,9 @@ class _Encoded(Record):
     depth: Int  # blocks in a piece of K
 
     def tile(self, first_row: Int, first_block: Int) -> Pointer:
+        """Points to the tile of rows that starts at `first_row`, in the piece that starts at `first_block`."""
         depth = minimum(self.depth, self.blocks - first_block)
-        return self.data + (first_block * self.padded_rows + first_row * depth) * self.arithmetic.record
+        return self.data + (first_block * self.padded_rows + first_row * depth) * self.arithmetic.encoded_size
 
 
 class _Output(Record):
@@ -55,28 +69,30 @@ class _Output(Record):
     bias: Row
 
     def write(self, r: Int, panel: Int, sums: Tile) -> None:
+        """Adds the bias to one panel's sums for row r, and stores them."""
         biased = branch(self.bias.present, lambda: sums + self.bias.load(panel * ROWS, PAIR), lambda: sums)
         self.out[r].store(panel * ROWS, biased)
 
 
 @routine
 def _encode(first: int, last: int, x: Rows, order: Row, encoded: _Encoded) -> None:
-    """An item is a row. Those that pad the last tile are zeros."""
-    record = encoded.arithmetic.record
+    """Encodes x for its arithmetic. An item is a row, and those that pad the last tile are zeros."""
+    size = encoded.arithmetic.encoded_size
     for r in range(first, last):
         source = x[encoded.start + r] if r < encoded.rows else x.first.part(0, 0)
         in_tile, survey = r % encoded.tile_rows, encoded.arithmetic.survey(source)
         for start in range(0, encoded.blocks, encoded.depth):
-            to = encoded.tile(r - in_tile, start) + in_tile * record
+            to = encoded.tile(r - in_tile, start) + in_tile * size
             for block in range(start, min(start + encoded.depth, encoded.blocks)):
                 k = block * BLOCK
                 values = _gather(source, order, k) if order.present else source.load(k, ROW_BLOCK)
                 encoded.arithmetic.encode(values, to, survey)
-                to += encoded.tile_rows * record
+                to += encoded.tile_rows * size
 
 
 @routine
 def _gather(x: Row, order: Row, first: int) -> Tile:
+    """Loads a block of x in the order of a permuted weight's columns."""
     values = local(ROW_BLOCK)
     for k in range(BLOCK):
         column = order.integer(first + k)
@@ -86,12 +102,14 @@ def _gather(x: Row, order: Row, first: int) -> Tile:
 
 @routine
 def _stream(first: int, last: int, x: _Encoded, weight: Panels, output: _Output, count: int) -> None:
-    """An item is a panel from each of the weight's `_STREAMS` parts."""
+    """Multiplies one row of x by `count` panels. An item is a panel from each of the weight's `_STREAMS` parts."""
     for item in range(first, last):
         chosen = _one_per_stream(item, count)
         sums = _no_sums()
         for block in range(x.blocks):
-            sums = x.arithmetic.accumulate(sums, x.data + block * x.arithmetic.record, _read(weight, chosen, block))
+            sums = x.arithmetic.accumulate(
+                sums, x.data + block * x.arithmetic.encoded_size, _read(weight, chosen, block)
+            )
         for stream in range(_STREAMS):
             if stream * ((count + _STREAMS - 1) // _STREAMS) + item < count:
                 output.write(x.start, chosen[stream], sums[stream])
@@ -99,6 +117,7 @@ def _stream(first: int, last: int, x: _Encoded, weight: Panels, output: _Output,
 
 @traced
 def _one_per_stream(item: Int, count: Int) -> tuple[Int, ...]:
+    """Returns an item's panels. A stream that has run out repeats the last panel."""
     return tuple(minimum(item + stream * ((count + _STREAMS - 1) // _STREAMS), count - 1) for stream in range(_STREAMS))
 
 
@@ -108,24 +127,55 @@ def _no_sums() -> tuple[Tile, ...]:
 
 
 @traced
-def _read(weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Any, ...]:
+def _read(weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Block, ...]:
     return tuple(weight.block(panel, block, streamed=True) for panel in chosen)
+
+
+class _Scratch(Record):
+    staged: Pointer | None  # a piece of a panel, decoded; None if each tile decodes it for itself
+    sums: Pointer  # [row of the band, panel of the group, lane]
+
+
+class _Piece(Record):
+    """A piece is `depth` successive blocks of one panel, which stay in the L1 cache while tiles of x pass over them."""
+
+    arithmetic: _Arithmetic
+    weight: Matrix
+    staged: Pointer | None
+    panel: Int
+    first_block: Int
+    depth: Int
+
+    def stage(self, b: Int) -> None:
+        if self.staged is not None:
+            to = self.staged + b * self.arithmetic.staged_size
+            self.arithmetic.stage(self.weight.block(self.panel, self.first_block + b), to)
+
+    def block(self, b: Int) -> object:
+        """Returns block b in a form that the arithmetic multiplies."""
+        if self.staged is None:
+            return self.weight.block(self.panel, self.first_block + b)
+        return self.arithmetic.staged(self.staged + b * self.arithmetic.staged_size)
+
+
+class _Prefetch(Record):
+    """The tiles of a band take turns to fetch the next piece, so that memory works while they do."""
+
+    panel: Int
+    first_block: Int
+    turn: Int
+    turns: Int
+
+
+_piece, _prefetch = traced(_Piece), traced(_Prefetch)
 
 
 @routine
 def _multiply(
-    first: int,
-    last: int,
-    x: _Encoded,
-    weight: Any,
-    output: _Output,
-    count: int,
-    band: int,
-    staged: Pointer | None,
-    sums: Pointer,
+    first: int, last: int, x: _Encoded, weight: Matrix, output: _Output, count: int, band: int, scratch: _Scratch
 ) -> None:
-    """An item is a panel times a band of rows."""
-    arithmetic = x.arithmetic
+    """Multiplies many rows of x by `count` panels. An item is a panel times a band of rows."""
+    sums = scratch.sums
     while first < last:
         top, left = first // count * band, first % count
         height, group = min(band, x.rows - top), min(_GROUP, count - left, last - first)
@@ -136,18 +186,18 @@ def _multiply(
         for start in range(0, x.blocks, x.depth):
             depth = min(x.depth, x.blocks - start)
             for p in range(group):
+                piece = _piece(x.arithmetic, weight, scratch.staged, left + p, start, depth)
                 for b in range(depth):
-                    _stage(arithmetic, weight, left + p, start, b, staged)
+                    piece.stage(b)
                 if p + 1 < group:
-                    following = left + p + 1, start
+                    next_panel, next_block = left + p + 1, start
                 elif start + depth < x.blocks:
-                    following = left, start + depth
+                    next_panel, next_block = left, start + depth
                 else:
-                    following = left + group, 0
+                    next_panel, next_block = left + group, 0
                 for t in range(tiles):
-                    r = t * x.tile_rows
-                    work = x.tile(top + r, start), staged, left + p, start, depth, sums + (r * _PITCH + p * ROWS)
-                    _fitting_tile(arithmetic, height - r, work, (weight, following, t, tiles))
+                    r, ahead = t * x.tile_rows, _prefetch(next_panel, next_block, t, tiles)
+                    _fitting_tile(height - r, x.tile(top + r, start), piece, sums + (r * _PITCH + p * ROWS), ahead)
         for r in range(height):
             for p in range(group):
                 output.write(x.start + top + r, left + p, sums.load(r * _PITCH + p * ROWS, PAIR))
@@ -155,64 +205,42 @@ def _multiply(
 
 
 @traced
-def _stage(arithmetic: Any, weight: Any, panel: Int, start: Int, b: Int, staged: Pointer | None) -> None:
-    if staged is not None:
-        arithmetic.stage(weight.block(panel, start + b), staged + b * arithmetic.staged_size)
+def _fitting_tile(rows: Int, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefetch) -> None:
+    """Runs the lowest register tile that covers the rows."""
 
+    def choose(height: int, *taller: int) -> None:
+        def run() -> None:
+            _tile(Shape(height, ROWS), x, piece, sums, ahead)
 
-@traced
-def _block(arithmetic: Any, weight: Any, panel: Int, start: Int, b: Int, staged: Pointer | None) -> Any:
-    return weight.block(panel, start + b) if staged is None else arithmetic.staged(staged + b * arithmetic.staged_size)
+        if taller:
+            branch(rows <= height, run, lambda: choose(*taller))
+        else:
+            run()
 
-
-@traced
-def _fitting_tile(arithmetic: Any, rows: Int, work: tuple[Any, ...], ahead: tuple[Any, ...], choice: int = 0) -> None:
-    """Run the lowest register tile that covers the rows."""
-    height = arithmetic.heights[choice]
-
-    def run() -> None:
-        _tile(arithmetic, Shape(height, ROWS), arithmetic.heights[-1], *work, *ahead)
-
-    if height == arithmetic.heights[-1]:
-        run()
-    else:
-        branch(rows <= height, run, lambda: _fitting_tile(arithmetic, rows, work, ahead, choice + 1))
+    choose(*piece.arithmetic.heights)
 
 
 @routine
-def _tile(
-    arithmetic: Any,
-    shape: Shape,
-    tile_rows: int,
-    x: Pointer,
-    staged: Pointer | None,
-    panel: int,
-    start: int,
-    depth: int,
-    sums: Pointer,
-    weight: Any,
-    following: tuple[int, int],
-    turn: int,
-    turns: int,
-) -> None:
-    tile = (sums.load(0, shape, _PITCH),)
-    for b in range(depth):
-        # The tiles take turns to fetch the next piece, so that memory works while they do.
-        piece = turn
-        while piece < weight.pieces:
-            weight.prefetch(following[0], following[1] + b, piece)
-            piece += turns
-        block = _block(arithmetic, weight, panel, start, b, staged)
-        tile = arithmetic.accumulate(tile, x + b * tile_rows * arithmetic.record, (block,))
+def _tile(shape: Shape, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefetch) -> None:
+    """Adds the product of a tile of x and a piece of a panel to `sums`, which it holds in registers meanwhile."""
+    arithmetic, weight = piece.arithmetic, piece.weight
+    tile: tuple[Tile, ...] = (sums.load(0, shape, _PITCH),)
+    for b in range(piece.depth):
+        fetch = ahead.turn
+        while fetch < weight.fetches:
+            weight.prefetch(ahead.panel, ahead.first_block + b, fetch)
+            fetch += ahead.turns
+        block = piece.block(b)
+        tile = arithmetic.accumulate(tile, x + b * arithmetic.heights[-1] * arithmetic.encoded_size, (block,))
     sums.store(0, tile[0], _PITCH)
-
-
-_DOT_TILE = Shape(_DOTS, ROWS)
 
 
 @routine
 def _dots(first: int, last: int, x: _Encoded, weight: Plain, output: _Output) -> None:
-    """An item is a panel's worth of a plain array's rows. For few rows of x, transposing them would not pay."""
+    """Multiplies a few rows of x by a plain array, which it would not pay to transpose.
+
+    An item is a panel's worth of the array's rows.
+    """
     sums = local(_DOT_SUMS)
     for panel in range(first, last):
         for n in range(0, ROWS, _DOTS):
@@ -220,50 +248,61 @@ def _dots(first: int, last: int, x: _Encoded, weight: Plain, output: _Output) ->
                 values, tile = x.tile(r, 0), zeros(_DOT_TILE)
                 for k in range(0, x.blocks * BLOCK, ROWS):
                     tile = fma(_some_rows(weight, panel * ROWS + n, k), values.load(k, PAIR), tile)
-                sums.store(r * ROWS + n, total(tile))
+                sums.store(r * ROWS + n, row_sum(tile))
         for r in range(x.rows):
             output.write(r, panel, sums.load(r * ROWS, PAIR))
 
 
-_DOT_SUMS = Shape(_DOT_ROWS, ROWS)
-
-
 @traced
 def _some_rows(weight: Plain, first: Int, k: Int) -> Tile:
+    """Loads a tile of `_DOTS` rows, and prefetches the rows after them."""
     for n in range(_DOTS):
         weight.row(first + _DOTS + n).prefetch(k, PAIR)
     return stack([weight.row(first + n).load(k, PAIR) for n in range(_DOTS)])
 
 
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
-    layout, order, matrix = weight.layout, column_order(weight), reader(weight)
-    m, count, blocks = out.size // out.shape[-1], panels.count(out.shape[-1]), stored_columns(weight) // BLOCK
-    arithmetic = _arithmetic(x, layout, m, activations)
-    is_tiled = m > (_DOT_ROWS if layout is None else 1)
-    tile_rows = arithmetic.heights[-1] if is_tiled else 1
-    depth = _evenly(blocks, _STAGED // arithmetic.staged_size) if is_tiled else max(1, blocks)
-    words = max(1, blocks) * arithmetic.record
-    per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (words * _BAND)) * _BAND)
-    data, output = program.temp(per_round * words), _Output(rows(out), row(bias))
-    staged = program.scratch(_STAGED) if _staging_pays(weight, arithmetic, -(-m // tile_rows)) else None
-    buffers = staged, program.scratch(min(per_round, _BAND) * _PITCH)
+    m, count = out.size // out.shape[-1], panels.count(out.shape[-1])
+    matrix, order, blocks = reader(weight), column_order(weight), stored_columns(weight) // BLOCK
     panel_bytes = blocks * (matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize)
+    output = _Output(rows(out), row(bias))
+
+    arithmetic = _choose_arithmetic(x, weight.layout, m, activations)
+    is_tiled = m > (_DOT_ROWS if isinstance(matrix, Plain) else 1)
+    tile_rows = arithmetic.heights[-1] if is_tiled else 1
+    depth = _even_share(blocks, _STAGED // arithmetic.staged_size) if is_tiled else max(1, blocks)
+
+    row_words = max(1, blocks) * arithmetic.encoded_size
+    per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (row_words * _BAND)) * _BAND)
+    data = program.temp(per_round * row_words)
+    scratch = _Scratch(
+        staged=program.scratch(_STAGED) if _staging_pays(weight, arithmetic, ceil_div(m, tile_rows)) else None,
+        sums=program.scratch(min(per_round, _BAND) * _PITCH),
+    )
     for start in range(0, m, per_round):
         height = min(per_round, m - start)
-        padded = round_up(height, tile_rows)
-        encoded = _Encoded(arithmetic, data, *map(variable, (start, height, padded, tile_rows, blocks, depth)))
-        program.launch(_encode, padded, 2 * BLOCK * blocks, rows(x), order, encoded)
+        encoded = _Encoded(
+            arithmetic,
+            data,
+            start=variable(start),
+            rows=variable(height),
+            padded_rows=variable(round_up(height, tile_rows)),
+            tile_rows=variable(tile_rows),
+            blocks=variable(blocks),
+            depth=variable(depth),
+        )
+        program.launch(_encode, round_up(height, tile_rows), 2 * BLOCK * blocks, rows(x), order, encoded)
         if is_tiled:
-            band = round_up(_evenly(height, _BAND), tile_rows)
-            items, cost = count * -(-height // band), panel_bytes * band // 4
-            program.launch(_multiply, items, cost, encoded, matrix, output, count, band, *buffers)
-        elif layout is None:
+            band = round_up(_even_share(height, _BAND), tile_rows)
+            items, cost = count * ceil_div(height, band), panel_bytes * band // 4
+            program.launch(_multiply, items, cost, encoded, matrix, output, count, band, scratch)
+        elif isinstance(matrix, Plain):
             program.launch(_dots, count, panel_bytes, encoded, matrix, output)
         else:
-            program.launch(_stream, -(-count // _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
+            program.launch(_stream, ceil_div(count, _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
 
 
-def _arithmetic(x: Spec, layout: Any, rows: int, activations: str) -> Any:
+def _choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: str) -> _Arithmetic:
     # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
     if isinstance(layout, CodedPanels) and not layout.permuted and activations == "int8":
         return Int8(layout.codec)
@@ -272,13 +311,16 @@ def _arithmetic(x: Spec, layout: Any, rows: int, activations: str) -> Any:
     return Exact()
 
 
-def _staging_pays(weight: Spec, arithmetic: Any, tiles: int) -> bool:
-    """Or else every tile decodes the weight for itself, which overlaps better with waiting for memory."""
+def _staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
+    """Tells whether to decode each piece once, before its tiles run.
+
+    Otherwise every tile decodes the weight for itself, which overlaps better with waiting for memory.
+    """
     if isinstance(weight.layout, DensePanels):
         return isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
     return isinstance(arithmetic, Exact) or tiles > 2
 
 
-def _evenly(total: int, most: int) -> int:
-    """The size of the fewest equal parts of at most `most`."""
-    return -(-total // -(-total // most)) if total else 1
+def _even_share(total: int, most: int) -> int:
+    """Returns the size of the fewest equal parts of `total` that are at most `most`."""
+    return ceil_div(total, ceil_div(total, most)) if total else 1

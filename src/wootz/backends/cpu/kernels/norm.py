@@ -1,13 +1,13 @@
-"""RMSNorm. An item is a row: one pass sums its squares, and a second, from the cache, scales it."""
+"""This is RMSNorm. An item is a row: one pass sums its squares, and a second, from the cache, scales it."""
 
 import math
 from typing import Any
 
 from wootz.backends.cpu.jit import Record, routine
-from wootz.backends.cpu.program import Program, are_fast, row, rows, variable
+from wootz.backends.cpu.program import Kernel, Program, are_fast, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows, rounded, type_code
 from wootz.backends.cpu.simd.basics import STEP, WIDE, Float, Int, fma, zeros
-from wootz.backends.cpu.simd.lanes import total
+from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.core.dtypes import STORAGE, DType
 from wootz.core.spec import Spec
 
@@ -28,25 +28,26 @@ def _sum_of_squares(x: Row, scale: float) -> float:
     for i in range(0, x.size, STEP):
         v = x.load(i) * scale
         squares = fma(v, v, squares)
-    return total(squares)
+    return row_sum(squares)
 
 
 @routine
 def _scale(x: Row, squares: float, scaling: _Scaling, out: Row) -> None:
-    mean = squares / x.size + scaling.eps
-    if not _SAFE_LOW < mean < _SAFE_HIGH:
-        prescale = 1 / _RESCALE if mean > 1 else _RESCALE
-        mean = _sum_of_squares(x, prescale) / x.size + scaling.eps * prescale * prescale
-        _write(x, prescale, mean, scaling.weight, scaling.offset, scaling.rounding, out)
+    """Normalizes a row, given the sum of its squares."""
+    mean_square = squares / x.size + scaling.eps
+    if not _SAFE_LOW < mean_square < _SAFE_HIGH:
+        prescale = 1 / _RESCALE if mean_square > 1 else _RESCALE
+        mean_square = _sum_of_squares(x, prescale) / x.size + scaling.eps * prescale * prescale
+        _write(x, prescale, mean_square, scaling.weight, scaling.offset, scaling.rounding, out)
     elif scaling.offset or scaling.rounding:
-        _write(x, 1.0, mean, scaling.weight, scaling.offset, scaling.rounding, out)
+        _write(x, 1.0, mean_square, scaling.weight, scaling.offset, scaling.rounding, out)
     else:  # the same, in a loop from which these constants drop out
-        _write(x, 1.0, mean, scaling.weight, -0.0, 0, out)
+        _write(x, 1.0, mean_square, scaling.weight, -0.0, 0, out)
 
 
 @routine
-def _write(x: Row, prescale: float, mean: float, weight: Row, offset: float, rounding: int, out: Row) -> None:
-    inverse = 1 / math.sqrt(mean)
+def _write(x: Row, prescale: float, mean_square: float, weight: Row, offset: float, rounding: int, out: Row) -> None:
+    inverse = 1 / math.sqrt(mean_square)
     for i in range(0, x.size, STEP):
         y = x.load(i) * prescale * inverse
         if weight.present:
@@ -68,12 +69,12 @@ def _add_rms_norm(first: int, last: int, x: Rows, residual: Rows, sums: Rows, sc
         for i in range(0, a.size, STEP):
             v = summed.store(i, a.load(i) + b.load(i))
             squares = fma(v, v, squares)
-        _scale(summed, total(squares), scaling, out[r])
+        _scale(summed, row_sum(squares), scaling, out[r])
 
 
 def _launch(
     program: Program,
-    kernel: Any,
+    kernel: Kernel,
     inputs: tuple[Spec, ...],
     weight: Spec | None,
     out: Spec,

@@ -1,37 +1,74 @@
-"""The arithmetics of `linear`, as what each does to one block of 32 columns.
-
-Each has a `record` of so many float32 words for a row's block of x, and a `staged` form of a weight's block.
-It may `survey` a row before it encodes the blocks.
-"""
+"""`linear` has three arithmetics. Each says how one block of 32 columns of x meets one block of a panel."""
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Protocol, TypeVar
 
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile
-from wootz.backends.cpu.kernels.weights import DenseBlock, UnpackedBlock, unpacked_size
+from wootz.backends.cpu.kernels.weights import (
+    Block,
+    CodedBlock,
+    DenseBlock,
+    FloatBlock,
+    IntegerBlock,
+    UnpackedBlock,
+    unpacked_size,
+)
 from wootz.backends.cpu.panels import QUADS, ROWS, TINY_BITS, Codec
 from wootz.backends.cpu.simd.arrays import Row
-from wootz.backends.cpu.simd.basics import PAIR, STEP, Int, Shape, absolute, branch, fma, single, where
+from wootz.backends.cpu.simd.basics import PAIR, STEP, Int, Shape, absolute, branch, fma, to_float32, where
 from wootz.backends.cpu.simd.dot import code_offset, dot, dot_bfloat16
 from wootz.backends.cpu.simd.functions import ROUNDER
-from wootz.backends.cpu.simd.lanes import count_of, largest, split, total
+from wootz.backends.cpu.simd.lanes import count_of, row_max, row_sum, split
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.dtypes import int32
 from wootz.core.quantized import BLOCK
 
 _UNROLLED = 4  # a whole block's instructions are a tenth slower on a core that shares its front end
 
+Stored = TypeVar("Stored", contravariant=True)  # the blocks that an arithmetic can stage
+Operand = TypeVar("Operand")  # the blocks that it multiplies
+
+
+class Arithmetic(Protocol[Stored, Operand]):
+    """An arithmetic encodes x, stages the weight, and multiplies the two, a block at a time."""
+
+    @property
+    def encoded_size(self) -> int:
+        """An encoded block of one row of x takes so many 32-bit words."""
+
+    @property
+    def staged_size(self) -> int:
+        """A staged block of a panel takes so many 32-bit words."""
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """A register tile has the last of these numbers of rows. The lower ones serve the last rows of x."""
+
+    def survey(self, x: Row) -> Int:
+        """Returns what `encode` needs to know of the whole row."""
+
+    def encode(self, x: Tile, to: Pointer, survey: Int, /) -> None:
+        """Stores a block of one row of x in the form that `accumulate` reads."""
+
+    def stage(self, block: Stored, to: Pointer) -> None:
+        """Decodes a block into a buffer, so that many tiles can use it."""
+
+    def staged(self, at: Pointer) -> Operand:
+        """Returns the block that `stage` has left there."""
+
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Operand, ...]) -> tuple[Tile, ...]:
+        """Adds to each tile of `sums` the product of its block with x, which has an encoded block per row."""
+
 
 class Exact(Record):
-    """One chain of float32 multiply-adds per output."""
+    """Each output is one chain of float32 multiply-adds."""
 
-    record = BLOCK
+    encoded_size = BLOCK
     staged_size = BLOCK * ROWS
-    # The rows of a register tile, and of those for the last rows of x. LLVM keeps a register for each row's x,
-    # so a taller tile would spill.
+    # LLVM keeps a register for each row's x, so a taller tile would spill.
     heights = (2, 4, 8) if TARGET.registers == 32 else (2, 4, 6)
 
     def survey(self, x: Row) -> Int:
@@ -40,21 +77,20 @@ class Exact(Record):
     def encode(self, x: Tile, to: Pointer, _: Int) -> None:
         to.store(0, x)
 
-    def stage(self, block: Any, to: Pointer) -> None:
+    def stage(self, block: Block, to: Pointer) -> None:
         block.widen(to)
 
     def staged(self, at: Pointer) -> DenseBlock:
         return DenseBlock(at)
 
-    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
-        """Add to each tile of `sums` the product of its block with x, which has a record per row."""
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[FloatBlock, ...]) -> tuple[Tile, ...]:
         if isinstance(blocks[0], DenseBlock):
             return _dense_products(sums, x, blocks)
         return tuple(_add_columns(tile, x, block.columns()) for tile, block in zip(sums, blocks, strict=True))
 
 
 def _add_columns(sums: Tile, x: Pointer, columns: Iterable[Tile]) -> Tile:
-    for column, values in zip(columns, x.broadcasts(Shape(sums.rows, sums.width), Exact.record), strict=False):
+    for column, values in zip(columns, x.broadcasts(Shape(sums.rows, sums.width), Exact.encoded_size), strict=False):
         sums = fma(values, column, sums)
     return sums
 
@@ -76,12 +112,12 @@ _PAIRS = BLOCK // 2
 
 
 class Paired(Record):
-    """The bits of `Exact` for bfloat16 times bfloat16, two columns to an instruction.
+    """This gives the bits of `Exact` for bfloat16 times bfloat16, with two columns to an instruction.
 
     That instruction flushes subnormals, so a tile with a tiny value in one of its rows goes a column at a time.
     """
 
-    record = _PAIRS + 1  # the last word tells of tiny values
+    encoded_size = _PAIRS + 1  # the last word tells of tiny values
     staged_size = _PAIRS * ROWS
     heights = Exact.heights
 
@@ -105,18 +141,21 @@ class Paired(Record):
         def pairs(multiply: Callable[[Tile, Tile, Tile], Tile]) -> Tile:
             result = tile
             for k in range(_PAIRS):
-                result = multiply(words.load(k, Shape(tile.rows, 1), self.record), block.load(k * ROWS, PAIR), result)
+                result = multiply(
+                    words.load(k, Shape(tile.rows, 1), self.encoded_size), block.load(k * ROWS, PAIR), result
+                )
             return result
 
         def one_by_one(x: Tile, w: Tile, sums: Tile) -> Tile:
             sums = fma((x & -0x10000).view(F32), (w & -0x10000).view(F32), sums)
             return fma((x << 16).view(F32), (w << 16).view(F32), sums)
 
-        tiny_values: Any = sum(words[r * self.record + _PAIRS] for r in range(tile.rows))
+        tiny_values: Int = sum(words[r * self.encoded_size + _PAIRS] for r in range(tile.rows))
         return (branch(tiny_values == 0, lambda: pairs(dot_bfloat16), lambda: pairs(one_by_one), likely=True),)
 
 
 def _paired(high: Tile, low: Tile) -> Tile:
+    """Packs two bfloat16 values into each word."""
     return high.view(I32) | low.view(I32) >> 16 & 0xFFFF
 
 
@@ -134,16 +173,18 @@ def _tiny_in(x: Tile) -> Int:
     return count_of((size > 0) & (size < TINY_BITS))
 
 
-# After a record's 32 bytes q: x ≈ scale × q, the sum of q, and per group its sum times minus the codec's zero.
+# Int8 rounds a block of x to `scale × q`, and encodes it in these words:
+#
+#     q (32 bytes) | scale | sum of q | for each group, its sum of q times minus the codec's zero
 _SCALE, _SUM, _CORRECTIONS = range(QUADS, QUADS + 3)
 
 
 class Int8(Record):
-    """Exact integer sums within a block, and a chain of float32 multiply-adds over the blocks."""
+    """The sums within a block are exact integers, and a chain of float32 multiply-adds runs over the blocks."""
 
     codec: Codec
 
-    record = _CORRECTIONS + 2
+    encoded_size = _CORRECTIONS + 2
     heights = (2, 4, 6) if TARGET.registers == 32 else (2, 4)
 
     @property
@@ -154,40 +195,39 @@ class Int8(Record):
         return 0
 
     def encode(self, x: Tile, to: Pointer, _: Int) -> None:
-        peak = largest(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
-        boost = where(peak < 2.0**-100, single(2.0**64), 1.0)  # else the reciprocal could overflow
-        inverse = where(peak > 0, 127 / (peak * boost), 0.0)
-        q = fma(x * boost, inverse, ROUNDER).view(I32) - single(ROUNDER).view(I32)
+        abs_max = row_max(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
+        boost = where(abs_max < 2.0**-100, to_float32(2.0**64), 1.0)  # else the reciprocal could overflow
+        inverse = where(abs_max > 0, 127 / (abs_max * boost), 0.0)
+        q = fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
         words = to.cast(int32)
         words.store(0, q.astype(I8).view(I32))
-        sums = [total(group) for group in split(q, BLOCK // self.codec.groups)]
-        to[_SCALE] = peak / 127 + (peak - peak)  # NaN for an infinite peak too, which leaves q meaningless
+        sums = [row_sum(group) for group in split(q, BLOCK // self.codec.groups)]
+        to[_SCALE] = abs_max / 127 + (abs_max - abs_max)  # NaN for an infinite value too, which leaves q meaningless
         to[_SUM] = sum(sums[1:], sums[0]).astype(F32)
-        has_zeros = "zeros" in dict(self.codec.header)
-        zero = 0 if has_zeros else self.codec.zero - code_offset(self.codec.bits)
+        zero = 0 if self.codec.has("zeros") else self.codec.zero - code_offset(self.codec.bits)
         for group, group_sum in enumerate(sums):
             words[_CORRECTIONS + group] = group_sum * -zero
 
-    def stage(self, block: Any, to: Pointer) -> None:
+    def stage(self, block: CodedBlock, to: Pointer) -> None:
         block.unpack(to)
 
     def staged(self, at: Pointer) -> UnpackedBlock:
         return UnpackedBlock(self.codec, at)
 
-    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[Any, ...]) -> tuple[Tile, ...]:
+    def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[IntegerBlock, ...]) -> tuple[Tile, ...]:
         return tuple(self._accumulate(tile, x, block) for tile, block in zip(sums, blocks, strict=True))
 
-    def _accumulate(self, sums: Tile, x: Pointer, block: Any) -> Tile:
+    def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
         codec, words, column = self.codec, x.cast(int32), Shape(sums.rows, 1)
         quads, per_group, dots = block.quads(), QUADS // codec.groups, []
         needs_correction = codec.zero != code_offset(codec.bits)
         for group in range(codec.groups):
             codes = itertools.islice(quads, per_group)
-            products = dot(codes, words + group * per_group, sums.rows, self.record, codec.bits)
+            products = dot(codes, words + group * per_group, sums.rows, self.encoded_size, codec.bits)
             if needs_correction:
-                products += words.load(_CORRECTIONS + group, column, self.record)
+                products += words.load(_CORRECTIONS + group, column, self.encoded_size)
             dots.append(products.astype(F32))
-        scales, q_sum = block.scales(), x.load(_SUM, column, self.record)
+        scales, q_sum = block.scales(), x.load(_SUM, column, self.encoded_size)
         if scales.zeros is not None:
             dots[0] = fma(-q_sum, scales.zeros, dots[0])
         value = dots[0] * scales.steps[0]
@@ -195,4 +235,4 @@ class Int8(Record):
             value = fma(products, step, value)
         if scales.mins is not None:
             value = fma(-q_sum, scales.mins, value)
-        return fma(value, x.load(_SCALE, column, self.record), sums)
+        return fma(value, x.load(_SCALE, column, self.encoded_size), sums)

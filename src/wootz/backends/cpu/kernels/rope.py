@@ -1,7 +1,7 @@
-"""RoPE. An item is a token: its row of each table is widened once, and serves all its heads."""
+"""This is RoPE. An item is a token: its row of each table is widened once, and serves all its heads."""
 
 import math
-from typing import Any
+from typing import Protocol
 
 from wootz.backends.cpu.jit import Record, routine
 from wootz.backends.cpu.jit.tile import Tile
@@ -17,7 +17,16 @@ def _rotated(a: Tile, b: Tile, cos: Tile, sin: Tile) -> tuple[Tile, Tile]:
     return fma(a, cos, -b * sin), fma(b, cos, a * sin)
 
 
+class _Pairing(Protocol):
+    """A pairing says which two channels of a head are rotated together."""
+
+    def rotate(self, x: Row, to: Row, pairs: Int, i: Int, cos: Tile, sin: Tile) -> None:
+        """Rotates a tile of the head's `pairs` pairs, from pair i on."""
+
+
 class _Halves(Record):
+    """Pair i is channels i and `pairs + i`."""
+
     def rotate(self, x: Row, to: Row, pairs: Int, i: Int, cos: Tile, sin: Tile) -> None:
         a, b = _rotated(x.part(0, pairs).load(i, PAIR), x.part(pairs, pairs).load(i, PAIR), cos, sin)
         to.part(0, pairs).store(i, a)
@@ -25,6 +34,8 @@ class _Halves(Record):
 
 
 class _Interleaved(Record):
+    """Pair i is channels 2i and 2i + 1."""
+
     def rotate(self, x: Row, to: Row, pairs: Int, i: Int, cos: Tile, sin: Tile) -> None:
         both, width = x.part(0, 2 * pairs).load(2 * i, WIDE), WIDE.width
         a, b = _rotated(both.take(range(0, width, 2)), both.take(range(1, width, 2)), cos, sin)
@@ -42,7 +53,7 @@ class _Tables(Record):
 def _rope(
     first: int,
     last: int,
-    pairing: Any,
+    pairing: _Pairing,
     x: Rows,
     heads: int,
     tables: _Tables,
@@ -72,7 +83,7 @@ def rope(program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: 
     *tokens, heads, dim = x.shape
     tables = _Tables(rows(cos), rows(sin), variable(cos.shape[0]), per_row(positions, tuple(tokens)))
     buffers = (program.scratch(cos.shape[1] + PADDING) for _ in range(2))
-    pairing = _Interleaved() if interleaved else _Halves()
+    pairing: _Pairing = _Interleaved() if interleaved else _Halves()
     fast = are_fast(x, out, tile=PADDING) and cos.shape[1] % PADDING == 0
     arguments = pairing, rows(x, 2, fast), heads, tables, rows(out, 2, fast), *buffers
     program.launch(_rope, math.prod(tokens), 4 * heads * dim, *arguments)

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm. An item is a row, which stays in float32 scratch space between the passes."""
+"""This is softmax and its logarithm. An item is a row, which stays in float32 scratch space between the passes."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from wootz.backends.cpu.program import Program, rows
 from wootz.backends.cpu.simd.arrays import Rows
 from wootz.backends.cpu.simd.basics import STEP, WIDE, full, maximum, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative
-from wootz.backends.cpu.simd.lanes import largest, total
+from wootz.backends.cpu.simd.lanes import row_max, row_sum
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.spec import Spec
 
@@ -19,21 +19,21 @@ _RUN = 64 * STEP  # values summed in float32 before their sum joins the others
 def _softmax(first: int, last: int, x: Rows, out: Rows, values: Pointer, logarithm: bool) -> None:
     for r in range(first, last):
         source, to = x[r], out[r]
-        peaks = full(WIDE, -math.inf)
+        maxes = full(WIDE, -math.inf)
         for i in range(0, source.size, STEP):
             v = source.load_or(i, -math.inf)
             values.store(i, v)
-            peaks = maximum(v, peaks)
-        peak, mass = largest(peaks), 0.0
+            maxes = maximum(v, maxes)
+        x_max, exp_sum = row_max(maxes), 0.0
         for start in range(0, source.size, _RUN):
             sums = zeros(WIDE)
             for i in range(start, min(start + _RUN, source.size), STEP):
-                shifted = values.load(i, WIDE) - peak
+                shifted = values.load(i, WIDE) - x_max
                 e = exp_of_negative(shifted)
                 values.store(i, shifted if logarithm else e)
                 sums += e
-            mass += total(sums)
-        factor, term = (1.0, -math.log(mass)) if logarithm else (1 / mass, 0.0)
+            exp_sum += row_sum(sums)
+        factor, term = (1.0, -math.log(exp_sum)) if logarithm else (1 / exp_sum, 0.0)
         for i in range(0, source.size, STEP):
             to.store(i, values.load(i, WIDE) * factor + term)
 

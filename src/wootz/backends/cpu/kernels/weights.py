@@ -1,17 +1,18 @@
-"""Readers of each kind of weight. `weight.block(panel, index)` is 32 columns of one panel.
+"""Kernels read every kind of weight as panels: `weight.block(panel, index)` is 32 columns of one panel.
 
-A block gives its `columns()` in float32. A quantized one also gives its `quads()` of codes, and their `scales()`.
+The protocols at the top say what a kernel may ask of a weight and of a block. The records below them implement these
+for float panels, quantized panels and plain arrays.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import Record, routine
 from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile, stack
-from wootz.backends.cpu.panels import QUADS, ROWS, Codec, CodedPanels, DensePanels, in_each_byte
+from wootz.backends.cpu.panels import QUADS, ROWS, Codec, CodedPanels, DensePanels
 from wootz.backends.cpu.program import pointer, row, variable
 from wootz.backends.cpu.simd.arrays import BYTE, Row
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, minimum
@@ -29,7 +30,52 @@ _AHEAD = TARGET.streaming.ahead
 ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LANES, LANES)
 
 
+class Scales(Record):
+    """A block's values are `step * (code - zero) - min`, with a step for each of its groups."""
+
+    steps: tuple[Tile, ...]
+    zeros: Tile | None  # where the codec has no single zero
+    mins: Tile | None
+
+
+class Block(Protocol):
+    """Any block can be widened to float32."""
+
+    def widen(self, to: Pointer) -> None:
+        """Stores its values as `[column, row]`."""
+
+
+class FloatBlock(Protocol):
+    """Such a block can be multiplied as floats straight from where it lies."""
+
+    def columns(self) -> Iterator[Tile]:
+        """Yields each column in float32, with a lane per row."""
+
+
+class IntegerBlock(Protocol):
+    """Such a block can be multiplied as integers."""
+
+    def quads(self) -> Iterator[Tile]:
+        """Yields the codes of each four columns, less `code_offset`, as `dot` takes them."""
+
+    def scales(self) -> Scales: ...
+
+
+class Matrix(Protocol):
+    """This is a weight as a kernel reads it."""
+
+    @property
+    def fetches(self) -> int:
+        """Prefetching one block takes so many calls of `prefetch`."""
+
+    def block(self, panel: Int, index: Int) -> Block: ...
+
+    def prefetch(self, panel: Int, index: Int, fetch: Int) -> None: ...
+
+
 class DenseBlock(Record):
+    """This block holds floats, as `[column, row]`."""
+
     values: Pointer
 
     def columns(self, first: Int = 0, count: int = BLOCK) -> Iterator[Tile]:
@@ -39,39 +85,32 @@ class DenseBlock(Record):
         _store_columns(self, to)
 
 
-def _store_columns(block: Any, to: Pointer) -> None:
+def _store_columns(block: FloatBlock, to: Pointer) -> None:
     for k, column in enumerate(block.columns()):
         to.store(k * ROWS, column)
 
 
-class Scales(Record):
-    """A block's values are `step * (code - zero) - min`, with a step for each of its groups."""
-
-    steps: tuple[Tile, ...]
-    zeros: Tile | None  # where the codec has no single zero
-    mins: Tile | None
-
-
 class CodedBlock(Record):
+    """This block is quantized, and lies where its codec puts it."""
+
     codec: Codec
     header: Pointer
     body: Pointer
     prefetches: bool
 
     def _codes(self) -> Iterator[Tile]:
-        words, lines = (self.body + self.codec.offset("codes")).cast(int32), self.codec.lines * self.prefetches
+        words = (self.body + self.codec.offset("codes")).cast(int32)
+        lines = self.codec.lines if self.prefetches else 0
         for quad in range(QUADS):
             for line in range(quad * lines // QUADS, (quad + 1) * lines // QUADS):
                 self.body.prefetch(_AHEAD + line * LINE, level=1)
-            codes: Any = 0
-            for word, there, here, bits in self.codec.places(quad):
-                piece = words.load(word * ROWS, PAIR)
-                piece = shifted_bytes(piece, here - there)
-                codes |= piece & in_each_byte(2**bits - 1 << here) if bits < 8 else piece
+            codes: Int = 0
+            for part in self.codec.bit_fields(quad):
+                shifted = shifted_bytes(words.load(part.word * ROWS, PAIR), part.in_code - part.in_byte)
+                codes |= (shifted & (part.mask << part.in_code)) if part.bits < 8 else shifted
             yield codes
 
     def quads(self) -> Iterator[Tile]:
-        """The codes less `code_offset`, as `dot` takes them."""
         return ((codes.view(I8) ^ -code_offset(self.codec.bits)).view(I32) for codes in self._codes())
 
     def scales(self) -> Scales:
@@ -82,7 +121,7 @@ class CodedBlock(Record):
         }
 
         def times(value: Tile, factors: str, group: int) -> Tile:
-            if factors not in codec.per_group:
+            if not codec.has(factors):
                 return value
             return value * self.body.cast(_INT8).load(codec.offset(factors) + group * ROWS, PAIR).astype(F32)
 
@@ -102,7 +141,7 @@ class CodedBlock(Record):
         _store_columns(self, to)
 
     def unpack(self, to: Pointer) -> None:
-        """Store it as an UnpackedBlock."""
+        """Stores it as an UnpackedBlock."""
         scales = self.scales()
         extras = [tile for tile in (scales.zeros, scales.mins) if tile is not None]
         for index, codes in enumerate(self.quads()):
@@ -111,7 +150,7 @@ class CodedBlock(Record):
 
 
 class UnpackedBlock(Record):
-    """A quantized block with a byte per code and float32 scales, to be used many times."""
+    """This quantized block has a byte per code and float32 scales, because it will be used many times."""
 
     codec: Codec
     values: Pointer
@@ -122,15 +161,16 @@ class UnpackedBlock(Record):
     def scales(self) -> Scales:
         tiles = (self.values.load(index * ROWS, PAIR) for index in range(QUADS, unpacked_size(self.codec) // ROWS))
         steps = tuple(next(tiles) for _ in range(self.codec.groups))
-        return Scales(steps, *(next(tiles) if name in dict(self.codec.header) else None for name in ("zeros", "mins")))
+        return Scales(steps, *(next(tiles) if self.codec.has(name) else None for name in ("zeros", "mins")))
 
 
 def unpacked_size(codec: Codec) -> int:
+    """Returns the float32 words of an UnpackedBlock."""
     return ROWS * (QUADS + codec.groups + len(codec.header) - 1)
 
 
 class Panels(Record):
-    """A Weight."""
+    """This reads a Weight."""
 
     data: Pointer
     panel_size: Int  # in elements of `data`
@@ -138,13 +178,12 @@ class Panels(Record):
 
     @property
     def block_bytes(self) -> int:
-        """With its share of a header."""
         if self.codec is None:
             return BLOCK * ROWS * self.data.dtype.itemsize
-        return self.codec.span_bytes // self.codec.span_blocks
+        return self.codec.span_bytes // self.codec.span_blocks  # with its share of a header
 
     @property
-    def pieces(self) -> int:
+    def fetches(self) -> int:
         return self.block_bytes // LINE if self.codec is None else self.codec.lines
 
     def block(self, panel: Int, index: Int, streamed: bool = False) -> DenseBlock | CodedBlock:
@@ -155,13 +194,12 @@ class Panels(Record):
         body = header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes)
         return CodedBlock(codec, header, body, streamed and _AHEAD > 0)
 
-    def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
-        """One of the block's `pieces`."""
-        (self.data + panel * self.panel_size).cast(BYTE).prefetch(index * self.block_bytes + piece * LINE)
+    def prefetch(self, panel: Int, index: Int, fetch: Int) -> None:
+        (self.data + panel * self.panel_size).cast(BYTE).prefetch(index * self.block_bytes + fetch * LINE)
 
 
 class PlainBlock(Record):
-    matrix: Any
+    matrix: "Plain"
     panel: Int
     index: Int
 
@@ -170,23 +208,23 @@ class PlainBlock(Record):
 
 
 class Plain(Record):
-    """An array, read as if it were panels."""
+    """This reads a plain array as if it were panels."""
 
     first: Row
     stride: Int
     last_row: Int
 
-    pieces = ROWS
+    fetches = ROWS
 
     def row(self, n: Int) -> Row:
-        """Past the end it is the last row, whose products are then dropped."""
+        """Returns row n. Past the end it is the last row, whose products are then dropped."""
         return self.first.at(self.first.address + minimum(n, self.last_row) * self.stride)
 
     def block(self, panel: Int, index: Int) -> PlainBlock:
         return PlainBlock(self, panel, index)
 
-    def prefetch(self, panel: Int, index: Int, piece: Int) -> None:
-        self.row(panel * ROWS + piece).prefetch(index * BLOCK, ROW_BLOCK)
+    def prefetch(self, panel: Int, index: Int, fetch: Int) -> None:
+        self.row(panel * ROWS + fetch).prefetch(index * BLOCK, ROW_BLOCK)
 
 
 @routine
@@ -209,11 +247,12 @@ def reader(weight: Spec) -> Panels | Plain:
 
 
 def stored_columns(weight: Spec) -> int:
-    return getattr(weight.layout, "stored", None) or whole_blocks(weight.shape[1])
+    """Returns the weight's columns with their padding."""
+    return weight.layout.stored if isinstance(weight.layout, CodedPanels) else whole_blocks(weight.shape[1])
 
 
 def column_order(weight: Spec) -> Row:
-    """For each stored column, that of the matrix or -1. Absent if they are the same."""
+    """Returns the matrix column of each stored one, or -1 for padding. The row is absent if they are the same."""
     layout = weight.layout
     if isinstance(layout, CodedPanels) and layout.permuted:
         return row(Spec.dense((layout.stored,), int32, weight.slot, layout.order_offset))

@@ -1,1 +1,1 @@
-"""The vector layer: all that kernels know of the instruction set."""
+"""The vector layer holds all that kernels know of the instruction set."""

@@ -1,4 +1,4 @@
-"""The caller's arrays.
+"""Kernels read and write the caller's arrays as rows.
 
 A `Row` learns its type and stride at run time, so one compiled kernel serves every mix: a load tests the type once
 per tile, and a row that is strided or ends within the tile goes element by element through a buffer. No access
@@ -13,7 +13,20 @@ import numpy as np
 from wootz.backends.cpu.isa import LINE
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F64, Tile, as_tile
-from wootz.backends.cpu.simd.basics import WIDE, Float, Int, Shape, branch, leading, minimum, repeat, where, zeros
+from wootz.backends.cpu.simd.basics import (
+    WIDE,
+    Bool,
+    Float,
+    Int,
+    Result,
+    Shape,
+    branch,
+    fill_from,
+    minimum,
+    repeat,
+    where,
+    zeros,
+)
 from wootz.backends.cpu.simd.memory import Pointer, local, words
 from wootz.backends.cpu.simd.storage import narrowed, widened
 from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int32
@@ -23,10 +36,14 @@ BYTE, _SHORT = np.dtype(np.uint8), np.dtype(np.int16)
 
 
 def type_code(dtype: DType | None) -> int:
+    """Returns the number by which a kernel knows a type at run time."""
     return 0 if dtype is None else _TYPES.index(dtype, 1)
 
 
-def _by_type(code: Int, dtypes: Sequence[DType], then: Callable[[DType], Any]) -> Any:
+def _by_type(code: Int, dtypes: Sequence[DType], then: Callable[[DType], Result]) -> Result:
+    """Emits `then(dtype)` for the type with this code: for each of `dtypes`, unless the code is known at compile
+    time.
+    """
     first, *others = [_TYPES[code]] if isinstance(code, int) and _TYPES[code] else dtypes
     if not others:
         return then(first)
@@ -35,11 +52,13 @@ def _by_type(code: Int, dtypes: Sequence[DType], then: Callable[[DType], Any]) -
 
 @traced
 def rounded(x: Tile, code: Int) -> Tile:
-    """What `x` would be after being stored in the type with this code."""
+    """Returns what `x` would be after being stored in the type with this code."""
     return _by_type(code, STORAGE, lambda dtype: widened(narrowed(x, dtype), dtype))
 
 
 class Row(Record):
+    """A row is the last axis of an array, at one index of the others."""
+
     address: Int
     code: Int  # of its type; 0 if the array is absent
     step: Int  # bytes from one element to the next
@@ -47,20 +66,21 @@ class Row(Record):
     dense_size: Int  # `size` if the elements are adjacent, else 0
 
     @property
-    def present(self) -> Any:
+    def present(self) -> Bool:
         return self.code != 0
 
     def at(self, address: Int) -> Self:
+        """Returns a row like this one at another address."""
         return self.replace(address=address)
 
     def part(self, start: Int, size: Int) -> Self:
-        """The `size` elements from `start` on, or as many as there are."""
+        """Returns the `size` elements from `start` on, or as many as there are."""
         size = minimum(size, self.size - start)
         dense_size = minimum(size, self.dense_size)
         return self.replace(address=self.address + start * self.step, size=size, dense_size=dense_size)
 
     def load(self, index: Int, shape: Shape = WIDE) -> Tile:
-        """In float32, with zeros past the end."""
+        """Loads a tile as float32, with zeros past the row's end."""
 
         def gather() -> Tile:
             buffer = local(shape)
@@ -72,11 +92,14 @@ class Row(Record):
         return _by_type(self.code, STORAGE, lambda dtype: Pointer(address, dtype).load(0, shape))
 
     def load_or(self, index: Int, fill: Float) -> Tile:
-        """With `fill` past the end."""
-        return leading(self.load(index), self.size - index, fill)
+        """Loads a tile as float32, with `fill` past the row's end."""
+        return fill_from(self.load(index), self.size - index, fill)
 
     def store(self, index: Int, tile: Tile) -> Tile:
-        """Round to the row's type, and return that. What falls past the end is dropped."""
+        """Stores a tile, rounded to the row's type, and returns the rounded values.
+
+        What falls past the end is dropped.
+        """
         whole, buffer = self._is_whole(index, tile.width), local(Shape(1, tile.width))
         address = where(whole, self._at(index), buffer.address)
 
@@ -92,13 +115,14 @@ class Row(Record):
             Pointer(self._at(index), BYTE).prefetch(offset)
 
     def integer(self, index: Int, default: Int = 0) -> Int:
+        """Reads one integer, or gives `default` if the array is absent."""
         return self._scalar(index, INDICES, as_tile(default))
 
     def number(self, index: Int, default: Float = 0.0) -> Float:
-        """In float64."""
+        """Reads one float as float64, or gives `default` if the array is absent."""
         return self._scalar(index, FLOATS, as_tile(default, F64))
 
-    def flag(self, index: Int) -> Any:
+    def flag(self, index: Int) -> Bool:
         return Pointer(self._at(index), BYTE)[0] != 0
 
     def set_integer(self, index: Int, value: Int) -> None:
@@ -117,7 +141,7 @@ class Row(Record):
         return index + width <= self.dense_size
 
     def _each(self, index: Int, width: int, buffer: Pointer, move: Callable[..., None]) -> None:
-        """Call `move(element, buffer, i)` for the elements of a tile, as integers of their size."""
+        """Calls `move(element, buffer, i)` for the elements of a tile, as integers of their size."""
 
         def loop(dtype: DType) -> None:
             raw = int32 if dtype == float32 else _SHORT
@@ -128,7 +152,7 @@ class Row(Record):
 
 
 class FastRow(Row):
-    """Whole tiles of adjacent elements. Its code and step are compile-time constants."""
+    """A fast row is whole tiles of adjacent elements. Its code and step are compile-time constants."""
 
     def load(self, index: Int, shape: Shape = WIDE) -> Tile:
         return _by_type(self.code, (float32,), lambda dtype: Pointer(self.address, dtype).load(index, shape))
@@ -141,32 +165,36 @@ class FastRow(Row):
 
 
 class Rows(Record):
-    """An array as rows. The first index runs over any number of leading axes, as if they were flattened."""
+    """Indexing picks a row of an array.
+
+    The first index runs over any number of leading axes, as if they were flattened.
+    """
 
     first: Row
     leading: Int  # the address of their (size, stride) pairs, innermost first; the outermost has size 0
     strides: tuple[Int, ...]  # of the axes that have an index of their own
 
     @property
-    def present(self) -> Any:
+    def present(self) -> Bool:
         return self.first.present
 
     @property
     def width(self) -> Int:
         return self.first.size
 
-    def __getitem__(self, index: Any) -> Row:
+    def __getitem__(self, index: Int | tuple[Int, ...]) -> Row:
         flat, *others = index if isinstance(index, tuple) else (index,)
         offset = sum((i * step for i, step in zip(others, self.strides, strict=True)), _offset(self.leading, flat))
         return self.first.at(self.first.address + offset)
 
     def next(self, row: Row) -> Row:
-        """The row whose last index is one higher."""
+        """Returns the row whose last index is one higher."""
         return row.at(row.address + self.strides[-1])
 
 
 @routine
 def _offset(leading: int, index: int) -> int:
+    """Returns the byte offset of a flat index into the leading axes."""
     axes, offset = words(leading), 0
     while axes[0] != 0:
         offset += index % axes[0] * axes[1]
@@ -177,5 +205,5 @@ def _offset(leading: int, index: int) -> int:
 
 @traced
 def as_row(values: Pointer, size: Int) -> Row:
-    """Memory that is padded to whole tiles."""
+    """Views memory that is padded to whole tiles as a row."""
     return FastRow(values.address, type_code(values.dtype), values.dtype.itemsize, size, size)

@@ -1,15 +1,18 @@
-"""Shapes, arithmetic beyond the operators, and run-time control flow for traced code."""
+"""This module has tiles' shapes, arithmetic beyond the operators, and run-time control flow for traced code."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, traced
 from wootz.backends.cpu.jit.tile import F32, I32, I64, Tile, as_tile, broadcast, intrinsic, row_type
 from wootz.backends.cpu.jit.tracing import emit, flatten
 
-Int = Any  # an integer in a routine; a scalar Tile or a Python integer in traced code
+# A scalar is a number in a routine, and a Tile or a Python number in traced code. No one type says that.
+Int = Any
 Float = Any
+Bool = Any
+Result = TypeVar("Result")
 
 
 class Shape(Record):
@@ -33,46 +36,48 @@ def zeros(shape: Shape) -> Tile:
 
 
 @traced
-def single(value: Float) -> Tile:
-    """In float32. A routine's own float literals and arithmetic are float64."""
+def to_float32(value: Float) -> Tile:
+    """Rounds a number to float32. A routine's own float literals and arithmetic are float64."""
     return as_tile(value, F32)
 
 
 def iota(width: int) -> Tile:
+    """Returns the row 0, 1, 2, ... as int32."""
     return Tile(row_type(I32, width)(list(range(width))))
 
 
 @traced
-def where(condition: Tile, yes: Any, no: Any) -> Tile:
+def where(condition: Tile, yes: Tile | Float, no: Tile | Float) -> Tile:
     yes, no = broadcast(yes, no)
     if yes.width < condition.width and yes.is_float:
-        yes, no = single(yes), single(no)
+        yes, no = to_float32(yes), to_float32(no)
     rows, width = max(condition.rows, yes.rows), max(condition.width, yes.width)
     return Tile(*map(emit().select, *(tile.expand(rows, width).parts for tile in (condition, yes, no))))
 
 
 @traced
-def maximum(a: Any, b: Any) -> Tile:
-    """`b` where either is NaN."""
+def maximum(a: Tile | Float, b: Tile | Float) -> Tile:
+    """Returns the larger of each pair, and `b` where either is NaN."""
     a, b = broadcast(a, b)
     return where(a > b, a, b)
 
 
 @traced
-def minimum(a: Any, b: Any) -> Tile:
-    """`b` where either is NaN."""
+def minimum(a: Tile | Float, b: Tile | Float) -> Tile:
+    """Returns the smaller of each pair, and `b` where either is NaN."""
     a, b = broadcast(a, b)
     return where(a < b, a, b)
 
 
-def elementwise(name: str, *values: Any) -> Tile:
+def elementwise(name: str, *values: Tile | Float) -> Tile:
+    """Applies LLVM's built-in function of this name to each element."""
     rows = zip(*(tile.parts for tile in broadcast(*values)), strict=True)
     return Tile(*(intrinsic(f"llvm.{name}.{{}}", row[0].type, *row) for row in rows))
 
 
 @traced
-def fma(a: Any, b: Any, c: Any) -> Tile:
-    """`a * b + c`: with one rounding, or on the portable path with two."""
+def fma(a: Tile | Float, b: Tile | Float, c: Tile | Float) -> Tile:
+    """Computes `a * b + c` with one rounding, or on the portable path with two."""
     return a * b + c if TARGET.path == "portable" else elementwise("fma", a, b, c)
 
 
@@ -82,13 +87,13 @@ def absolute(x: Tile) -> Tile:
 
 
 @traced
-def leading(x: Tile, count: Int, fill: Float) -> Tile:
-    """`x` with `fill` in the columns from `count` on."""
+def fill_from(x: Tile, count: Int, fill: Float) -> Tile:
+    """Returns `x` with `fill` in the columns from `count` on."""
     return branch(count >= x.width, lambda: x, lambda: where(iota(x.width) < count, x, fill), likely=True)
 
 
-def branch(condition: Tile, yes: Callable[[], Any], no: Callable[[], Any], likely: bool = False) -> Any:
-    """A run-time `yes() if condition else no()`."""
+def branch(condition: Tile, yes: Callable[[], Result], no: Callable[[], Result], likely: bool = False) -> Result:
+    """Emits a run-time `yes() if condition else no()`."""
     builder, arms = emit(), []
     with builder.if_else(condition.value, likely=likely or None) as blocks:
         for block, arm in zip(blocks, (yes, no), strict=True):
@@ -103,7 +108,7 @@ def branch(condition: Tile, yes: Callable[[], Any], no: Callable[[], Any], likel
 
 
 def repeat(count: Tile, body: Callable[[Tile], object]) -> None:
-    """A run-time `for i in range(count): body(i)`."""
+    """Emits a run-time `for i in range(count): body(i)`."""
     builder = emit()
     before, test, inside, after = builder.block, *(builder.append_basic_block() for _ in range(3))
     builder.branch(test)

@@ -1,4 +1,4 @@
-"""Sums of products of narrow values: int8 four to a 32-bit lane, and bfloat16 two. All paths are exact."""
+"""These dot products take narrow values: int8 four to a 32-bit lane, and bfloat16 two. All paths are exact."""
 
 import collections
 from collections.abc import Iterable
@@ -19,18 +19,25 @@ _SDOT = TARGET.path == "neon" and TARGET.has("dotprod")
 
 
 def code_offset(bits: int) -> int:
-    """What to subtract from a code before `dot`. Only VNNI multiplies whole unsigned bytes without saturating."""
+    """Returns what to subtract from a code before `dot`.
+
+    Only VNNI multiplies whole unsigned bytes without saturating.
+    """
     return 128 if bits == 8 and not _VNNI else 0
 
 
 def shifted_bytes(words: Tile, left: int) -> Tile:
-    """Bits may cross into the next byte. NEON shifts single bytes, which often saves the mask that follows."""
+    """Shifts left, or right for a negative count, and may carry bits into the next byte.
+
+    NEON shifts single bytes, which often saves the mask that follows.
+    """
     units = words.view(I8) if TARGET.path == "neon" else words
     return (units << left if left > 0 else units >> -left).view(I32)
 
 
 def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int) -> Tile:
-    """At `[r, n]`, the sum over i of the products of the four bytes of `codes[i][n]` and `quads[r * stride + i]`.
+    """Returns at `[r, n]` the sum over i of the dot products of the bytes of `codes[i][n]` and `quads[r * stride +
+    i]`.
 
     All are int32. The bytes of `quads` lie within ±127.
     """
@@ -55,7 +62,7 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
 
 
 def dot_bfloat16(x: Tile, w: Tile, sums: Tile) -> Tile:
-    """`fma` of the words' high halves and then of their low ones, but with subnormals flushed to zero."""
+    """Computes `fma` of the words' high halves and then of their low ones, but flushes subnormals to zero."""
     x, w = (tile.expand(sums.rows, sums.width) for tile in (x, w))
     signature = ir.FunctionType(row_type(F32, 16), [row_type(F32, 16), *[row_type(I32, 16)] * 2])
 
@@ -68,6 +75,7 @@ def dot_bfloat16(x: Tile, w: Tile, sums: Tile) -> Tile:
 
 
 def _dot_fours(sums: Tile, w: Tile, x: Tile) -> Tile:
+    """Adds to each 32-bit sum the products of its four bytes."""
     if _VNNI or _SDOT:
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}" if _VNNI else "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return Tile(intrinsic(name, sums.kind, sums.value, w.view(I8).value, x.view(I8).value))
@@ -76,6 +84,7 @@ def _dot_fours(sums: Tile, w: Tile, x: Tile) -> Tile:
 
 
 def _dot_pairs(w: Tile, x: Tile, signed: bool) -> Tile:
+    """Returns the 16-bit sums of the products of each two adjacent bytes."""
     if signed:  # the first factor is unsigned, so its sign moves to the second
         if TARGET.path == "avx2":
             x = Tile(intrinsic("llvm.x86.avx2.psign.b", x.kind, x.value, w.value))
@@ -87,11 +96,12 @@ def _dot_pairs(w: Tile, x: Tile, signed: bool) -> Tile:
 
 
 def _add_pairs(pairs: Tile) -> Tile:
+    """Returns the 32-bit sums of each two adjacent 16-bit sums."""
     name = "llvm.x86.avx2.pmadd.wd" if TARGET.path == "avx2" else "llvm.x86.avx512.pmaddw.d.512"
     ones = as_tile(1, I16).expand(1, pairs.width)
     return Tile(intrinsic(name, row_type(I32, pairs.width // 2), pairs.value, ones.value))
 
 
 def _pinned(x: Tile) -> Tile:
-    """Hide a sum from LLVM, which would regroup the additions until their terms no longer fit in registers."""
+    """Hides a sum from LLVM, which would regroup the additions until their terms no longer fit in registers."""
     return Tile(emit().asm(ir.FunctionType(x.kind, [x.kind]), "", "=v,0", [x.value], side_effect=True))

@@ -1,4 +1,4 @@
-"""Elementary functions of float32 tiles, each good to a few units of the last place."""
+"""These elementary functions of float32 tiles are each good to a few units of the last place."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
 
 
 def _reduced(x: Tile) -> tuple[Tile, Tile]:
-    """`(r, 2^(n-1))` with `x = n ln(2) + r`. Half the power, because n may be 128; it is 0 for n = -126."""
+    """Returns `(r, 2^(n-1))` with `x = n ln(2) + r`. It is half the power because n may be 128, and 0 for n = -126."""
     shifted = fma(x, 1 / math.log(2), ROUNDER + 126)
     n = shifted - (ROUNDER + 126)
     r = fma(n, _LN2_HEAD - math.log(2), fma(n, -_LN2_HEAD, x))
@@ -31,12 +31,13 @@ def _reduced(x: Tile) -> tuple[Tile, Tile]:
 
 @traced
 def exp(x: Tile) -> Tile:
-    """Results below 2^-125.5 are 0: subnormal factors would slow the products that follow."""
+    """Computes e^x, and 0 for results below 2^-125.5: subnormal factors would slow the products that follow."""
     return exp_of_negative(minimum(88.8, x))
 
 
 @traced
 def exp_of_negative(x: Tile) -> Tile:
+    """Computes `exp` without its guard against overflow."""
     r, half_power = _reduced(maximum(-87.3, x))
     return _polynomial(r, [2 * coefficient for coefficient in (*_EXP, 1, 1)]) * half_power
 
@@ -58,5 +59,6 @@ def normal_cdf(x: Tile) -> Tile:
 
 @traced
 def softcap(x: Tile, cap: Float) -> Tile:
+    """Computes `cap * tanh(x / cap)`."""
     ratio = x / cap
     return where(absolute(ratio) < 2.0**-13, x, tanh(ratio) * cap)  # a tiny ratio may have lost bits

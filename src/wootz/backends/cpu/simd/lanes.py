@@ -1,4 +1,4 @@
-"""Operations across the columns of a tile."""
+"""These operations work across the columns of a tile."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,11 +13,12 @@ from wootz.backends.cpu.simd.basics import maximum
 
 
 def split(x: Tile, width: int) -> list[Tile]:
+    """Cuts a tile into tiles of this width."""
     return [x.take(range(start, start + width)) for start in range(0, x.width, width)]
 
 
 def join(tiles: Sequence[Tile]) -> Tile:
-    """Side by side. Their number is a power of two."""
+    """Puts tiles side by side. Their number is a power of two."""
     if len(tiles) == 1:
         return tiles[0]
     left, right = join(tiles[: len(tiles) // 2]), join(tiles[len(tiles) // 2 :])
@@ -25,25 +26,25 @@ def join(tiles: Sequence[Tile]) -> Tile:
 
 
 def reduce(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Tile:
-    """Each row to one value, by halves."""
+    """Reduces each row to one value, by halves."""
     while x.width > 1:
         x = combine(*split(x, x.width // 2))
     return x
 
 
 @traced
-def total(x: Tile) -> Tile:
+def row_sum(x: Tile) -> Tile:
     return reduce(operator.add, x)
 
 
 @traced
-def largest(x: Tile) -> Tile:
+def row_max(x: Tile) -> Tile:
     return reduce(maximum, x)
 
 
 @traced
 def bitmask(condition: Tile) -> Tile:
-    """An integer with a bit per column."""
+    """Returns an integer with a bit per column."""
     return condition.view(ir.IntType(condition.width)).astype(I64, signed=False)
 
 
@@ -61,18 +62,18 @@ def count_of(condition: Tile) -> Tile:
 
 @traced
 def first_of(condition: Tile) -> Tile:
-    """The first true column."""
+    """Returns the number of the first true column."""
     return Tile(intrinsic("llvm.cttz.i64", I64, bitmask(condition).value, BOOL(0)))
 
 
 def _exchange(a: Tile, b: Tile, run: int) -> tuple[Tile, Tile]:
-    """The even runs of columns of `a` and `b` in turn, and the odd runs."""
+    """Returns the even runs of columns of `a` and `b` in turn, and likewise the odd runs."""
     even = [column + (a.width - run if column & run else 0) for column in range(a.width)]
     return a.take(even, b), a.take([column + run for column in even], b)
 
 
 def _zip_fours(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """Interleave within each four columns, which processors do most cheaply."""
+    """Interleaves within each four columns, which processors do most cheaply."""
     low = [(column & ~3) + column % 4 // 2 + column % 2 * a.width for column in range(a.width)]
     return a.take(low, b), a.take([column + 2 for column in low], b)
 
@@ -95,8 +96,8 @@ def transposed(square: Tile) -> Tile:
 
 
 @traced
-def row_totals(square: Tile) -> Tile:
-    """One row, whose column i is the sum of row i."""
+def row_sums_across(square: Tile) -> Tile:
+    """Returns one row, whose column i is the sum of row i."""
     rows, run = [square[i] for i in range(square.rows)], 1
     while len(rows) > 1:
         rows = [operator.add(*_exchange(a, b, run)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
@@ -106,7 +107,7 @@ def row_totals(square: Tile) -> Tile:
 
 @traced
 def compressed(x: Tile, keep: Tile) -> Tile:
-    """One vector with the kept columns first, in order, and anything after them."""
+    """Returns one vector with the kept columns first, in order, and anything after them."""
     if TARGET.path != "avx2" or x.width != 8:
         name = "llvm.experimental.vector.compress.{}"
         return Tile(intrinsic(name, x.kind, x.value, keep.value, x.kind(ir.Undefined)))

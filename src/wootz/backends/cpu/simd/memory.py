@@ -1,4 +1,4 @@
-"""Memory whose type and extent a kernel knows: packed weights, scratch space, and the pool's words."""
+"""Pointers address memory whose type and extent a kernel knows: packed weights, scratch space, and the pool's words."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, traced
 from wootz.backends.cpu.jit.tile import I8, I32, I64, Tile, as_tile, intrinsic, row_type
 from wootz.backends.cpu.jit.tracing import emit
-from wootz.backends.cpu.simd.basics import SCALAR, Int, Shape
+from wootz.backends.cpu.simd.basics import SCALAR, Float, Int, Shape
 from wootz.backends.cpu.simd.storage import narrowed, stored_as, widened
 from wootz.core.dtypes import DType, float32, int64
 
 
 class Pointer(Record):
-    """Indices count elements. Floats are widened to float32 on loading, and rounded on storing."""
+    """A pointer's indices count elements. Floats are widened to float32 on loading, and rounded on storing."""
 
     address: Int
     dtype: DType
@@ -28,14 +28,14 @@ class Pointer(Record):
         return self.replace(dtype=dtype)
 
     def load(self, index: Int, shape: Shape, stride: Int = None) -> Tile:
-        """A tile whose rows lie `stride` elements apart, by default end to end."""
+        """Loads a tile whose rows lie `stride` elements apart, by default end to end."""
         stride = shape.width if stride is None else stride
         kind = row_type(stored_as(self.dtype), shape.width)
-        rows = (emit().load(self._to(index + r * stride, kind), align=1) for r in range(shape.rows))
+        rows = (emit().load(self.llvm_pointer(index + r * stride, kind), align=1) for r in range(shape.rows))
         return widened(Tile(*rows), self.dtype)
 
     def broadcasts(self, shape: Shape, stride: Int) -> Iterator[Tile]:
-        """For each element in turn, a tile whose row r is filled with the element `r * stride` further on.
+        """Yields for each element in turn a tile whose row r is filled with the element `r * stride` further on.
 
         Take them in fours: NEON multiplies by any lane of a register, so there one load serves four.
         """
@@ -47,59 +47,59 @@ class Pointer(Record):
                 column = Shape(shape.rows, 1)
                 yield from (self.load(index + i, column, stride).expand(shape.rows, shape.width) for i in range(4))
 
-    def store(self, index: Int, tile: Any, stride: Int = None) -> None:
+    def store(self, index: Int, tile: Tile | Float, stride: Int = None) -> None:
         self._store_bits(index, narrowed(as_tile(tile), self.dtype), stride)
 
     def store_rounded(self, index: Int, tile: Tile) -> Tile:
-        """Gives the values that it has stored."""
+        """Stores a tile, and returns its values as they were rounded."""
         self._store_bits(index, bits := narrowed(tile, self.dtype), None)
         return widened(bits, self.dtype)
 
     def _store_bits(self, index: Int, bits: Tile, stride: Int) -> None:
         stride = bits.width if stride is None else stride
         for r, row in enumerate(bits.parts):
-            emit().store(row, self._to(index + r * stride, row.type), align=1)
+            emit().store(row, self.llvm_pointer(index + r * stride, row.type), align=1)
 
-    def __getitem__(self, index: Int) -> Any:
+    def __getitem__(self, index: Int) -> Int | Float:
         value = self.load(index, SCALAR)
         return value if value.is_float else value.astype(I64)
 
-    def __setitem__(self, index: Int, value: Any) -> None:
+    def __setitem__(self, index: Int, value: Int | Float) -> None:
         self.store(index, value)
 
     def prefetch(self, index: Int, level: int = 2) -> None:
-        """Start reading a line into the cache of that level. Any address will do.
+        """Starts reading a line into the cache of that level. Any address will do.
 
         `level` is a compile-time constant. On Zen 4, a stream is much faster into the L2 cache than into the L1.
         """
-        intrinsic("llvm.prefetch.p0", ir.VoidType(), self._to(index, I8), I32(0), I32(4 - level), I32(1))
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self.llvm_pointer(index, I8), I32(0), I32(4 - level), I32(1))
 
-    def _to(self, index: Int, kind: Any) -> Any:
+    def llvm_pointer(self, index: Int, kind: Any) -> Any:
         base = emit().inttoptr(self.address.value, stored_as(self.dtype).as_pointer())
         return emit().bitcast(emit().gep(base, [as_tile(index).value]), kind.as_pointer())
 
 
 class Words(Pointer):
-    """64-bit words that threads share. The methods are atomic, and sequentially consistent."""
+    """Threads share these 64-bit words. The methods are atomic, and sequentially consistent."""
 
     dtype: DType = int64
 
     def read(self, index: Int) -> Int:
-        return Tile(emit().load_atomic(self._to(index, I64), "seq_cst", 8))
+        return Tile(emit().load_atomic(self.llvm_pointer(index, I64), "seq_cst", 8))
 
     def release(self, index: Int, value: Int) -> None:
-        """A write that is only ordered after the earlier ones, and so need not wait for its cache line."""
-        emit().store_atomic(as_tile(value).value, self._to(index, I64), "release", 8)
+        """Writes a word, ordered only after the earlier writes, so that it need not wait for its cache line."""
+        emit().store_atomic(as_tile(value).value, self.llvm_pointer(index, I64), "release", 8)
 
     def swap(self, index: Int, value: Int) -> Tile:
-        return Tile(emit().atomic_rmw("xchg", self._to(index, I64), as_tile(value).value, "seq_cst"))
+        return Tile(emit().atomic_rmw("xchg", self.llvm_pointer(index, I64), as_tile(value).value, "seq_cst"))
 
     def subtract(self, index: Int, value: Int) -> None:
-        emit().atomic_rmw("sub", self._to(index, I64), value.value, "seq_cst")
+        emit().atomic_rmw("sub", self.llvm_pointer(index, I64), value.value, "seq_cst")
 
-    def change(self, index: Int, old: Int, new: Int) -> Tile:
-        """Whether the word was `old`, and so is `new` now."""
-        outcome = emit().cmpxchg(self._to(index, I64), old.value, new.value, "seq_cst", "seq_cst")
+    def compare_and_swap(self, index: Int, old: Int, new: Int) -> Tile:
+        """Writes `new` if the word is `old`, and returns whether it was."""
+        outcome = emit().cmpxchg(self.llvm_pointer(index, I64), old.value, new.value, "seq_cst", "seq_cst")
         return Tile(emit().extract_value(outcome, 1))
 
 
@@ -110,7 +110,7 @@ def words(address: Int) -> Words:
 
 @traced
 def local(shape: Shape) -> Pointer:
-    """Room on the stack for a tile of float32."""
+    """Reserves room on the stack for a tile of float32."""
     builder = ir.IRBuilder()
     builder.position_at_start(emit().function.entry_basic_block)
     block = emit().block

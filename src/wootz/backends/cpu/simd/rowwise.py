@@ -1,4 +1,4 @@
-"""Whole rows from one place to another. Float32 buffers are accessed in whole tiles, so they need padding."""
+"""These routines move whole rows. Float32 buffers are accessed in whole tiles, so they need padding."""
 
 from wootz.backends.cpu.jit import routine
 from wootz.backends.cpu.simd.arrays import Row

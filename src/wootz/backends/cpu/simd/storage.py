@@ -1,4 +1,4 @@
-"""Between the storage types and float32. Narrowing rounds to nearest, ties to even."""
+"""These functions convert between the storage types and float32. Narrowing rounds to nearest, ties to even."""
 
 import functools
 import operator
@@ -30,7 +30,10 @@ _CONVERTS = TARGET.path == "avx512" and TARGET.has("avx512bf16") and TARGET.has(
 
 
 def stored_as(dtype: DType) -> Element:
-    return F32 if dtype == float32 else F64 if dtype == float64 else {1: I8, 2: I16, 4: I32, 8: I64}[dtype.itemsize]
+    """Returns the element in which a type is loaded and stored. A 16-bit float is moved as an integer."""
+    if dtype in (float32, float64):
+        return F32 if dtype == float32 else F64
+    return {1: I8, 2: I16, 4: I32, 8: I64}[dtype.itemsize]
 
 
 def widened(stored: Tile, dtype: DType) -> Tile:

@@ -1,74 +1,69 @@
-"""Attention, in one pass over the keys with an online softmax.
+"""Attention takes one pass over the keys, with an online softmax.
 
 Lengths are data, so a first launch (`jobs`) reads them and lists the work. A sequence with many queries goes to
-`prefill`, and one with few to `decode`. Dense attention is the paged kind with one page per sequence.
+`prefill`, and one with few to `decode`.
 """
 
 from typing import Any
 
+from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.kernels.attention import decode, jobs, prefill
 from wootz.backends.cpu.kernels.attention.problem import Problem
 from wootz.backends.cpu.program import Program, row, rows, variable
-from wootz.core.spec import Spec
+from wootz.core.sizes import ceil_div
 
 
-def attention(program: Program, q: Spec, k: Spec, v: Spec, mask: Spec | None, **rest: Any) -> None:
-    batch, queries, heads, _ = q.shape
-    mask = mask and mask.broadcast_to((batch, heads, queries, k.shape[1]))
-    _plan(program, q, k, v, sequences=batch, queries=queries, capacity=k.shape[1], mask=mask, **rest)
+def attention(program: Program, **arguments: Any) -> None:
+    _plan(program, AttentionCall.dense(**arguments))
 
 
-def paged_attention(program: Program, q: Spec, k_cache: Spec, v_cache: Spec, page_table: Spec, **rest: Any) -> None:
-    sequences, pages = page_table.shape
-    _plan(program, q, k_cache, v_cache, sequences, 1, pages * k_cache.shape[1], page_table=page_table, **rest)
+def paged_attention(program: Program, **arguments: Any) -> None:
+    _plan(program, AttentionCall.paged(**arguments))
 
 
-def _plan(
-    program: Program,
-    q: Spec,
-    k: Spec,
-    v: Spec,
-    sequences: int,
-    queries: int,  # of each sequence, unless there are `q_lens`
-    capacity: int,
-    *,
-    kv_lens: Spec | None,
-    out: Spec,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    q_lens: Spec | None = None,
-    page_table: Spec | None = None,
-    mask: Spec | None = None,
-) -> None:
-    heads, dim = q.shape[-2:]
-    pages, page_size, kv_heads, _ = k.shape
-    tokens = q.size // (heads * dim)
-    numbers = {
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "pages": pages,
-        "page_size": max(1, page_size),
-        "causal": causal,
-        "window": window or 2**62,
-        "scale": dim**-0.5 if scale is None else scale,
-        "softcap": softcap or 0.0,
-    }
-    arrays = rows(q, 2), rows(k, 3), rows(v, 3), rows(out, 2), rows(page_table), rows(mask, 3)
-    problem = Problem(*arrays, **{name: variable(value) for name, value in numbers.items()})
+def _plan(program: Program, call: AttentionCall) -> None:
+    problem = Problem(
+        q=rows(call.q, 2),
+        k=rows(call.k, 3),
+        v=rows(call.v, 3),
+        out=rows(call.out, 2),
+        page_table=rows(call.page_table),
+        mask=rows(call.mask and call.mask.transpose([0, 2, 1, 3]), 3),
+        heads=variable(call.heads),
+        kv_heads=variable(call.kv_heads),
+        pages=variable(call.pages),
+        page_size=variable(max(1, call.page_size)),
+        causal=variable(call.causal),
+        window=variable(call.window),
+        scale=variable(call.scale),
+        softcap=variable(call.softcap),
+    )
+    tokens = call.batch * call.queries
+    lengths = jobs.Lengths(
+        row(call.q_lens),
+        row(call.kv_lens),
+        sequences=variable(call.sequences),
+        tokens=variable(tokens),
+        queries=variable(call.queries),
+        capacity=variable(call.capacity),
+    )
 
-    # Upper bounds of what the lengths can ask for.
-    most_few = min(tokens, jobs.FEW * sequences) if q_lens or queries <= jobs.FEW else 0
-    has_many = tokens > jobs.FEW if q_lens else queries > jobs.FEW
-    most_tiles = tokens * (heads // kv_heads) // jobs.TILE_ROWS + sequences if has_many else 0
-    most_parts = most_few * min(jobs.MAX_PARTS, -(-capacity // jobs.KEYS))
+    # The lists have room for the most that any lengths can ask for.
+    may_prefill = call.queries > jobs.DECODE_QUERIES
+    may_decode = call.q_lens is not None or not may_prefill
+    most_tiles = tokens * call.group // jobs.TILE_ROWS + call.sequences if may_prefill else 0
+    most_merges = min(tokens, jobs.DECODE_QUERIES * call.sequences) if may_decode else 0
+    most_splits = most_merges * min(jobs.MAX_SPLITS, ceil_div(call.capacity, jobs.KEYS))
+    lists = jobs.Lists(
+        jobs.new_list(program, jobs.QueryTile, most_tiles),
+        jobs.new_list(program, jobs.Split, most_splits),
+        jobs.new_list(program, jobs.Merge, most_merges),
+    )
+
     # Heads share their keys unless a mask tells them apart.
-    sharing = 1 if mask and mask.strides[1] else heads // kv_heads
-    lists = jobs.Lists(*(jobs.new_list(program, most) for most in (most_tiles, most_parts, most_few)))
-    lengths = jobs.Lengths(row(q_lens), row(kv_lens), *map(variable, (sequences, tokens, queries, capacity)))
-    program.launch(jobs.list_jobs, 1, 0, problem, lengths, heads // sharing, lists)
+    sharing = 1 if call.mask and call.mask.strides[2] else call.group
+    program.launch(jobs.list_jobs, 1, 0, problem, lengths, call.heads // sharing, lists)
     if most_tiles:
-        prefill.plan(program, problem, lists.tiles, dim)
-    if most_few:
-        decode.plan(program, problem, lists, most_parts, k, v, heads, sharing)
+        prefill.plan(program, problem, lists.tiles, call.dim)
+    if most_merges:
+        decode.plan(program, call, problem, lists, most_splits, sharing)

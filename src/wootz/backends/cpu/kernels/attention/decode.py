@@ -1,16 +1,16 @@
-"""Attention for one query at a time, which is bound by reading the cache.
+"""These kernels attend for one query at a time, which is bound by reading the cache.
 
-An item is a part of the query's keys, for the heads that share them. Keys are read where they lie, with channels
-in the lanes. A second launch merges the parts in order.
+An item is a split of the query's keys, for the heads that share them. Keys are read where they lie, with channels
+in the lanes. A second launch merges the splits in order.
 """
 
 import math
-from typing import Any
 
+from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.isa import LANES, LINE, TARGET
-from wootz.backends.cpu.jit import Record, routine
+from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.jobs import KEYS, MAX_PARTS, Lists
+from wootz.backends.cpu.kernels.attention.jobs import KEYS, MAX_SPLITS, Lists
 from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
 from wootz.backends.cpu.program import Program, variable
 from wootz.backends.cpu.simd.arrays import Row
@@ -19,23 +19,26 @@ from wootz.backends.cpu.simd.basics import (
     VECTOR,
     Int,
     Shape,
+    fill_from,
     fma,
     full,
-    leading,
     maximum,
-    single,
+    to_float32,
     zeros,
 )
 from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
-from wootz.backends.cpu.simd.lanes import largest, row_totals, total
+from wootz.backends.cpu.simd.lanes import row_max, row_sum, row_sums_across
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING
-from wootz.backends.sizes import round_up
 from wootz.core.dtypes import DType, float32, int64
-from wootz.core.spec import Spec
+from wootz.core.sizes import ceil_div, round_up
 
-_PEAK, _MASS, _SEEN = range(3)  # follow a partial result's channels
+# The state of a split's softmax for one head is a row of float32:
+#
+#     weighted sum of the values (a word per channel) | max score | sum of exp(score - max) | 1 if a key was visible
+_MAX, _SUM, _SEEN = range(3)
 _SQUARE = Shape(LANES, LANES)
+_Sums = tuple[Tile, ...]  # a register tile
 
 
 class _Tiling(Record):
@@ -45,36 +48,40 @@ class _Tiling(Record):
     breadth: int
     dtype: DType  # of the keys and values as the tiles read them
 
-    def zeros(self) -> tuple[Tile, ...]:
+    def zeros(self) -> _Sums:
         return (zeros(Shape(self.heads, LANES)),) * self.breadth
 
     def rows(self, table: Pointer, first: Int) -> tuple[Pointer, ...]:
+        """Points to the keys that a table lists from entry `first` on."""
         return tuple(Pointer(table[first + j], self.dtype) for j in range(self.breadth))
 
-    def add_scores(self, sums: Any, q: Pointer, pitch: Int, keys: tuple[Pointer, ...], c: Int) -> Any:
+    def add_scores(self, sums: _Sums, q: Pointer, pitch: Int, keys: tuple[Pointer, ...], c: Int) -> _Sums:
+        """Adds the products of the queries and the keys in one vector of channels, from c on."""
         queries = q.load(c, Shape(self.heads, LANES), pitch)
         return tuple(fma(queries, key.load(c, VECTOR), tile) for key, tile in zip(keys, sums, strict=True))
 
-    def add_value(self, sums: Any, weights: Pointer, address: Int, c: Int) -> Any:
+    def add_value(self, sums: _Sums, weights: Pointer, address: Int, c: Int) -> _Sums:
+        """Adds the value at `address`, from channel c on, times each head's weight for it."""
         column, value = weights.load(0, Shape(self.heads, 1), KEYS), Pointer(address, self.dtype)
         return tuple(fma(column, value.load(c + i * LANES, VECTOR), tile) for i, tile in enumerate(sums))
 
     def prefetch(self, address: Int, c: Int) -> None:
-        """The `breadth` vectors from channel c on."""
+        """Prefetches `breadth` vectors from channel c on."""
         for i in range(0, self.breadth * LANES, LINE // self.dtype.itemsize):
             Pointer(address, self.dtype).prefetch(c + i)
 
-    def load(self, source: Pointer, pitch: Int, factors: Pointer) -> tuple[Tile, ...]:
-        column = factors.load(0, Shape(self.heads, 1))
+    def load(self, source: Pointer, pitch: Int, rescales: Pointer) -> _Sums:
+        """Loads the sums so far, rescaled."""
+        column = rescales.load(0, Shape(self.heads, 1))
         return tuple(source.load(i * LANES, Shape(self.heads, LANES), pitch) * column for i in range(self.breadth))
 
-    def store(self, sums: tuple[Tile, ...], to: Pointer, pitch: Int) -> None:
+    def store(self, sums: _Sums, to: Pointer, pitch: Int) -> None:
         for i, tile in enumerate(sums):
             to.store(i * LANES, tile, pitch)
 
 
 class _Partials(Record):
-    """The state of the softmax of each part and head."""
+    """The partials hold the state of the softmax of each split and head."""
 
     data: Pointer
     channels: Int  # padded
@@ -83,59 +90,76 @@ class _Partials(Record):
     sharing: Int  # the heads of a group
     padded: Int  # to whole tiles
 
-    def of(self, part: Int, group: Int, head: Int) -> Pointer:
-        return self.data + ((part * self.groups + group) * self.padded + head) * self.pitch
+    def of(self, split: Int, group: Int, head: Int) -> Pointer:
+        return self.data + ((split * self.groups + group) * self.padded + head) * self.pitch
 
 
-class _Space(Record):
+class _Scratch(Record):
     q: Pointer  # [head, channel]
     tables: Pointer  # for this block and the next, the addresses of its keys and then of its values
     widened: Pointer  # [key, channel], for caches that the tiles cannot read
-    widens: Int
+    widens: Int  # whether this cache is one
     products: Pointer  # [head, key, lane]
     weights: Pointer  # [head, key]
-    decays: Pointer
+    rescales: Pointer  # [head]: what the sums so far are multiplied by, now that the max has risen
+
+
+class _Source(Record):
+    """A source says whose keys an item reads, and which of them it may see."""
+
+    sequence: Int
+    kv_head: Int
+    mask: Row
+
+
+_source = traced(_Source)
 
 
 @routine
 def _decode(
-    first: int, last: int, problem: Problem, lists: Lists, tiling: _Tiling, partials: _Partials, space: _Space
+    first: int, last: int, problem: Problem, lists: Lists, tiling: _Tiling, partials: _Partials, scratch: _Scratch
 ) -> None:
+    """Attends to a split's keys, a block at a time, and leaves the state of its softmax in the partials."""
     channels = partials.channels
     for item in range(first, last):
-        part, group = item // partials.groups, item % partials.groups
-        sequence, token, query, key, end = lists.parts[part]
+        split, group = item // partials.groups, item % partials.groups
+        job = lists.splits[split]
+        key, end = job.first_key, job.end_key
         head = group * partials.sharing
         for h in range(partials.padded):
-            q, state = problem.q[token, head + min(h, partials.sharing - 1)], partials.of(part, group, h)
+            q, state = problem.q[job.token, head + min(h, partials.sharing - 1)], partials.of(split, group, h)
             for c in range(0, channels, PADDING):
-                space.q.store(h * channels + c, q.load(c, PAIR))
+                scratch.q.store(h * channels + c, q.load(c, PAIR))
                 state.store(c, zeros(PAIR))
-            state[channels + _PEAK], state[channels + _MASS], state[channels + _SEEN] = LOWEST, 0.0, 0.0
-        place = sequence, head // (problem.heads // problem.kv_heads), problem.mask[sequence, head, query]
-        table, following = space.tables, space.tables + 2 * KEYS
-        count = _locate(problem, place, key, end, table)
+            state[channels + _MAX], state[channels + _SUM], state[channels + _SEEN] = LOWEST, 0.0, 0.0
+        kv_head = head // (problem.heads // problem.kv_heads)
+        source = _source(job.sequence, kv_head, problem.mask[job.sequence, head, job.query])
+        table, following = scratch.tables, scratch.tables + 2 * KEYS
+        count = _list_keys(problem, source, key, end, table)
         while key < end and count >= 0:
             key += KEYS
-            next_count = _locate(problem, place, key, end, following)
-            if space.widens:
-                _widen(problem, table, count, channels, space.widened)
+            next_count = _list_keys(problem, source, key, end, following)
+            if scratch.widens:
+                _widen(problem, table, count, channels, scratch.widened)
             for h in range(0, partials.padded if count else 0, tiling.heads):
-                state = partials.of(part, group, h)
-                _score(tiling, space.q + h * channels, channels, table, count, space.products)
+                state = partials.of(split, group, h)
+                _score(tiling, scratch.q + h * channels, channels, table, count, scratch.products)
                 for i in range(tiling.heads):
-                    _weigh(problem, i, count, state + (i * partials.pitch + channels), space)
-                _sum_values(tiling, table + KEYS, following, count, state, partials, space)
+                    _online_softmax(problem, i, count, state + (i * partials.pitch + channels), scratch)
+                _sum_values(tiling, table + KEYS, following, count, state, partials, scratch)
             table, following, count = following, table, next_count
-        for h in range(partials.sharing if count < 0 else 0):
-            state = partials.of(part, group, h) + channels
-            state[_MASS], state[_SEEN] = math.nan, 1.0
+        for h in range(partials.sharing if count < 0 else 0):  # a page was out of range
+            state = partials.of(split, group, h) + channels
+            state[_SUM], state[_SEEN] = math.nan, 1.0
 
 
 @routine
-def _locate(problem: Problem, place: tuple[int, int, Row], key: int, end: int, table: Pointer) -> int:
-    """List a block's visible keys and values. Returns their number, or -1 if a page is out of range."""
-    sequence, kv_head, mask = place
+def _list_keys(problem: Problem, source: _Source, key: int, end: int, table: Pointer) -> int:
+    """Lists the addresses of a block's visible keys and values.
+
+    It returns their number, or -1 if a page is out of range.
+    """
+    sequence, kv_head, mask = source.sequence, source.kv_head, source.mask
     count, end = 0, min(end, key + KEYS)
     while key < end:
         page, offset = problem.page(sequence, key), key % problem.page_size
@@ -152,6 +176,7 @@ def _locate(problem: Problem, place: tuple[int, int, Row], key: int, end: int, t
 
 @routine
 def _widen(problem: Problem, table: Pointer, count: int, channels: int, to: Pointer) -> None:
+    """Copies the listed keys and values to float32, and lists the copies in their place."""
     for j in range(2 * count):
         entry, like = (j, problem.k.first) if j < count else (KEYS + j - count, problem.v.first)
         source = like.at(table[entry])
@@ -162,8 +187,8 @@ def _widen(problem: Problem, table: Pointer, count: int, channels: int, to: Poin
 
 @routine
 def _score(tiling: _Tiling, q: Pointer, channels: int, table: Pointer, count: int, products: Pointer) -> None:
-    """The products of q with each key, still spread over the lanes. Meanwhile the values are fetched."""
-    for j in range(count, count + -count % tiling.breadth):
+    """Multiplies q by each key, and leaves the products spread over the lanes. Meanwhile it prefetches the values."""
+    for j in range(count, count + -count % tiling.breadth):  # pad the last tile with any key
         table[j] = table[0]
     for j in range(0, count, tiling.breadth):
         keys, sums = tiling.rows(table, j), tiling.zeros()
@@ -176,21 +201,22 @@ def _score(tiling: _Tiling, q: Pointer, channels: int, table: Pointer, count: in
 
 
 @routine
-def _weigh(problem: Problem, head: int, count: int, state: Pointer, space: _Space) -> None:
-    weights, peaks = space.weights + head * KEYS, full(VECTOR, state[_PEAK])
+def _online_softmax(problem: Problem, head: int, count: int, state: Pointer, scratch: _Scratch) -> None:
+    """Turns one head's products into weights, and brings its max and sum up to date."""
+    weights, maxes = scratch.weights + head * KEYS, full(VECTOR, state[_MAX])
     for j in range(0, count, LANES):
-        scores = row_totals(space.products.load((head * KEYS + j) * LANES, _SQUARE)) * problem.scale
-        scores = leading(softcap(scores, problem.softcap) if problem.softcap else scores, count - j, -math.inf)
+        scores = row_sums_across(scratch.products.load((head * KEYS + j) * LANES, _SQUARE)) * problem.scale
+        scores = fill_from(softcap(scores, problem.softcap) if problem.softcap else scores, count - j, -math.inf)
         weights.store(j, scores)
-        peaks = maximum(scores, peaks)
-    peak, mass = largest(peaks), zeros(VECTOR)
+        maxes = maximum(scores, maxes)
+    new_max, exp_sum = row_max(maxes), zeros(VECTOR)
     for j in range(0, count, LANES):
-        weight = exp_of_negative(weights.load(j, VECTOR) - peak)
+        weight = exp_of_negative(weights.load(j, VECTOR) - new_max)
         weights.store(j, weight)
-        mass += weight
-    decay = exp_of_negative(state[_PEAK] - peak)
-    space.decays[head], state[_PEAK], state[_SEEN] = decay, peak, 1.0
-    state[_MASS] = state[_MASS] * decay + total(mass)
+        exp_sum += weight
+    rescale = exp_of_negative(state[_MAX] - new_max)
+    scratch.rescales[head], state[_MAX], state[_SEEN] = rescale, new_max, 1.0
+    state[_SUM] = state[_SUM] * rescale + row_sum(exp_sum)
 
 
 @routine
@@ -201,59 +227,63 @@ def _sum_values(
     count: int,
     state: Pointer,
     partials: _Partials,
-    space: _Space,
+    scratch: _Scratch,
 ) -> None:
+    """Rescales the sums and adds the weighted values. Meanwhile it prefetches the next block's keys."""
     for c in range(0, partials.channels, tiling.breadth * LANES):
-        sums = tiling.load(state + c, partials.pitch, space.decays)
+        sums = tiling.load(state + c, partials.pitch, scratch.rescales)
         for j in range(count):
             tiling.prefetch(next_keys[j], c)
-            sums = tiling.add_value(sums, space.weights + j, values[j], c)
+            sums = tiling.add_value(sums, scratch.weights + j, values[j], c)
         tiling.store(sums, state + c, partials.pitch)
 
 
 @routine
-def _merge(first: int, last: int, problem: Problem, lists: Lists, partials: _Partials, shares: Pointer) -> None:
-    """An item is a head of a query."""
+def _merge(first: int, last: int, problem: Problem, lists: Lists, partials: _Partials, rescales: Pointer) -> None:
+    """Rescales the splits to their common max, adds them up and normalizes. An item is a head of a query."""
     channels = partials.channels
     for item in range(first, last):
-        token, begin, end, _, _ = lists.merges[item // problem.heads]
+        job = lists.merges[item // problem.heads]
+        begin, end = job.first_split, job.end_split
         head = item % problem.heads
         group, h = head // partials.sharing, head % partials.sharing
-        peak, mass, seen = single(LOWEST), 0.0, False
-        for part in range(begin, end):
-            peak = maximum(partials.of(part, group, h)[channels + _PEAK], peak)
-        for part in range(begin, end):
-            state = partials.of(part, group, h) + channels
-            shares[part - begin] = exp_of_negative(state[_PEAK] - peak)
-            mass += shares[part - begin] * state[_MASS]
+        new_max, exp_sum, seen = to_float32(LOWEST), 0.0, False
+        for split in range(begin, end):
+            new_max = maximum(partials.of(split, group, h)[channels + _MAX], new_max)
+        for split in range(begin, end):
+            state = partials.of(split, group, h) + channels
+            rescales[split - begin] = exp_of_negative(state[_MAX] - new_max)
+            exp_sum += rescales[split - begin] * state[_SUM]
             seen |= state[_SEEN] > 0
-        out = problem.out[token, head]
+        out = problem.out[job.token, head]
         for c in range(0, channels, PADDING):
             sums = zeros(PAIR)
-            for part in range(begin, end):
-                sums = fma(partials.of(part, group, h).load(c, PAIR), shares[part - begin], sums)
-            out.store(c, sums * (1 / mass if seen else 0.0))
+            for split in range(begin, end):
+                sums = fma(partials.of(split, group, h).load(c, PAIR), rescales[split - begin], sums)
+            out.store(c, sums * (1 / exp_sum if seen else 0.0))
 
 
-def plan(
-    program: Program, problem: Problem, lists: Lists, parts: int, k: Spec, v: Spec, heads: int, sharing: int
-) -> None:
-    dim, tile_heads = k.shape[-1], -(-sharing // -(-sharing // 4))
+def plan(program: Program, call: AttentionCall, problem: Problem, lists: Lists, splits: int, sharing: int) -> None:
+    """Launches the decoding of at most so many `splits`, in which `sharing` heads read each key together."""
+    k, v, dim = call.k, call.v, call.dim
+    tile_heads = ceil_div(sharing, ceil_div(sharing, 4))  # the fewest equal tiles of at most four heads
     breadth = 4 if 5 * tile_heads < TARGET.registers else 2
     channels, padded = round_up(dim, breadth * LANES), round_up(sharing, tile_heads)
     is_readable = k.dtype == v.dtype and k.has_dense_rows and v.has_dense_rows and channels == dim
     tiling = _Tiling(tile_heads, breadth, k.dtype if is_readable else float32)
-    pitch, groups = channels + LINE // 4, heads // sharing
-    data = program.temp(parts * groups * padded * pitch)
-    partials = _Partials(data, *map(variable, (channels, pitch, groups, sharing, padded)))
-    space = _Space(
+    pitch, groups = channels + LINE // 4, call.heads // sharing
+    data = program.temp(splits * groups * padded * pitch)
+    partials = _Partials(
+        data, variable(channels), variable(pitch), variable(groups), variable(sharing), variable(padded)
+    )
+    scratch = _Scratch(
         q=program.scratch(padded * channels),
         tables=program.scratch(4 * KEYS, int64),
         widened=program.scratch(0 if is_readable else 2 * KEYS * channels),
         widens=variable(not is_readable),
         products=program.scratch(tile_heads * KEYS * LANES),
         weights=program.scratch(tile_heads * KEYS),
-        decays=program.scratch(tile_heads),
+        rescales=program.scratch(tile_heads),
     )
-    program.launch(_decode, lists.parts.items, 4 * KEYS * dim, problem, lists, tiling, partials, space)
-    program.launch(_merge, lists.merges.items, 4 * dim, problem, lists, partials, program.scratch(MAX_PARTS))
+    program.launch(_decode, lists.splits.items, 4 * KEYS * dim, problem, lists, tiling, partials, scratch)
+    program.launch(_merge, lists.merges.items, 4 * dim, problem, lists, partials, program.scratch(MAX_SPLITS))

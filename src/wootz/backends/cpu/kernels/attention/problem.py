@@ -1,4 +1,4 @@
-"""What every attention kernel knows of a call."""
+"""A problem is what every attention kernel knows of a call."""
 
 import numpy as np
 
@@ -27,11 +27,11 @@ class Problem(Record):
     softcap: Float  # 0 for none
 
     def visible(self, query: Int, queries: Int, keys: Int) -> tuple[Int, Int]:
-        """The range of keys that a query's position lets it see."""
+        """Returns the range of keys that a query's position lets it see."""
         end = where(self.causal != 0, maximum(keys - queries + query + 1, 0), keys)
         return maximum(end - self.window, 0), end
 
     def page(self, sequence: Int, key: Int) -> Int:
-        """-1 if the table's entry is out of range, as it may be in a replay."""
+        """Returns the page that holds a key, or -1 if the table's entry is out of range, as it may be in a replay."""
         page = self.page_table[sequence].integer(key // self.page_size, sequence)
         return where((page >= 0) & (page < self.pages), page, -1)
