@@ -1,4 +1,4 @@
-"""Kernel arguments: the twins of the structs in arrays.cuh, and how any argument becomes 64-bit words.
+"""This module has the twins of the structs in arrays.cuh, and turns any kernel argument into 64-bit words.
 
 A struct is a NamedTuple with the C++ name and fields. A Spec stands for the address of its first element.
 """
@@ -57,18 +57,18 @@ def rows(spec: Spec | None) -> Rows:
 
 
 def heads(spec: Spec | None) -> Heads:
-    """Of an array with up to four axes."""
+    """Describes an array with up to four axes."""
     return Heads(row(spec), *((0, 0, 0, *spec.strides[:-1])[-3:] if spec else (0, 0, 0)))
 
 
 def vector_width(*specs: Spec) -> int:
-    """The elements in a 16-byte access to the widest of the types; 1 unless all rows are such vectors."""
+    """Returns the elements in a 16-byte access to the widest of the types, or 1 unless all rows are such vectors."""
     width = WIDEST_ACCESS // max(spec.dtype.itemsize for spec in specs)
     return width if has_vectors(width, *specs) else 1
 
 
 def tag(spec: Spec, is_fast: bool) -> str:
-    """The array's type as a template argument."""
+    """Names the array's type as a template argument."""
     return _FLOATS[spec.dtype] if is_fast else ANY
 
 

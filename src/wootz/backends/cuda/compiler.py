@@ -1,4 +1,4 @@
-"""From a kernel's name to its machine code, through NVRTC and the kernel cache. It needs no driver."""
+"""This module turns a kernel's name into machine code, through NVRTC and the kernel cache. It needs no driver."""
 
 import functools
 import hashlib
@@ -24,7 +24,7 @@ class Binary(NamedTuple):
 
 
 def binary(kernel: Kernel, architecture: int) -> Binary:
-    """For a compute capability such as 90."""
+    """Returns the kernel's code for a compute capability such as 90."""
 
     def build() -> bytes:
         compiled = Compilation(kernel, architecture)
@@ -36,7 +36,10 @@ def binary(kernel: Kernel, architecture: int) -> Binary:
 
 
 class Compilation:
-    """One variant of one kernel. For a GPU newer than NVRTC there is only PTX, which the driver finishes."""
+    """This compiles one variant of one kernel.
+
+    For a GPU newer than NVRTC there is only PTX, which the driver finishes.
+    """
 
     def __init__(self, kernel: Kernel, architecture: int) -> None:
         known = _checked(nvrtc.nvrtcGetSupportedArchs())

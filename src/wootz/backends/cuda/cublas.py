@@ -1,4 +1,4 @@
-"""The one function of cuBLAS that large dense products use. Its library loads on the first of them."""
+"""Large dense products use one function of cuBLAS. Its library loads on the first of them."""
 
 import ctypes
 import functools
@@ -29,7 +29,10 @@ _PARAMETERS = {
 
 
 def is_installed() -> bool:
-    """As a wheel, which the extras and torch bring. Without it, our own kernels do all products."""
+    """Tells whether its wheel is there, which the extras and torch bring.
+
+    Without it, our own kernels do all products.
+    """
     return any(next(iter(importlib.metadata.distributions(name=f"nvidia-cublas{end}")), None) for end in ("", "-cu12"))
 
 
@@ -47,11 +50,11 @@ def _function(name: str) -> Any:
 
 def _call(name: str, *arguments: Any) -> None:
     if status := _function(name)(*arguments):
-        raise BackendError(f"{name} gave status {status}" + ": out of memory" * (status == 3))
+        raise BackendError(f"{name} gave status {status}" + (": out of memory" if status == 3 else ""))
 
 
 class Handle:
-    """Of one device, whose context has to be current."""
+    """A handle belongs to one device, whose context has to be current."""
 
     def __init__(self) -> None:
         self._handle, self._lock = c_void_p(), threading.Lock()

@@ -1,4 +1,4 @@
-"""One GPU: its context, memory and loaded kernels."""
+"""A device is one GPU, with its context, memory and loaded kernels."""
 
 import contextlib
 import math
@@ -32,7 +32,9 @@ class CudaDevice(Device):
 
     def __init__(self, number: int) -> None:
         if number >= (count := checked(cu.cuDeviceGetCount())):
-            raise UnsupportedError(f"there is no cuda:{number}: the driver finds {count} GPU{'s' * (count != 1)}")
+            raise UnsupportedError(
+                f"there is no cuda:{number}: the driver finds {count} GPU{'' if count == 1 else 's'}"
+            )
         self.name, self.number = f"cuda:{number}", number
         if (architecture := driver.architecture(number)) < _OLDEST:
             raise UnsupportedError(f"{self.name} needs compute capability {_OLDEST / 10}, got {architecture / 10}")
@@ -62,7 +64,7 @@ class CudaDevice(Device):
         return self._functions[kernel]
 
     def stream(self, *used: DeviceArray) -> Stream:
-        """The stream for work on these arrays."""
+        """Returns the stream for work on these arrays."""
         stream = current_stream(self.number, next((array._library for array in used if array._library), None))
         if stream.handle:
             for array in used:
@@ -71,7 +73,10 @@ class CudaDevice(Device):
         return stream
 
     def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
-        """An owner and an address. Whoever has the stream also has the pool that knows it, and any capture on it."""
+        """Returns an owner and an address.
+
+        Whoever has the stream also has the pool that knows it, and any capture on it.
+        """
         if stream.library is not None:
             return stream.library.empty((size,), layouts.BYTE, self.number)
         memory = self._pool.allocate(size)

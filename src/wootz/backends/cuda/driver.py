@@ -1,4 +1,4 @@
-"""CUDA's driver API, with its status codes turned into exceptions."""
+"""This module wraps CUDA's driver API, and turns its status codes into exceptions."""
 
 from typing import Any
 
@@ -11,21 +11,24 @@ __all__ = ["absence", "architecture", "attribute", "checked", "cu", "describe", 
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
-    """What a call gave besides its status."""
+    """Raises for a bad status, and otherwise returns what the call gave besides it."""
     if returned[0]:
         raise BackendError(_meaning(returned[0]))
     return returned[1] if len(returned) == 2 else returned[1:]
 
 
 def is_capturing(stream: int) -> bool:
-    """The default stream never is, and asking about it could spoil another stream's capture."""
+    """Tells whether a stream is being captured.
+
+    The default stream never is, and asking about it could spoil another stream's capture.
+    """
     return (
         stream > 1 and checked(cu.cuStreamIsCapturing(stream)) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
     )
 
 
 def absence() -> str | None:
-    """Why this process cannot compile and run kernels, if so."""
+    """Returns why this process cannot compile and run kernels, or None if it can."""
     try:
         [status] = cu.cuInit(0)
     except (RuntimeError, OSError):
@@ -45,7 +48,7 @@ def absence() -> str | None:
 
 
 def describe() -> dict[str, str]:
-    """Without making a context, which takes memory on its GPU."""
+    """Describes the GPUs without making a context, which takes memory on its GPU."""
     version, (_, *compiler) = checked(cu.cuDriverGetVersion()), nvrtc.nvrtcVersion()
     lines = {"cuda versions": f"driver {version // 1000}.{version % 1000 // 10}, NVRTC {compiler[0]}.{compiler[1]}"}
     for number in range(checked(cu.cuDeviceGetCount())):

@@ -1,4 +1,4 @@
-"""A capture as a CUDA graph. Its nodes are added one by one, so recording touches no stream."""
+"""A capture becomes a CUDA graph. Its nodes are added one by one, so recording touches no stream."""
 
 import threading
 import weakref

@@ -1,4 +1,6 @@
-"""Running a Program: its kernels loaded, its arguments packed, and only the addresses left to fill in."""
+"""This module runs a Program, once its kernels are loaded, its arguments packed, and only the addresses left to fill
+in.
+"""
 
 import ctypes
 import threading
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Loaded:
-    """One launch. The driver copies the arguments when it is given them, so one buffer serves every call."""
+    """This is one launch. The driver copies the arguments when it is given them, so one buffer serves every call."""
 
     def __init__(self, launch: Launch, device: "CudaDevice") -> None:
         self.function = device.function(launch.kernel, launch.shared)
@@ -36,7 +38,7 @@ class Loaded:
         self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.words) + 8 * i for i in starts))
 
     def parameters(self, addresses: Sequence[int]) -> int:
-        """The `void**` that the driver takes, for arrays at these addresses by slot."""
+        """Returns the `void**` that the driver takes, for arrays at these addresses by slot."""
         for index, slot, offset in self._addresses:
             self.words[index] = addresses[slot] + offset
         return ctypes.addressof(self._pointers)
@@ -46,7 +48,9 @@ class Loaded:
 
 
 class Sender:
-    """Writes a fixed number of bytes from the host to the device, in order with the stream and without waiting."""
+    """A sender writes a fixed number of bytes from the host to the device, in order with the stream and without
+    waiting.
+    """
 
     def __init__(self, size: int, device: "CudaDevice") -> None:
         self._pieces = [(start, size, Loaded(launch, device)) for start, size, launch in transfer.fills(size)]
@@ -58,7 +62,7 @@ class Sender:
 
 
 class Executable:
-    """The runner of one signature."""
+    """An executable runs the calls of one signature."""
 
     def __init__(self, program: Program, device: "CudaDevice") -> None:
         self.program, self.device = program, device
@@ -94,10 +98,10 @@ class Executable:
 
 
 def borrowed(arrays: Sequence[DeviceArray | None]) -> list[Any]:
-    """The owners of those that came through DLPack."""
+    """Returns the owners of the arrays that came through DLPack."""
     return [array._owner for array in arrays if array is not None and isinstance(array._owner, np.ndarray)]
 
 
 def addresses_of(arrays: Sequence[DeviceArray | None], settings: int, scratch: int) -> list[int]:
-    """By slot. SETTINGS and SCRATCH count from the end."""
+    """Returns the addresses by slot. SETTINGS and SCRATCH count from the end."""
     return [*[0 if array is None else array._address for array in arrays], settings, scratch]

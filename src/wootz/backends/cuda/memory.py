@@ -1,4 +1,4 @@
-"""Memory for the default stream, from the driver's stream-ordered pool: neither taking nor freeing it waits."""
+"""Memory for the default stream comes from the driver's stream-ordered pool: neither taking nor freeing it waits."""
 
 import collections
 import contextlib
@@ -36,7 +36,7 @@ class Pool:
 
     @functools.cached_property
     def _handle(self) -> Any:
-        """Made only when it is needed, since that would spoil a capture of torch's."""
+        """The pool is made only when it is needed, since that would spoil a capture of torch's."""
         if not attribute(self._device.number, "MEMORY_POOLS_SUPPORTED"):  # some virtual GPUs have none
             return None
         properties = cu.CUmemPoolProps()
@@ -87,8 +87,10 @@ class Pool:
 
 
 class Loans:
-    """Arrays that came through DLPack. Their library may reuse their memory as soon as we let go of them, on a stream
-    that does not wait for ours, so they are held until the work on them is done."""
+    """Arrays that came through DLPack are held until the work on them is done.
+
+    Their library may reuse their memory as soon as we let go of them, on a stream that does not wait for ours.
+    """
 
     def __init__(self) -> None:
         self._held: collections.deque[tuple[Any, list[Any]]] = collections.deque()
@@ -108,7 +110,7 @@ class Loans:
 
 
 def wait(waiting: int, awaited: int) -> None:
-    """Order one stream's later work after another's earlier work. The host goes on."""
+    """Orders one stream's later work after another's earlier work. The host goes on."""
     event = _event_on(awaited)
     try:
         checked(cu.cuStreamWaitEvent(waiting, event, 0))
@@ -124,7 +126,7 @@ def _event_on(stream: int) -> Any:
 
 @contextlib.contextmanager
 def _beside_any_capture() -> Iterator[None]:
-    """Otherwise the driver refuses a free while any stream captures."""
+    """Lets the block free memory, which the driver otherwise refuses while any stream captures."""
     mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield

@@ -1,11 +1,12 @@
-"""A call as a list of launches. It holds no address, and planning it needs no GPU."""
+"""On CUDA a call becomes a list of launches. It holds no address, and planning it needs no GPU."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from wootz.backends.gpu.temporaries import Temporaries
-from wootz.backends.sizes import divide_up, power_of_two, round_up
+from wootz.backends.sizes import power_of_two
+from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
 WARP = 32
@@ -14,7 +15,7 @@ MAX_SHARED = 99 << 10  # bytes for a block, on the least of the GPUs with tensor
 
 
 class Traits(NamedTuple):
-    """What planners know of a GPU."""
+    """This is what planners know of a GPU."""
 
     architecture: int  # the compute capability, such as 90
     processors: int
@@ -22,7 +23,7 @@ class Traits(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        """With asynchronous copies and bfloat16, which Turing's lack."""
+        """Tells whether it has those with asynchronous copies and bfloat16, which Turing's lack."""
         return self.architecture >= 80
 
 
@@ -45,7 +46,7 @@ class Launch(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`out = x @ weight.T` by cuBLAS."""
+    """This step has cuBLAS compute `out = x @ weight.T`."""
 
     x: Spec
     weight: Spec
@@ -64,28 +65,28 @@ class Program(Temporaries):
         self, kernel: Kernel, blocks: int, block: int | tuple[int, int], *arguments: Any, shared: int = 0
     ) -> None:
         if blocks:
-            folds = divide_up(blocks, MAX_GRID_X)
+            folds = ceil_div(blocks, MAX_GRID_X)
             shape = (block, 1) if isinstance(block, int) else block
-            self.add(Launch(kernel, (divide_up(blocks, folds), folds), shape, arguments, shared))
+            self.add(Launch(kernel, (ceil_div(blocks, folds), folds), shape, arguments, shared))
 
     def launch_threads(self, kernel: Kernel, threads: int, *arguments: Any) -> None:
-        """For a kernel whose threads work alone."""
+        """Launches a kernel whose threads work alone."""
         block = min(256, round_up(max(threads, 1), WARP))
-        self.launch(kernel, divide_up(threads, block), block, *arguments)
+        self.launch(kernel, ceil_div(threads, block), block, *arguments)
 
     def launch_teams(self, kernel: Kernel, teams: int, size: int, *arguments: Any) -> None:
-        """For `Team<false>`."""
+        """Launches a kernel of `Team<false>`, in which `size` adjacent threads share a row."""
         per_block = max(WARP // size, min(128 // size, power_of_two(teams)), 1)
-        self.launch(kernel, divide_up(teams, per_block), (size, per_block), *arguments)
+        self.launch(kernel, ceil_div(teams, per_block), (size, per_block), *arguments)
 
     def launch_across(self, kernel: Kernel, teams: int, items: int, *arguments: Any) -> None:
-        """For `Team<true>`, each with so many items."""
-        self.launch(kernel, divide_up(teams, WARP), (WARP, min(16, power_of_two(items))), *arguments)
+        """Launches a kernel of `Team<true>`, in which each team has so many items."""
+        self.launch(kernel, ceil_div(teams, WARP), (WARP, min(16, power_of_two(items))), *arguments)
 
     def team_size(self, teams: int, items: int, each: int, least: int, most: int) -> int:
-        """Threads for `items`: one for `each` so many, or more while that leaves the GPU idle."""
+        """Chooses the threads of a team: one for `each` so many items, or more while that leaves the GPU idle."""
         filling = min(items, self.traits.processors * 512 // teams)
-        return min(most, power_of_two(max(divide_up(items, each), filling, least)))
+        return min(most, power_of_two(max(ceil_div(items, each), filling, least)))
 
     def add(self, step: Launch | Gemm) -> None:
         for mode in self._modes:
@@ -100,5 +101,5 @@ class Program(Temporaries):
 
 
 def tile_bytes(rows: int, row_bytes: int) -> int:
-    """Of a `Tile` of fragments.cuh."""
+    """Returns the size of a `Tile` of fragments.cuh."""
     return rows * (row_bytes + 16)

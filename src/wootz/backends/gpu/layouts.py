@@ -1,21 +1,21 @@
-"""The layout of a Weight on a GPU. Both kinds go row by row."""
+"""On a GPU a Weight is stored row by row, in one of two layouts."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from wootz.backends.sizes import round_up
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType, float16, float32
 from wootz.core.quantized import Quantized, Scheme
+from wootz.core.sizes import round_up
 from wootz.core.spec import Shape, Spec
 
 BYTE = np.dtype(np.uint8)
 
 
 class DenseRows(NamedTuple):
-    """Rows in the matrix's own type, padded with zeros to whole vectors."""
+    """The rows have the matrix's own type, and are padded with zeros to whole vectors."""
 
     shape: tuple[int, int]
     dtype: DType
@@ -40,7 +40,7 @@ class Plane(NamedTuple):
 
 
 class CodedRows(NamedTuple):
-    """One plane after another: the arrays of a `Quantized`, of which only the codes are rearranged.
+    """The arrays of a `Quantized` lie one after another, as planes. Only the codes are rearranged.
 
     A block's codes are in the order of a tensor core's fragments, as eight quads. Quad 2q + h is what lane q holds
     of half h: its columns 2q, 2q + 1, 2q + 8 and 2q + 9. 8-bit codes stay bytes. Of narrower ones, `codes` has the
@@ -89,13 +89,13 @@ def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
 
 
 def _permuted(codes: HostArray) -> HostArray:
-    """Into the order of fragments, or back: that transposes a block as 4 × 4 pairs of codes."""
+    """Puts codes into the order of fragments, or back, by transposing each block as 4 × 4 pairs of codes."""
     pairs = np.ascontiguousarray(codes).view(np.uint16).reshape(-1, 4, 4)
     return pairs.swapaxes(1, 2).copy().view(BYTE).reshape(codes.shape)
 
 
 def _squeeze(codes: HostArray, bits: int) -> HostArray:
-    """Lay as many successive quads over each other as fill their bytes."""
+    """Lays as many successive quads over each other as fill their bytes."""
     share = 8 // bits
     quads = np.ascontiguousarray(codes).view("<u4").reshape(len(codes), codes.shape[1] // 4 // share, share)
     words = quads[..., 0].copy()
@@ -105,6 +105,7 @@ def _squeeze(codes: HostArray, bits: int) -> HostArray:
 
 
 def _spread(squeezed: HostArray, bits: int) -> HostArray:
+    """Undoes `_squeeze`."""
     words, mask = squeezed.view("<u4"), (2**bits - 1) * 0x01010101
     quads = np.stack([words >> shift & mask for shift in range(0, 8, bits)], axis=-1)
     return quads.reshape(len(words), words.shape[1] * 8 // bits).view(BYTE)
@@ -122,6 +123,6 @@ def pack_dense(device: Device, source: HostArray | DeviceArray) -> tuple[DenseRo
 
 
 def as_array(weight: Spec) -> Spec:
-    """A dense Weight as the plain array that it holds, padding included."""
+    """Views a dense Weight as the plain array that it holds, padding included."""
     layout = weight.layout
     return Spec.dense(layout.padded, layout.dtype, weight.slot) if isinstance(layout, DenseRows) else weight

@@ -1,14 +1,14 @@
-"""The memory that a call needs besides its operands: scratch space, and copies of its settings from the host."""
+"""A call needs memory besides its operands: scratch space, and copies of its settings from the host."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.sizes import round_up
 from wootz.core.arrays import HostArray, address
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import DType
 from wootz.core.op import Operands
+from wootz.core.sizes import round_up
 from wootz.core.spec import Shape, Spec
 from wootz.core.weight import Packed
 
@@ -27,14 +27,14 @@ class Temporaries:
         return spec
 
     def setting(self, spec: Spec) -> Spec:
-        """The dense copy on the device of an operand in host memory."""
+        """Reserves a dense copy on the device of an operand in host memory."""
         self.settings.append((spec.slot, self.settings_bytes))
         self.settings_bytes += round_up(spec.size * spec.dtype.itemsize, 16)
         return replace(Spec.dense(spec.shape, spec.dtype, SETTINGS, self.settings[-1][1]), device=spec.device)
 
 
 class Settings:
-    """Those of some calls, laid end to end. Calls that read the same host arrays share them."""
+    """This lays the settings of some calls end to end. Calls that read the same host arrays share them."""
 
     def __init__(self, calls: Sequence[tuple[Temporaries, Operands]]) -> None:
         self.size = 0
@@ -51,7 +51,7 @@ class Settings:
             self.starts.append(known[key])
 
     def read(self) -> bytearray:
-        """Their values now."""
+        """Returns their values as they are now."""
         data = bytearray(self.size)
         for offset, values in self._arrays:
             data[offset : offset + values.nbytes] = values.tobytes()
@@ -59,5 +59,5 @@ class Settings:
 
 
 def on_device(operands: Operands) -> list[Any]:
-    """Each operand's DeviceArray, or None."""
+    """Returns each operand's DeviceArray, or None."""
     return [x if type(x) is DeviceArray else x._data if isinstance(x, Packed) else None for x in operands]

@@ -1,4 +1,4 @@
-"""Choosing an adapter, and what to ask of it."""
+"""This module chooses an adapter, and what to ask of it."""
 
 import os
 from typing import Any
@@ -28,7 +28,10 @@ def name_of(adapter: Any) -> str:
 
 
 def _all() -> list[Any]:
-    """The best first. OpenGL's floats are too loose, and DirectX's compiler may refuse barriers that WGSL allows."""
+    """Lists the usable adapters, the best first.
+
+    OpenGL's floats are too loose, and DirectX's compiler may refuse barriers that WGSL allows.
+    """
 
     def rank(adapter: Any) -> tuple[int, bool]:
         kind = adapter.info["adapter_type"]
@@ -40,7 +43,7 @@ def _all() -> list[Any]:
 
 
 def choose() -> Any:
-    """An adapter, or the reason why there is none."""
+    """Returns an adapter, or the reason why there is none."""
     try:
         adapters, wanted = _all(), os.environ.get("WOOTZ_WEBGPU_ADAPTER", "")
     except (RuntimeError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Buffers, pooled. The queue runs in order, so one that is freed can be handed out again at once."""
+"""Buffers are pooled. The queue runs in order, so one that is freed can be handed out again at once."""
 
 import collections
 import itertools
@@ -7,8 +7,9 @@ from typing import Any
 
 import wgpu
 
-from wootz.backends.sizes import power_of_two, round_up
+from wootz.backends.sizes import power_of_two
 from wootz.core.errors import BackendError
+from wootz.core.sizes import round_up
 
 _KEPT = 256 << 20  # bytes of free buffers
 _SPACING = 1 << 36  # between made-up addresses, which let an array's views and overlaps be worked out as anywhere
@@ -26,7 +27,7 @@ class Memory:
         self.pool, self.buffer, self.address, self.size = pool, buffer, address, size
 
     def at(self, address: int) -> tuple[Any, int]:
-        """The buffer, and the offset in it."""
+        """Returns the buffer of an address, and the offset in it."""
         return self.buffer, address - self.address
 
     def __del__(self) -> None:

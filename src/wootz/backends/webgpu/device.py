@@ -1,4 +1,4 @@
-"""The adapter in use: its buffers, pipelines and queue. Work runs in the order of its submission."""
+"""The device is the adapter in use, with its buffers, pipelines and queue. Work runs in the order of its submission."""
 
 import contextlib
 import logging
@@ -11,7 +11,6 @@ import numpy as np
 import wgpu
 
 from wootz.backends.gpu import copy_specs, layouts
-from wootz.backends.sizes import round_up
 from wootz.backends.webgpu import adapters, matrix, shaders
 from wootz.backends.webgpu.buffers import Pool, is_loss
 from wootz.backends.webgpu.dispatches import Bound, Executable
@@ -24,6 +23,7 @@ from wootz.core.dtypes import DType
 from wootz.core.errors import BackendError
 from wootz.core.libraries import Library
 from wootz.core.quantized import Quantized
+from wootz.core.sizes import round_up
 from wootz.core.spec import dense_strides
 
 _MOST_STAGED = 64 << 20  # bytes: wgpu keeps a copy of each upload until the queue has taken it
@@ -54,7 +54,7 @@ class WebGpuDevice(Device):
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Around all use of wgpu, which ends the process if a lost device is given work."""
+        """Goes around all use of wgpu, which ends the process if a lost device is given work."""
         with self._lock:
             if not self._watch.reason:
                 try:
@@ -67,7 +67,7 @@ class WebGpuDevice(Device):
             raise BackendError(f"the WebGPU device is lost, and only a new process gets another: {self._watch.reason}")
 
     def pipeline(self, shader: Shader) -> tuple[Any, Any]:
-        """And the layout of its bindings."""
+        """Returns a shader's pipeline, and the layout of its bindings."""
         if shader not in self._pipelines:
             kinds = [
                 "uniform",
@@ -88,7 +88,7 @@ class WebGpuDevice(Device):
         return self._pipelines[shader]
 
     def submit(self, dispatches: Sequence[Bound], settings: bytearray, place: DeviceArray) -> None:
-        """Write the settings, and run the dispatches: as one submission, unless that would take too long."""
+        """Writes the settings and runs the dispatches, as one submission unless that would take too long."""
         with self.guarded():
             if settings:
                 self.gpu.queue.write_buffer(*place._owner.at(place._address), settings)

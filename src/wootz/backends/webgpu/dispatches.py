@@ -1,4 +1,7 @@
-"""Running Programs: each dispatch is bound to its arrays' buffers, and a call or a whole graph is submitted at once."""
+"""This module runs Programs.
+
+Each dispatch is bound to its arrays' buffers, and a call or a whole graph is submitted at once.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,10 +10,10 @@ import numpy as np
 
 from wootz.backends.gpu.layouts import BYTE
 from wootz.backends.gpu.temporaries import Settings, on_device
-from wootz.backends.sizes import round_up
 from wootz.backends.webgpu.program import WINDOW_ALIGNMENT, Dispatch, Program, pack_numbers
 from wootz.core.device import DeviceArray
 from wootz.core.op import Operands
+from wootz.core.sizes import round_up
 
 if TYPE_CHECKING:
     from wootz.backends.webgpu.device import WebGpuDevice
@@ -33,7 +36,10 @@ class Compiled:
         self._bound: dict[tuple[int, ...], Bound] = {}
 
     def bound(self, arrays: Sequence[DeviceArray]) -> Bound:
-        """To these arrays by slot. No two buffers ever have the same address, so addresses are the key."""
+        """Binds the dispatch to these arrays by slot.
+
+        No two buffers ever have the same address, so addresses are the key.
+        """
         key = tuple([arrays[view[0].slot]._address for view in self._views])
         if (bound := self._bound.get(key)) is None:
             if len(self._bound) >= _MAX_BOUND:
@@ -62,7 +68,7 @@ class Compiled:
 
 
 class Executable:
-    """The runner of one signature."""
+    """An executable runs the calls of one signature."""
 
     def __init__(self, program: Program, device: "WebGpuDevice") -> None:
         self.program, self.device = program, device

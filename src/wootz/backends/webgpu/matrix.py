@@ -1,4 +1,4 @@
-"""A weight as slabs of rows, each of which fits one binding, and the arguments by which matrices.wgsl reads one."""
+"""A weight is cut into slabs of rows, each of which fits one binding. matrices.wgsl reads one slab."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ _ROWS = 4  # a slab has a multiple of so many, so that its outputs are whole vec
 
 
 class Slabs(NamedTuple):
-    """Quantized rows: each slab is a whole `CodedRows`, between two offsets."""
+    """Each slab of a quantized weight is a whole `CodedRows`, between two offsets."""
 
     shape: tuple[int, int]
     slabs: tuple[tuple[CodedRows, int, int], ...]
@@ -56,7 +56,7 @@ class Slab(NamedTuple):
 
 
 def order_of(weight: Spec) -> Spec | None:
-    """For each stored column, that of the matrix or -1. None if they are the same."""
+    """Returns the matrix column of each stored one, or -1 for padding. It is None if they are the same."""
     planes = weight.layout.slabs[0][0].planes if isinstance(weight.layout, Slabs) else ()
     return next(
         (Spec.dense(shape, dtype, weight.slot, at) for name, shape, dtype, at in planes if name == "order"), None

@@ -1,4 +1,7 @@
-"""A call as a list of dispatches. A dispatch names its arrays and numbers, and the shader gets them by those names."""
+"""On WebGPU a call becomes a list of dispatches.
+
+Each names its arrays and numbers, and the shader gets them by those names.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -8,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wootz.backends.gpu.temporaries import Temporaries
-from wootz.backends.sizes import count_rows, divide_up, has_vectors, is_aligned, leading, round_up
+from wootz.backends.sizes import count_rows, has_vectors, is_aligned, leading
 from wootz.core.dtypes import bfloat16, float16, float32, float64, int32, int64
 from wootz.core.errors import UnsupportedError
+from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
 MAX_GRID = 65535
@@ -20,7 +24,7 @@ KINDS = (float32, float16, bfloat16, float64, int32, int64)  # as in arrays.wgsl
 
 
 class Traits(NamedTuple):
-    """What planners know of an adapter."""
+    """This is what planners know of an adapter."""
 
     has_subgroups: bool
     binding_bytes: int
@@ -30,12 +34,12 @@ class Traits(NamedTuple):
 
     @property
     def window_bytes(self) -> int:
-        """The most that an array may span, wherever it starts."""
+        """An array may span so many bytes, wherever it starts."""
         return self.binding_bytes - 2 * WINDOW_ALIGNMENT
 
 
 class View(NamedTuple):
-    """How a shader sees an array; arrays.wgsl makes the functions for each `access`."""
+    """A view says how a shader sees an array; arrays.wgsl makes the functions for each `access`."""
 
     access: str  # "vectors", "numbers", "bits", "words" or "quads"
     spec: Spec
@@ -43,7 +47,7 @@ class View(NamedTuple):
     is_constant: bool = False  # a Weight's memory, which no other binding of the dispatch writes
 
     def fields(self) -> list[int]:
-        """Of its `Array`, but for the base."""
+        """Lists the fields of its `Array` in arrays.wgsl, but for the base."""
         spec = self.spec
         axes = leading(spec) if self.merges_axes else replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1])
         padding = MAX_AXES - axes.ndim
@@ -51,12 +55,21 @@ class View(NamedTuple):
         return [*sizes, *strides, spec.strides[-1], (*KINDS, spec.dtype).index(spec.dtype), axes.ndim]
 
 
+class Binding(NamedTuple):
+    """This is what a shader's text knows of one of its arrays."""
+
+    name: str
+    access: str
+    type: str  # of its vectors; other accesses learn it at run time
+    is_constant: bool
+
+
 class Shader(NamedTuple):
-    """All that a shader's text depends on."""
+    """This is all that a shader's text depends on."""
 
     file: str
     threads: int
-    arrays: tuple[tuple[str, str, str, bool], ...]  # name, access, the type of vectors, whether it is constant
+    arrays: tuple[Binding, ...]
     numbers: tuple[tuple[str, str], ...]  # name and type
     options: tuple[tuple[str, Any], ...]
 
@@ -104,7 +117,7 @@ class Program(Temporaries):
         if max(groups * threads, *(value for value in numbers.values() if isinstance(value, int)), 0) >= 2**31:
             raise UnsupportedError("counts only to 2**31")
         arrays = tuple(
-            (name, view.access, view.spec.dtype.name * (view.access == "vectors"), view.is_constant)
+            Binding(name, view.access, view.spec.dtype.name if view.access == "vectors" else "", view.is_constant)
             for name, view in views.items()
         )
         types = tuple((name, "f32" if isinstance(value, float) else "u32") for name, value in numbers.items())
@@ -112,42 +125,47 @@ class Program(Temporaries):
         step = max(1, min(MAX_GRID, self.traits.submission_flops // flops) if flops else groups)
         for first in range(0, groups, step):
             count = min(step, groups - first)
-            folds = divide_up(count, MAX_GRID)
-            grid = divide_up(count, folds), folds
+            folds = ceil_div(count, MAX_GRID)
+            grid = ceil_div(count, folds), folds
             self.dispatches.append(
                 Dispatch(shader, grid, (*views.values(),), (*numbers.values(), first), count * flops)
             )
 
     def dispatch_threads(self, file: str, threads: int, arguments: Mapping[str, Any], **options: Any) -> None:
-        """For a shader whose threads work alone."""
-        self.dispatch(file, divide_up(threads, 64), 64, arguments, **options)
+        """Dispatches a shader whose threads work alone."""
+        self.dispatch(file, ceil_div(threads, 64), 64, arguments, **options)
 
     def padded(self, spec: Spec) -> Spec:
-        """Scratch space of the same shape, but for rows of whole vectors."""
+        """Reserves scratch space of the same shape, but with rows of whole vectors."""
         return self.scratch((*spec.shape[:-1], round_up(spec.shape[-1], 4)), spec.dtype)
 
     def vectors(self, spec: Spec, merges_axes: bool = True) -> View:
-        """For reading."""
+        """Views an array for reading whole vectors."""
         if not _is_direct(spec):
             self.move(spec, spec := self.padded(spec))
         return View("vectors", spec, merges_axes)
 
     @contextlib.contextmanager
     def writing(self, spec: Spec, merges_axes: bool = True, *, keeps: bool = False) -> Iterator[View]:
-        """For dispatches within the block to write. With `keeps`, they need not write every element."""
-        target = spec if _is_direct(spec) else self.vectors(spec).spec if keeps else self.padded(spec)
+        """Views an array for the dispatches within the block to write.
+
+        With `keeps`, they need not write every element.
+        """
+        target = spec
+        if not _is_direct(spec):
+            target = self.vectors(spec).spec if keeps else self.padded(spec)
         yield View("vectors", target, merges_axes)
         if target is not spec:
             self.move(target, spec)
 
     def numbers(self, spec: Spec | None, merges_axes: bool = True) -> View | None:
-        """For reading single elements of any type."""
+        """Views an array for reading single elements of any type."""
         if spec and not (is_aligned(spec.expand_last(), spec.dtype.itemsize) and leading(spec).ndim <= MAX_AXES):
             self.move(spec, spec := self.scratch(spec.shape, spec.dtype))
         return View("numbers", spec, merges_axes) if spec else None
 
     def move(self, source: Spec, target: Spec, *, take: Spec | None = None, put: Spec | None = None) -> None:
-        """Copy bits between any strides, or between the index types. A longer row is filled with zeros.
+        """Copies bits between any strides, or between the index types. A longer row is filled with zeros.
 
         Column i comes from column `take[i]` of the source, or goes to column `put[i]` of the target, unless that is -1.
         """
@@ -180,14 +198,14 @@ def _item(spec: Spec, index: int) -> Spec:
 
 
 def part(spec: Spec, axis: int, start: int, stop: int) -> Spec:
-    """The slice `start:stop` along an axis."""
+    """Returns the slice `start:stop` along an axis."""
     shape = list(spec.shape)
     shape[axis] = len(range(start, min(stop, shape[axis])))
     return replace(spec, shape=(*shape,), offset=spec.offset + start * spec.strides[axis])
 
 
 def vectors_in(spec: Spec) -> int:
-    return divide_up(spec.shape[-1], 4)
+    return ceil_div(spec.shape[-1], 4)
 
 
 def pack_numbers(numbers: tuple[int | float, ...]) -> list[int]:

@@ -1,4 +1,7 @@
-"""From a Shader to its text. WGSL has neither generics nor includes, so the files are Jinja templates."""
+"""This module turns a Shader into its text.
+
+WGSL has neither generics nor includes, so the files are Jinja templates.
+"""
 
 import functools
 from pathlib import Path

@@ -40,7 +40,7 @@ struct Attention {
     i64 jobs;          // or at least as many
     i64 per_query, per_job;  // a query has so many rows of work, and a job takes so many
 
-    i64 jobs_of(i64 count) const { return divide_up(count * per_query, per_job); }
+    i64 jobs_of(i64 count) const { return ceil_div(count * per_query, per_job); }
 
     i64 keys_of(i64 number) const {
         if (number >= sequences) return 0;
@@ -106,8 +106,8 @@ inline float capped(float score, float cap) { return cap ? cap * tanhf(score / c
 constexpr float UNSEEN = -0.0f;
 inline bool is_unseen(float weight) { return __float_as_uint(weight) == 0x80000000; }
 
-// What to take off scores with this peak: while all are -inf, their weights are 0 and not NaN.
-inline float shift_for(float peak) { return peak == -INFINITE ? 0 : peak; }
-inline float weight_of(float score, float peak) { return expf(score - shift_for(peak)); }
+// What to take off scores with this max: while all are -inf, their weights are 0 and not NaN.
+inline float shift_for(float row_max) { return row_max == -INFINITE ? 0 : row_max; }
+inline float weight_of(float score, float row_max) { return expf(score - shift_for(row_max)); }
 inline float no_total(const Sequence& s) { return s.keys < 0 ? NOT_A_NUMBER : UNSEEN; }
 inline float mean(float sum, float total) { return is_unseen(total) ? 0 : sum / total; }

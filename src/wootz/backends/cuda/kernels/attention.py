@@ -1,20 +1,26 @@
-"""Plans for flash.cu, prefill.cu, decode.cu and sequences.cu."""
+"""This module plans flash.cu, prefill.cu, decode.cu and sequences.cu."""
 
 from typing import Any, NamedTuple
 
+from wootz.backends.attention import AttentionCall
 from wootz.backends.cuda.arguments import Heads, Row, heads, row, tag
 from wootz.backends.cuda.program import WARP, Kernel, Program, tile_bytes
-from wootz.backends.sizes import divide_up, has_vectors, power_of_two
+from wootz.backends.sizes import has_vectors, power_of_two
 from wootz.core.dtypes import float32, int64
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 
-_TILE = 64
+_TILE = 64  # pairs of a query and a head in a job of prefill
 _FEW_QUERIES = 4  # of a sequence, on average
 _DECODE_DIM = 8 * WARP
-_WARPS, _LEAST_PART, _MOST_PARTS = 16, 32, 256  # for each processor; keys; of a query's keys
+_WARPS = 16  # that fill a processor
+_LEAST_SPLIT = 32  # keys
+_MOST_SPLITS = 256  # of a query's keys
 
 
 class Attention(NamedTuple):
+    """This is the twin of the struct in attention.cuh, which explains the fields."""
+
     q: Heads
     k: Heads
     v: Heads
@@ -38,89 +44,84 @@ class Attention(NamedTuple):
     per_job: int
 
 
-class Parts(NamedTuple):
+class Partials(NamedTuple):
     data: Spec | None
     splits: int
 
 
-def attention(program: Program, q: Spec, k: Spec, mask: Spec | None, **rest: Any) -> None:
-    batch, queries, count, _ = q.shape
-    mask = mask and mask.broadcast_to((batch, count, queries, k.shape[1])).transpose([0, 2, 1, 3])
-    _attend(program, q, k, sequences=batch, capacity=k.shape[1], mask=mask, **rest)
+def attention(program: Program, **arguments: Any) -> None:
+    _plan(program, AttentionCall.dense(**arguments))
 
 
-def paged_attention(
-    program: Program,
-    q: Spec,
-    k_cache: Spec,
-    v_cache: Spec,
-    page_table: Spec,
-    q_lens: Spec | None,
-    out: Spec,
-    **rest: Any,
-) -> None:
-    # Without q_lens, each token is a sequence. With them, all tokens lie along the axis of queries.
-    q, out = (spec.with_axis(0 if q_lens else 1) for spec in (q, out))
-    sizes: dict[str, Any] = {"sequences": page_table.shape[0], "capacity": page_table.shape[1] * k_cache.shape[1]}
-    table = page_table.with_axis(1).with_axis(1)
-    _attend(program, q, k_cache, v_cache, out, page_table=table, q_lens=q_lens, **sizes, **rest)
+def paged_attention(program: Program, **arguments: Any) -> None:
+    _plan(program, AttentionCall.paged(**arguments))
 
 
-def _attend(
-    program: Program,
-    q: Spec,
-    k: Spec,
-    v: Spec,
-    out: Spec,
-    *,
-    sequences: int,
-    capacity: int,
-    kv_lens: Spec | None,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    mask: Spec | None = None,
-    page_table: Spec | None = None,
-    q_lens: Spec | None = None,
-) -> None:
-    (batch, queries, count, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
-    is_decode = dim <= _DECODE_DIM and queries <= _FEW_QUERIES * (sequences if q_lens else 1)
-    per_query, per_job = (1, 1) if is_decode else (count // kv_heads, _TILE)
-    jobs = batch * divide_up(queries * per_query, per_job) + (sequences if q_lens and not is_decode else 0)
-    problem = Attention(
-        *(heads(q), heads(k), heads(v), heads(out), heads(mask), heads(page_table), row(kv_lens)),
-        program.scratch((sequences + 2, 3), int64) if q_lens else None,
-        *(sequences, capacity, queries, pages, page_size, kv_heads, count // kv_heads, dim),
-        *(causal, window or 2**62, jobs, per_query, per_job),
-    )
-    if q_lens:
-        program.launch(Kernel("sequences", "list_starts"), 1, WARP, problem, row(q_lens))
-    numbers = dim**-0.5 if scale is None else scale, softcap or 0.0
-    cache_type = tag(k, k.dtype == v.dtype and has_vectors(8, k, v))
-    query_type = tag(q, q.dtype == out.dtype and has_vectors(8, q, out))
-    chunks = min(4, power_of_two(divide_up(dim, _TILE)))
-    padded = _TILE * chunks
+def _plan(program: Program, call: AttentionCall) -> None:
+    is_decode = call.dim <= _DECODE_DIM and call.queries <= _FEW_QUERIES * (call.sequences if call.q_lens else 1)
+    problem = _describe(program, call, is_decode)
+    if call.q_lens:
+        program.launch(Kernel("sequences", "list_starts"), 1, WARP, problem, row(call.q_lens))
+    cache_type = tag(call.k, call.k.dtype == call.v.dtype and has_vectors(8, call.k, call.v))
     if is_decode:
-        _decode(program, problem, cache_type, numbers)
-    elif program.traits.has_tensor_cores and query_type == cache_type in ("f16", "bf16") and dim <= padded:
+        _decode(program, call, problem, cache_type)
+    else:
+        _prefill(program, call, problem, cache_type)
+
+
+def _describe(program: Program, call: AttentionCall, is_decode: bool) -> Attention:
+    per_query, per_job = (1, 1) if is_decode else (call.group, _TILE)
+    jobs = call.batch * ceil_div(call.queries * per_query, per_job)
+    if call.q_lens and not is_decode:
+        jobs += call.sequences  # each may end in a job that is not full
+    return Attention(
+        q=heads(call.q),
+        k=heads(call.k),
+        v=heads(call.v),
+        out=heads(call.out),
+        mask=heads(call.mask),
+        page_table=heads(call.page_table and call.page_table.with_axis(1).with_axis(1)),
+        kv_lens=row(call.kv_lens),
+        starts=program.scratch((call.sequences + 2, 3), int64) if call.q_lens else None,
+        sequences=call.sequences,
+        capacity=call.capacity,
+        queries=call.queries,
+        pages=call.pages,
+        page_size=call.page_size,
+        kv_heads=call.kv_heads,
+        group=call.group,
+        dim=call.dim,
+        causal=call.causal,
+        window=call.window,
+        jobs=jobs,
+        per_query=per_query,
+        per_job=per_job,
+    )
+
+
+def _prefill(program: Program, call: AttentionCall, problem: Attention, cache_type: str) -> None:
+    query_type = tag(call.q, call.q.dtype == call.out.dtype and has_vectors(8, call.q, call.out))
+    chunks = min(4, power_of_two(ceil_div(call.dim, _TILE)))
+    padded, blocks = _TILE * chunks, problem.jobs * call.kv_heads
+    arguments = problem, call.scale, call.softcap
+    if program.traits.has_tensor_cores and query_type == cache_type in ("f16", "bf16") and call.dim <= padded:
         keys = 32 if padded == 256 else 64  # a step's scores share the registers with the sums
-        kernel, shared = Kernel("flash", "flash", (query_type, padded, keys)), tile_bytes(_TILE + 2 * keys, 2 * padded)
-        program.launch(kernel, jobs * kv_heads, 4 * WARP, problem, *numbers, shared=shared)
+        kernel = Kernel("flash", "flash", (query_type, padded, keys))
+        program.launch(kernel, blocks, 4 * WARP, *arguments, shared=tile_bytes(_TILE + 2 * keys, 2 * padded))
     else:
         kernel = Kernel("prefill", "prefill", (query_type, cache_type, chunks))
-        program.launch(kernel, jobs * kv_heads * divide_up(dim, padded), 256, problem, *numbers)
+        program.launch(kernel, blocks * ceil_div(call.dim, padded), 256, *arguments)
 
 
-def _decode(program: Program, problem: Attention, cache_type: str, numbers: tuple[float, float]) -> None:
-    together, lanes = min(4, power_of_two(problem.group)), power_of_two(divide_up(problem.dim, 8))
-    warps = problem.jobs * problem.kv_heads * divide_up(problem.group, together)
-    # The lengths are not known here, so the number of parts follows from what the cache can hold.
-    keys = min(problem.capacity, problem.window)
-    count = max(1, min(_WARPS * program.traits.processors // warps, keys // _LEAST_PART, _MOST_PARTS))
-    queries = problem.jobs * problem.kv_heads * problem.group
-    parts = Parts(program.scratch((queries, count, problem.dim + 2), float32) if count > 1 else None, count)
-    kernel = Kernel("decode", "decode", (cache_type, together))
-    program.launch(kernel, divide_up(warps * count, 4), 4 * WARP, problem, parts, lanes, *numbers)
-    if count > 1:
-        program.launch_across(Kernel("decode", "merge"), queries * problem.dim, count, problem, parts)
+def _decode(program: Program, call: AttentionCall, problem: Attention, cache_type: str) -> None:
+    heads_per_warp, lanes = min(4, power_of_two(call.group)), power_of_two(ceil_div(call.dim, 8))
+    warps = problem.jobs * call.kv_heads * ceil_div(call.group, heads_per_warp)
+    # The lengths are not known here, so the number of splits follows from what the cache can hold.
+    keys = min(call.capacity, call.window)
+    splits = max(1, min(_WARPS * program.traits.processors // warps, keys // _LEAST_SPLIT, _MOST_SPLITS))
+    rows = problem.jobs * call.heads
+    partials = Partials(program.scratch((rows, splits, call.dim + 2), float32) if splits > 1 else None, splits)
+    kernel = Kernel("decode", "decode", (cache_type, heads_per_warp))
+    program.launch(kernel, ceil_div(warps * splits, 4), 4 * WARP, problem, partials, lanes, call.scale, call.softcap)
+    if splits > 1:
+        program.launch_across(Kernel("decode", "merge"), rows * call.dim, splits, problem, partials)

@@ -1,8 +1,8 @@
-"""The plan for cache.cu."""
+"""This module plans cache.cu."""
 
 from wootz.backends.cuda.arguments import heads, row, tag, vector_width
 from wootz.backends.cuda.program import WARP, Kernel, Program
-from wootz.backends.sizes import round_up
+from wootz.core.sizes import round_up
 from wootz.core.spec import Spec
 
 

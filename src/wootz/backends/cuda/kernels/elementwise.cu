@@ -15,7 +15,7 @@ template <class A, class B, class O, int V>
 __global__ void __launch_bounds__(THREADS) elementwise(
     Rows as, Rows bs, Rows outs, i64 rows, i64 width, i64 function, float cap
 ) {
-    const i64 vectors = divide_up(width, V);
+    const i64 vectors = ceil_div(width, V);
     i64 row[TURNS], column[TURNS], end[TURNS];
     Floats<V> a[TURNS], b[TURNS];
     UNROLL for (int t = 0; t < TURNS; t++) {

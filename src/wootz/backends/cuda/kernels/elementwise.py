@@ -1,15 +1,16 @@
-"""Plans for elementwise.cu."""
+"""This module plans elementwise.cu."""
 
 from wootz.backends.cuda.arguments import rows, tag, vector_width
 from wootz.backends.cuda.kernels.transfer import move
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.sizes import count_rows, divide_up
+from wootz.backends.sizes import count_rows
 from wootz.core.dtypes import INDICES, float64
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec, merge_axes
 
 _FUNCTIONS = ("IDENTITY", "ADD", "SILU", "GELU_TANH", "GELU_ERF", "SOFTCAP")
 _GELU = {"tanh": "GELU_TANH", "none": "GELU_ERF"}
-_THREADS, _TURNS = 256, 2
+_THREADS, _TURNS = 256, 2  # of a block, and the vectors that each takes
 
 
 def _launch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec, cap: float = 0.0) -> None:
@@ -19,10 +20,12 @@ def _launch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec,
     b = second[0] if second else None
     is_repeated = b is not None and (b.strides[-1] == 0 or b.dtype == float64)
     width = vector_width(a, out, *([] if is_repeated else second))
-    b_type = "None" if b is None else "Repeated" if is_repeated else tag(b, width > 1)
+    b_type = "None"
+    if b is not None:
+        b_type = "Repeated" if is_repeated else tag(b, width > 1)
     kernel = Kernel("elementwise", "elementwise", (tag(a, width > 1), b_type, tag(out, width > 1), width))
     arguments = rows(a), rows(b), rows(out), count_rows(a), a.shape[-1], _FUNCTIONS.index(function), cap
-    program.launch(kernel, divide_up(a.size // width, _THREADS * _TURNS), _THREADS, *arguments)
+    program.launch(kernel, ceil_div(a.size // width, _THREADS * _TURNS), _THREADS, *arguments)
 
 
 def add(program: Program, a: Spec, b: Spec, out: Spec) -> None:

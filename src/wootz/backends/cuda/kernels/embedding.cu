@@ -6,7 +6,7 @@ template <class Table, class O>
 __global__ void __launch_bounds__(256) embedding(
     Table table, Row order, Rows ids, Rows outs, i64 rows, i64 size, i64 width
 ) {
-    const i64 chunks = divide_up(table.columns, Table::CHUNK), row = u64(thread_number()) / u64(chunks);
+    const i64 chunks = ceil_div(table.columns, Table::CHUNK), row = u64(thread_number()) / u64(chunks);
     if (row >= rows) return;
     const i64 id = ids[row].index(0), first = (thread_number() - row * chunks) * Table::CHUNK;
     const bool is_known = u64(id) < u64(size);

@@ -64,16 +64,17 @@ void add_values(Floats<4> (&sums)[DIM / 8], const Words<4> (&weights)[KEYS / 16]
         Words<4> seen;
         UNROLL for (int i = 0; i < 4; i++) seen[i] = (~weights[j][i] >> 15 & IN_BOTH) * ONE<T>;
         UNROLL for (int c = 0; c < DIM / 16; c++) {
-            Words<4> values = tile.template square<true>(16 * j, 2 * c), wild;
+            Words<4> values = tile.template square<true>(16 * j, 2 * c), nonfinite;
             u32 any = 0;
             if constexpr (CARE) {
-                UNROLL for (int i = 0; i < 4; i++) any |= wild[i] = ((values[i] & EXPONENT) + CARRY) >> 15 & IN_BOTH;
+                UNROLL for (int i = 0; i < 4; i++)
+                    any |= nonfinite[i] = ((values[i] & EXPONENT) + CARRY) >> 15 & IN_BOTH;
             }
             if (CARE && __any_sync(WHOLE_WARP, any)) {
-                UNROLL for (int i = 0; i < 4; i++) values[i] &= ~(wild[i] * 0xFFFF), wild[i] *= ONE<T>;
+                UNROLL for (int i = 0; i < 4; i++) values[i] &= ~(nonfinite[i] * 0xFFFF), nonfinite[i] *= ONE<T>;
                 UNROLL for (int half = 0; half < 2; half++) {
                     Floats<4> met{};
-                    multiply<T>(met, seen, wild, half);
+                    multiply<T>(met, seen, nonfinite, half);
                     UNROLL for (int e = 0; e < 4; e++)
                         if (met[e]) sums[2 * c + half][e] = NOT_A_NUMBER;
                 }
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(WARPS * WARP, 1) flash(Attention a, float scal
     }
 
     // A lane has two pairs, 8 apart, and for each two of every eight keys or channels.
-    float peaks[2] = {-INFINITE, -INFINITE}, totals[2] = {no_total(s), no_total(s)};
+    float row_maxes[2] = {-INFINITE, -INFINITE}, totals[2] = {no_total(s), no_total(s)};
     Floats<4> sums[DIM / 8] = {};
     for (i64 base = earliest.first; base < latest.last; base += KEYS) {
         wait_for_copies<0>();
@@ -136,16 +137,16 @@ __global__ void __launch_bounds__(WARPS * WARP, 1) flash(Attention a, float scal
         if (cap) each([&](float& score, int, bool) { score = capped(score, cap); });
         if (is_partial) each([&](float& score, int, bool sees) { score = sees ? score : -INFINITE; });
 
-        float raised[2] = {peaks[0], peaks[1]};
+        float raised[2] = {row_maxes[0], row_maxes[1]};
         each([&](float score, int r, bool) { raised[r] = fmaxf(raised[r], score); });
         UNROLL for (int r = 0; r < 2; r++) {
             raised[r] = reduce_lanes(raised[r], 4, Max());
-            const float fading = weight_of(peaks[r], raised[r]);
-            peaks[r] = raised[r];
-            totals[r] *= fading;
-            UNROLL for (int c = 0; c < DIM / 8; c++) sums[c][2 * r] *= fading, sums[c][2 * r + 1] *= fading;
+            const float rescale = weight_of(row_maxes[r], raised[r]);
+            row_maxes[r] = raised[r];
+            totals[r] *= rescale;
+            UNROLL for (int c = 0; c < DIM / 8; c++) sums[c][2 * r] *= rescale, sums[c][2 * r + 1] *= rescale;
         }
-        each([&](float& score, int r, bool) { score = fast_exp2((score - shift_for(peaks[r])) * 1.44269504f); });
+        each([&](float& score, int r, bool) { score = fast_exp2((score - shift_for(row_maxes[r])) * 1.44269504f); });
         if (is_partial) each([&](float& weight, int, bool sees) { weight = sees ? weight : UNSEEN; });
         each([&](float weight, int r, bool) { totals[r] += weight; });
 

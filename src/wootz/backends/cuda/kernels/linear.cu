@@ -16,7 +16,7 @@ template <class X, class Weight, int M>
 __global__ void __launch_bounds__(256) gemv(Dense<X> x, Weight weight, Product product) {
     constexpr int STREAMS = 4;
     const Team<> team;
-    const i64 bands = divide_up(product.m, M), top = team.row % bands * M, left = team.row / bands * STREAMS;
+    const i64 bands = ceil_div(product.m, M), top = team.row % bands * M, left = team.row / bands * STREAMS;
     const i64 end = left < product.n ? weight.columns : 0;
     Floats<M * STREAMS> sums{};
     for (i64 k = team.rank * Weight::CHUNK; k < end; k += team.size * Weight::CHUNK) {
@@ -57,7 +57,7 @@ template <class X, class Weight, int TILE>
 __global__ void __launch_bounds__(2 * TILE, 256 / TILE) gemm(Dense<X> x, Weight weight, Product product) {
     constexpr int GROUPS = TILE / 64;
     __shared__ Floats<4> xs[BLOCK][TILE / 4], weights[BLOCK][TILE / 4];
-    const i64 bands = divide_up(product.m, TILE);
+    const i64 bands = ceil_div(product.m, TILE);
     const i64 top = block_number() % bands * TILE, left = block_number() / bands * TILE;
     if (left >= product.n) return;
     const int line = threadIdx.x % TILE, across = threadIdx.x % 16, down = threadIdx.x / 16;

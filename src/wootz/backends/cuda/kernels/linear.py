@@ -1,4 +1,7 @@
-"""Plans for linear.cu and tensor_linear.cu. They never round x to 8 bits, which `activations="int8"` only allows."""
+"""This module plans linear.cu and tensor_linear.cu.
+
+They never round x to 8 bits, which `activations="int8"` only allows.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,15 +11,18 @@ from wootz.backends.cuda.arguments import Row, Rows, row, rows, tag
 from wootz.backends.cuda.kernels import elementwise
 from wootz.backends.cuda.program import MAX_SHARED, WARP, Gemm, Kernel, Program, tile_bytes
 from wootz.backends.gpu.layouts import BYTE, as_array
-from wootz.backends.sizes import count_rows, divide_up, has_vectors, leading, power_of_two, round_up
+from wootz.backends.sizes import count_rows, has_vectors, leading, power_of_two
 from wootz.core.dtypes import bfloat16, float32
+from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
-_STREAMS = 4
+_STREAMS = 4  # rows of the weight that a team of the GEMV reads together
 _FEW_ROWS = 32  # up to here, tiles would be too few to fill a GPU, and streaming the weight again costs less
-_WIDTH, _LEAST_SPLIT = 128, 256  # of a tile on tensor cores; columns of K
+_WIDTH = 128  # of a tile on tensor cores
+_LEAST_SPLIT = 256  # columns of K
 _LARGE_WEIGHT = 1 << 22  # elements, from which decoding them for a GEMV costs more than a second launch
-_CUBLAS_ROWS, _CUBLAS_SIDE, _CUBLAS_WORKSPACE = 9, 128, 32 << 20
+_CUBLAS_ROWS, _CUBLAS_SIDE = 9, 128  # the least of x, and of either side of the weight, that cuBLAS gets
+_CUBLAS_WORKSPACE = 32 << 20  # bytes
 
 
 class Product(NamedTuple):
@@ -38,13 +44,14 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
 
 
 def _as_matrix(spec: Spec) -> Spec | None:
+    """Views an array as two axes, if its strides allow."""
     axes = leading(spec)
     flat = replace(spec, shape=(*axes.shape, spec.shape[-1]), strides=(*axes.strides, spec.strides[-1]))
     return flat if flat.ndim == 2 else None
 
 
 def _arranged(program: Program, x: Spec, order: Spec | None) -> Spec:
-    """As a matrix of whole vectors, with its columns in the weight's order."""
+    """Returns x as a matrix of whole vectors, with its columns in the weight's order."""
     if order is None and has_vectors(8, x) and (flat := _as_matrix(x)):
         return flat
     copy = program.scratch((count_rows(x), order.size if order else round_up(x.shape[-1], 8)), x.dtype)
@@ -61,13 +68,13 @@ def _multiply(program: Program, x: Spec, weight: matrix.Reader, bias: Spec | Non
         _on_tensor_cores(program, x, weight, product)
     elif m <= _FEW_ROWS:
         band = min(8, power_of_two(m))
-        teams = divide_up(m, band) * divide_up(n, _STREAMS)
+        teams = ceil_div(m, band) * ceil_div(n, _STREAMS)
         # A thread's share has to outweigh the sums that its team then adds up.
-        size = program.team_size(teams, divide_up(k, weight.chunk), 32 * band // weight.chunk, WARP, 256)
+        size = program.team_size(teams, ceil_div(k, weight.chunk), 32 * band // weight.chunk, WARP, 256)
         program.launch_teams(Kernel("linear", "gemv", (*types, band)), teams, size, *matrices, product)
     else:
-        tile = 128 if m > 64 and divide_up(m, 128) * divide_up(n, 128) >= program.traits.processors else 64
-        tiles = divide_up(m, tile) * divide_up(n, tile)
+        tile = 128 if m > 64 and ceil_div(m, 128) * ceil_div(n, 128) >= program.traits.processors else 64
+        tiles = ceil_div(m, tile) * ceil_div(n, tile)
         program.launch(Kernel("linear", "gemm", (*types, tile)), tiles, 2 * tile, *matrices, product)
 
 
@@ -75,22 +82,25 @@ def _suits_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, n: int
     m, k = x.shape
     if not program.traits.has_tensor_cores or x.dtype == float32 or not k:
         return False
-    if isinstance(weight.argument, matrix.Dense):
-        return weight.type == f"Dense<{tag(x, True)}>" and m > 4  # below that, the GEMV waits only for memory
+    if weight.is_dense:
+        return weight.element == tag(x, True) and m > 4  # below that, the GEMV waits only for memory
     return m > 2 or n * k >= _LARGE_WEIGHT
 
 
 def _on_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, product: Product) -> None:
-    m, n, is_dense = product.m, product.n, isinstance(weight.argument, matrix.Dense)
-    # The more a block's header holds, the fewer registers are left for sums.
-    band = min(max(8, power_of_two(m)), 128 if is_dense else 64 if weight.type.endswith("SCALES>") else 32)
-    depth = 128 if not is_dense else 32 if band == 128 else 64
+    m, n = product.m, product.n
+    band = max(8, power_of_two(m))  # rows of x in a tile
+    if weight.is_dense:
+        band = min(band, 128)
+        depth = 32 if band == 128 else 64  # columns in a stage of the pipeline
+    else:  # the more a block's header holds, the fewer registers are left for sums
+        band, depth = min(band, 64 if weight.extras == "SCALES" else 32), 128
     stage = tile_bytes(band, 2 * depth) + tile_bytes(_WIDTH, depth * weight.bits // 8)
     stages = min(MAX_SHARED // stage, 4 if depth == 32 else 3)
     kernel = Kernel("tensor_linear", "tensor_gemm", (tag(x, True), weight.type, band, depth, stages))
     shared = max(stages * stage, tile_bytes(band, 4 * _WIDTH))  # the results pass through it too
 
-    tiles = divide_up(m, band) * divide_up(n, _WIDTH)
+    tiles = ceil_div(m, band) * ceil_div(n, _WIDTH)
     splits = max(1, min(2 * program.traits.processors // tiles, weight.argument.columns // _LEAST_SPLIT))
     parts = program.scratch((splits * m, n), float32) if splits > 1 else None
     target = Product(rows(parts), row(None), m, n) if parts else product
@@ -100,7 +110,7 @@ def _on_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, product: 
 
 
 def _is_plain(spec: Spec) -> bool:
-    """Whether cuBLAS can address the matrix."""
+    """Tells whether cuBLAS can address the matrix."""
     pitch = spec.strides[0] // spec.dtype.itemsize
     return spec.has_dense_rows and spec.shape[1] <= pitch < 2**31 and spec.shape[0] < 2**31
 

@@ -29,7 +29,7 @@ template <class A> constexpr bool is<A, A> = true;
 
 template <class T> T least(T a, T b) { return b < a ? b : a; }
 template <class T> T most(T a, T b) { return a < b ? b : a; }
-inline i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
+inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 // N values, aligned so that they move in as few accesses as can be.
 template <class T, int N>

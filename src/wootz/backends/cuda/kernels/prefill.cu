@@ -44,7 +44,7 @@ void add_values(float (&sums)[4][4], const Tile& weights, const Tile& values, in
 template <class Q, class KV, int CHUNKS>
 __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, float cap) {
     __shared__ Tile left, right;  // queries and keys; then weights and values
-    const i64 slices = divide_up(a.dim, TILE * CHUNKS), first_channel = block_number() % slices * TILE * CHUNKS;
+    const i64 slices = ceil_div(a.dim, TILE * CHUNKS), first_channel = block_number() % slices * TILE * CHUNKS;
     const Job job = a.job_of(block_number() / slices, TILE);
     const Sequence& s = job.sequence;
     if (!s.queries) return;
@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
     Source queries[2];
     UNROLL for (int n = 0; n < 2; n++) queries[n] = {a.query(a.q, s, job.pair(threadIdx.x / 8 + 32 * n)), a.dim};
     Pair pairs[4];
-    float peaks[4], totals[4], sums[CHUNKS][4][4] = {};
-    UNROLL for (int r = 0; r < 4; r++) pairs[r] = job.pair(4 * down + r), peaks[r] = -INFINITE, totals[r] = no_total(s);
+    float row_maxes[4], totals[4], sums[CHUNKS][4][4] = {};
+    UNROLL for (int r = 0; r < 4; r++)
+        pairs[r] = job.pair(4 * down + r), row_maxes[r] = -INFINITE, totals[r] = no_total(s);
 
     const i64 end = a.visible(s, job.pair(TILE - 1).token).last;
     for (i64 base = a.visible(s, job.pair(0).token).first; base < end; base += TILE) {
@@ -90,21 +91,21 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
         UNROLL for (int r = 0; r < 4; r++) {
             const Keys range = a.visible(s, pairs[r].token);
             bool sees[4];
-            float peak = peaks[r];
+            float row_max = row_maxes[r];
             UNROLL for (int i = 0; i < 4; i++) {
                 const i64 j = base + across + 16 * i;
                 sees[i] = range.first <= j && j < range.last && a.allows(s, pairs[r], j);
                 scores[r][i] = capped(scores[r][i] * scale, cap);
-                if (sees[i]) peak = fmaxf(peak, scores[r][i]);
+                if (sees[i]) row_max = fmaxf(row_max, scores[r][i]);
             }
-            peak = reduce_lanes(peak, 16, Max());
-            const float fading = weight_of(peaks[r], peak);
-            peaks[r] = peak;
-            totals[r] *= fading;
+            row_max = reduce_lanes(row_max, 16, Max());
+            const float rescale = weight_of(row_maxes[r], row_max);
+            row_maxes[r] = row_max;
+            totals[r] *= rescale;
             UNROLL for (int c = 0; c < CHUNKS; c++)
-                UNROLL for (int e = 0; e < 4; e++) sums[c][r][e] *= fading;
+                UNROLL for (int e = 0; e < 4; e++) sums[c][r][e] *= rescale;
             UNROLL for (int i = 0; i < 4; i++) {
-                const float weight = sees[i] ? weight_of(scores[r][i], peak) : UNSEEN;
+                const float weight = sees[i] ? weight_of(scores[r][i], row_max) : UNSEEN;
                 ((float*)left[4 * down + r])[across + 16 * i] = weight;
                 totals[r] += weight;
             }

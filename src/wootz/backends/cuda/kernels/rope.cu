@@ -6,7 +6,7 @@ template <class X, class T, class O, int V, bool INTERLEAVED>
 __global__ void __launch_bounds__(256) rope(
     Rows xs, Rows cosines, Rows sines, Rows positions, Rows outs, i64 heads, i64 dim, i64 pairs, i64 max_positions
 ) {
-    const i64 per_head = divide_up(dim, 2 * V), head = u64(thread_number()) / u64(per_head);
+    const i64 per_head = ceil_div(dim, 2 * V), head = u64(thread_number()) / u64(per_head);
     if (head >= heads) return;
     const i64 pair = (thread_number() - head * per_head) * V, position = positions[head].index(0);
     const bool turns = pair < pairs, is_known = u64(position) < u64(max_positions);

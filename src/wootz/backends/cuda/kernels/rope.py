@@ -1,8 +1,9 @@
-"""The plan for rope.cu."""
+"""This module plans rope.cu."""
 
 from wootz.backends.cuda.arguments import rows, tag, vector_width
 from wootz.backends.cuda.program import Kernel, Program
-from wootz.backends.sizes import count_rows, divide_up, has_vectors
+from wootz.backends.sizes import count_rows, has_vectors
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 
 
@@ -13,4 +14,4 @@ def rope(program: Program, x: Spec, cos: Spec, sin: Spec, positions: Spec, out: 
     kernel = Kernel("rope", "rope", (*(tag(spec, width > 1) for spec in (x, cos, out)), width, interleaved))
     of_heads = positions.expand_last().broadcast_to(x.shape[:-1]).expand_last()
     arrays = map(rows, (x, cos, sin, of_heads, out))
-    program.launch_threads(kernel, heads * divide_up(dim, 2 * width), *arrays, heads, dim, pairs, max_positions)
+    program.launch_threads(kernel, heads * ceil_div(dim, 2 * width), *arrays, heads, dim, pairs, max_positions)

@@ -1,4 +1,4 @@
-"""Plans for norm.cu and softmax.cu, whose teams share out a row alike."""
+"""This module plans norm.cu and softmax.cu, whose teams share out a row alike."""
 
 from typing import Any
 

@@ -19,14 +19,14 @@ __global__ void __launch_bounds__(1024) argmax(Rows logits, Rows outs, i64 rows,
     const Team<> team;
     const Row row = logits[team.row];
     const i64 end = team.row < rows ? size : 0;
-    float peak = -INFINITE;
+    float max_logit = -INFINITE;
     u32 id = 0;
     UNROLL_BY(4) for (i64 i = team.rank * V; i < end; i += team.size * V) {
         const Floats<V> values = row.load<X, V>(i, end);
         UNROLL for (int e = 0; e < V; e++)
-            if (values[e] > peak) peak = values[e], id = i + e;
+            if (values[e] > max_logit) max_logit = values[e], id = i + e;
     }
-    const Key best = team.reduce(key_of(ranked(peak), id), [](Key a, Key b) { return most(a, b); });
+    const Key best = team.reduce(key_of(ranked(max_logit), id), [](Key a, Key b) { return most(a, b); });
     if (end && !team.rank) outs[team.row].set_index(0, id_of(best));
 }
 
@@ -42,13 +42,13 @@ inline double uniform(u64 seed, u64 step, u64 row) {
 
 // What a search knows of the keys on either side of a pivot.
 struct Sides {
-    double mass_above;
+    double sum_above;
     Key lowest_above, highest_below;
 
     static Sides none() { return {0, ~0ULL, 0}; }
     static Sides join(const Sides& a, const Sides& b) {
-        const double mass = a.mass_above + b.mass_above;
-        return {mass, least(a.lowest_above, b.lowest_above), most(a.highest_below, b.highest_below)};
+        const double both = a.sum_above + b.sum_above;
+        return {both, least(a.lowest_above, b.lowest_above), most(a.highest_below, b.highest_below)};
     }
 };
 
@@ -57,20 +57,20 @@ struct Candidates {
     const float* logits;
     u32* survivors;
     i64 size;
-    float peak, temperature;
+    float max_logit, temperature;
     Team<> team;
 
     Key key(i64 id) const { return key_of(logits[id], id); }
 
     float weight(Key key) const {
         const float logit = logit_of(key);
-        return logit == peak ? 1 : logit == -INFINITE ? 0 : expf((logit - peak) / temperature);
+        return logit == max_logit ? 1 : logit == -INFINITE ? 0 : expf((logit - max_logit) / temperature);
     }
 
-    // Of the keys from `low` to `high`, both of which occur: the last of the fewest best whose mass reaches `wanted`.
+    // Of the keys from `low` to `high`, both of which occur: the last of the fewest best whose weight reaches `wanted`.
     // This bisects instead of sorting. Each thread keeps a list of its ids still in question, so passes get cheaper.
-    template <class Mass>
-    Key cut(Key low, Key high, double wanted, Mass mass) const {
+    template <class Measure>
+    Key cut(Key low, Key high, double wanted, Measure measure) const {
         i64 end = size;
         for (bool is_first = true; low < high; is_first = false) {
             // Halving the logits' range drops more ids than halving the keys', where it makes progress at all.
@@ -84,45 +84,45 @@ struct Candidates {
                 const Key own = key(id);
                 if (own < low || own > high) continue;
                 survivors[kept] = id, kept += team.size;
-                if (own >= pivot) above += mass(own), sides.lowest_above = least(sides.lowest_above, own);
+                if (own >= pivot) above += measure(own), sides.lowest_above = least(sides.lowest_above, own);
                 else sides.highest_below = most(sides.highest_below, own);
             }
-            end = kept, sides.mass_above = above;
+            end = kept, sides.sum_above = above;
             sides = team.reduce(sides, Sides::join);
-            if (sides.mass_above >= wanted) low = sides.lowest_above;
-            else high = sides.highest_below, wanted -= sides.mass_above;
+            if (sides.sum_above >= wanted) low = sides.lowest_above;
+            else high = sides.highest_below, wanted -= sides.sum_above;
         }
         return low;
     }
 
-    double mass_from(Key low) const {
+    double sum_from(Key low) const {
         float sum = 0;
         for (i64 id = team.rank; id < size; id += team.size)
             if (const Key own = key(id); own >= low) sum += weight(own);
         return team.reduce(double(sum), Sum());
     }
 
-    // The id at which the running mass, in order of id, passes the share u of all. Each warp weighs a piece of the
+    // The id at which the running weight, in order of id, passes the share u of all. Each warp weighs a piece of the
     // range in which it lies, and the piece that holds it becomes the next range.
     i64 draw(Key low, float min_p, double u) const {
-        __shared__ float masses[WARP];
+        __shared__ float piece_sums[WARP];
         const int warps = team.size / WARP, warp = team.rank / WARP;
         i64 first = 0, end = size;
         for (double target = -1; end - first > 1;) {
-            const i64 piece = divide_up(end - first, warps), last = least(first + (warp + 1) * piece, end);
+            const i64 piece = ceil_div(end - first, warps), last = least(first + (warp + 1) * piece, end);
             float sum = 0;
             for (i64 id = first + warp * piece + team.rank % WARP; id < last; id += WARP)
                 if (const Key own = key(id); own >= low && weight(own) >= min_p) sum += weight(own);
             sum = reduce_lanes(sum, WARP, Sum());
             __syncthreads();
-            if (team.rank % WARP == 0) masses[warp] = sum;
+            if (team.rank % WARP == 0) piece_sums[warp] = sum;
             __syncthreads();
-            if (target < 0) target = u * reduce_lanes(double(masses[team.rank % warps]), warps, Sum());
-            // Sums round differently in each round, so the last piece with any mass takes what is left over.
+            if (target < 0) target = u * reduce_lanes(double(piece_sums[team.rank % warps]), warps, Sum());
+            // Sums round differently in each round, so the last piece with any weight takes what is left over.
             int chosen = 0;
             double before = 0, running = 0;
-            for (int w = 0; w < warps && running <= target; running += masses[w++])
-                if (masses[w] > 0) chosen = w, before = running;
+            for (int w = 0; w < warps && running <= target; running += piece_sums[w++])
+                if (piece_sums[w] > 0) chosen = w, before = running;
             target -= before;
             first += chosen * piece, end = least(first + piece, end);
         }
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(1024) sample(
             if (const i64 top_k = integer(settings.top_k); 0 < top_k && top_k < size)
                 low = candidates.cut(low, best, top_k, [](Key) { return 1.0f; });
             auto weight = [&](Key key) { return candidates.weight(key); };
-            if (top_p < 1) low = candidates.cut(low, best, top_p * candidates.mass_from(low), weight);
+            if (top_p < 1) low = candidates.cut(low, best, top_p * candidates.sum_from(low), weight);
             const double u = uniform(integer(settings.seed), integer(settings.step), settings.seed_is_shared ? row : 0);
             drawn = candidates.draw(low, fminf(number(settings.min_p, 0), 1), u);
         }

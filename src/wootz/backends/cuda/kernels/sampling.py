@@ -1,4 +1,4 @@
-"""Plans for sampling.cu."""
+"""This module plans sampling.cu."""
 
 from typing import NamedTuple
 
@@ -35,12 +35,18 @@ def sample(program: Program, logits: Spec, history: Spec | None, seed: Spec, out
     def per_row(spec: Spec | None) -> Rows:
         return rows(spec and spec.broadcast_to(out.shape).expand_last())
 
-    temperature, top_k, top_p, min_p, penalty, step = (
-        per_row(options[name]) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "step")
+    settings = Settings(
+        temperature=per_row(options["temperature"]),
+        top_k=per_row(options["top_k"]),
+        top_p=per_row(options["top_p"]),
+        min_p=per_row(options["min_p"]),
+        penalty=per_row(options["repetition_penalty"]),
+        history=rows(history and history.broadcast_to(out.shape + history.shape[-1:])),
+        seed=per_row(seed),
+        step=per_row(options["step"]),
+        history_size=history.shape[-1] if history else 0,
+        seed_is_shared=seed.ndim == 0,
     )
-    ids = rows(history and history.broadcast_to(out.shape + history.shape[-1:]))
-    sizes = history.shape[-1] if history else 0, seed.ndim == 0
-    settings = Settings(temperature, top_k, top_p, min_p, penalty, ids, per_row(seed), step, *sizes)
     threads = min(1024, max(2 * WARP, power_of_two(size // 8)))
     blocks = min(count, program.traits.processors * (1024 // threads))  # no more than run at once: each needs scratch
     survivors = program.scratch((blocks, size), int32) if options["top_k"] or options["top_p"] else None

@@ -12,7 +12,7 @@ inline i64 sum_of_earlier_lanes(i64 value) {
 }
 
 __global__ void list_starts(Attention a, Row q_lens) {
-    const i64 run = divide_up(a.sequences, WARP), first = threadIdx.x * run, last = least(first + run, a.sequences);
+    const i64 run = ceil_div(a.sequences, WARP), first = threadIdx.x * run, last = least(first + run, a.sequences);
     i64 tokens = 0, jobs = 0;
     for (i64 s = first; s < last; s++) {
         const i64 queries = least<u64>(q_lens.index(s), a.queries + 1);  // a negative count is too many

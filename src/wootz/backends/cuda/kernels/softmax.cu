@@ -16,20 +16,20 @@ __global__ void __launch_bounds__(512, 1) softmax(Rows xs, Rows outs, i64 rows, 
         share.for_the_rest([&](i64 i) { visit(i, x.load<X, V>(i, end)); });
     };
 
-    float peak = -INFINITE, total = 0;
+    float row_max = -INFINITE, total = 0;
     for_each([&](i64, const Floats<V>& values) {
-        UNROLL for (int e = 0; e < V; e++) peak = fmaxf(peak, values[e]);
+        UNROLL for (int e = 0; e < V; e++) row_max = fmaxf(row_max, values[e]);
     });
-    peak = share.reduce(peak, Max());
+    row_max = share.reduce(row_max, Max());
     for_each([&](i64, const Floats<V>& values) {
-        UNROLL for (int e = 0; e < V; e++) total += expf(values[e] - peak);
+        UNROLL for (int e = 0; e < V; e++) total += expf(values[e] - row_max);
     });
     total = share.reduce(total, Sum());
 
     const float inverse = 1 / total, logarithm = logf(total);
     for_each([&](i64 i, Floats<V> values) {
         UNROLL for (int e = 0; e < V; e++)
-            values[e] = logarithmic ? values[e] - peak - logarithm : expf(values[e] - peak) * inverse;
+            values[e] = logarithmic ? values[e] - row_max - logarithm : expf(values[e] - row_max) * inverse;
         out.store<O, V>(i, end, values);
     });
 }

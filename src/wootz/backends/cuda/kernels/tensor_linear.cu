@@ -137,10 +137,10 @@ __global__ void __launch_bounds__(THREADS, 1) tensor_gemm(Dense<T> x, Weight wei
         typename Load::Stage weight;
     };
     Stage* stages = (Stage*)dynamic_shared();
-    const i64 bands = divide_up(product.m, BAND), top = block_number() % bands * BAND;
+    const i64 bands = ceil_div(product.m, BAND), top = block_number() % bands * BAND;
     const i64 split = block_number() / bands % splits, left = block_number() / bands / splits * WIDTH;
     if (left >= product.n) return;
-    const i64 all_steps = divide_up(weight.columns, DEPTH), first = all_steps * split / splits;
+    const i64 all_steps = ceil_div(weight.columns, DEPTH), first = all_steps * split / splits;
     const int steps = all_steps * (split + 1) / splits - first, own = threadIdx.x / WARP * 32;
 
     auto start = [&](int step) {

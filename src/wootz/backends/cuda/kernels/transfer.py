@@ -1,4 +1,4 @@
-"""Plans for transfer.cu."""
+"""This module plans transfer.cu."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,8 +8,9 @@ import numpy as np
 
 from wootz.backends.cuda.arguments import rows
 from wootz.backends.cuda.program import WARP, Kernel, Launch, Program
-from wootz.backends.sizes import count_rows, is_aligned, round_up
+from wootz.backends.sizes import count_rows, is_aligned
 from wootz.core.dtypes import int64
+from wootz.core.sizes import round_up
 from wootz.core.spec import Spec, merge_axes
 
 PAYLOAD_AT = 16  # bytes into the arguments of a fill
@@ -21,14 +22,14 @@ class Payload(NamedTuple):
 
 
 def move(program: Program, source: Spec, target: Spec) -> None:
-    """For integers."""
+    """Copies integers."""
     source, target = merge_axes(source, target)
     sizes = count_rows(source), source.shape[-1]
     program.launch_threads(Kernel("transfer", "move"), source.size, rows(source), rows(target), *sizes)
 
 
 def move_bits(program: Program, source: Spec, target: Spec) -> None:
-    """For two arrays of any one type, at any alignment."""
+    """Copies between two arrays of any one type, at any alignment."""
     size = source.dtype.itemsize
     if all(is_aligned(spec.expand_last(), size) for spec in (source, target)):
         move(program, *(replace(spec, dtype=np.dtype(f"i{size}")) for spec in (source, target)))
@@ -41,7 +42,10 @@ def as_bytes(spec: Spec) -> Spec:
 
 
 def fills(size: int) -> Iterator[tuple[int, int, Launch]]:
-    """For each piece of so many bytes: its start, its size, and the launch that writes it to the array in slot 0."""
+    """Cuts so many bytes into pieces.
+
+    It yields each one's start, its size, and the launch that writes it to the array in slot 0.
+    """
     for first in range(0, size // 8, _MOST):
         count = min(_MOST, size // 8 - first)
         room = _FEW if count <= _FEW else _MOST

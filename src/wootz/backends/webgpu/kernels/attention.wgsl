@@ -81,9 +81,9 @@ fn sees(job: Job, pairs: Pairs, key: i32) -> vec4<bool> {
     return seen;
 }
 
-// What to take off scores with these peaks: while all are -inf, their weights are 0 and not NaN.
-fn shift_for(peaks: vec4<u32>) -> vec4<f32> {
-    return select(from_keys(peaks), vec4(0f), peaks <= vec4(MINUS_INFINITY_KEY));
+// What to take off scores with these maxima: while all are -inf, their weights are 0 and not NaN.
+fn shift_for(row_maxes: vec4<u32>) -> vec4<f32> {
+    return select(from_keys(row_maxes), vec4(0f), row_maxes <= vec4(MINUS_INFINITY_KEY));
 }
 
 fn run(group: u32) {
@@ -100,7 +100,7 @@ fn run(group: u32) {
 
     #for f in fours
     let pairs{{ f }} = pairs_from(job, kv_head, {{ 4 * f }}u);
-    var peaks{{ f }} = vec4(0u);  // as keys; 0 while no key has been seen
+    var row_maxes{{ f }} = vec4(0u);  // as keys; 0 while no key has been seen
     var totals{{ f }} = vec4(0f);
     var sums{{ f }} = mat4x4<f32>();
     #endfor
@@ -136,15 +136,16 @@ fn run(group: u32) {
             var scores = scores{{ f }} * p.scale;
             if p.cap > 0f { scores = softcap(scores, p.cap); }
             let seen = sees(job, pairs{{ f }}, key) & vec4(base + i32(thread) < end);
-            let peaks = max(peaks{{ f }}, max_of(select(vec4(0u), max(keys_of(scores), vec4(1u)), seen)));
-            let had_weight = peaks{{ f }} > vec4(MINUS_INFINITY_KEY);
-            let fading = select(vec4(0f), decay(shift_for(peaks{{ f }}) - shift_for(peaks)), had_weight);
-            let own = decay(scores - shift_for(peaks));
+            let row_maxes = max(row_maxes{{ f }}, max_of(select(vec4(0u), max(keys_of(scores), vec4(1u)), seen)));
+            let had_weight = row_maxes{{ f }} > vec4(MINUS_INFINITY_KEY);
+            let fall = shift_for(row_maxes{{ f }}) - shift_for(row_maxes);
+            let rescale = select(vec4(0f), exp_of_negative(fall), had_weight);
+            let own = exp_of_negative(scores - shift_for(row_maxes));
             weights[{{ f }}][thread] = select(vec4(UNSEEN), own, seen);
-            peaks{{ f }} = peaks;
-            totals{{ f }} = totals{{ f }} * fading + select(vec4(0f), own, seen);
+            row_maxes{{ f }} = row_maxes;
+            totals{{ f }} = totals{{ f }} * rescale + select(vec4(0f), own, seen);
             #for r in range(4)
-            sums{{ f }}[{{ r }}] *= fading[{{ r }}];
+            sums{{ f }}[{{ r }}] *= rescale[{{ r }}];
             #endfor
         }
         #endfor
@@ -170,22 +171,22 @@ fn run(group: u32) {
         if thread < p.lanes && vector < p.vectors && job.top + {{ 4 * f }}u + r < job.queries * p.group {
             let token = outer * p.queries + job.first_token + pairs{{ f }}.tokens[r];
             let number = token * p.kv_heads * p.group + pairs{{ f }}.heads[r];
-            finish(number, split, vector, select(peaks{{ f }}[r], ~0u, job.keys < 0), totals{{ f }}[r]);
+            finish(number, split, vector, select(row_maxes{{ f }}[r], ~0u, job.keys < 0), totals{{ f }}[r]);
         }
     }
     #endfor
 }
 
 // Adds up what the threads have for one vector of one pair. With several splits, merge.wgsl follows.
-fn finish(number: u32, split: u32, vector: u32, peak: u32, sum_of_weights: f32) {
+fn finish(number: u32, split: u32, vector: u32, row_max: u32, sum_of_weights: f32) {
     var sum = vec4(0f);
     for (var other = thread; other < THREADS; other += p.lanes) { sum += weights[0][other]; }
     #if is_split
     let start = row(p.out, number * p.splits + split);
     store_out(start, vector, sum);
-    let state = f32(peak > 0u) + f32(peak > MINUS_INFINITY_KEY);  // nothing seen; nothing but -inf; more
-    if vector == 0u { store_out(start, p.vectors, vec4(shift_for(vec4(peak)).x, sum_of_weights, state, 0f)); }
+    let state = f32(row_max > 0u) + f32(row_max > MINUS_INFINITY_KEY);  // nothing seen; nothing but -inf; more
+    if vector == 0u { store_out(start, p.vectors, vec4(shift_for(vec4(row_max)).x, sum_of_weights, state, 0f)); }
     #else
-    store_out(row(p.out, number), vector, select(sum / sum_of_weights, vec4(0f), peak == 0u));
+    store_out(row(p.out, number), vector, select(sum / sum_of_weights, vec4(0f), row_max == 0u));
     #endif
 }

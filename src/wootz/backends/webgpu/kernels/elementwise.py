@@ -1,4 +1,4 @@
-"""Plans for elementwise.wgsl."""
+"""This module plans elementwise.wgsl."""
 
 from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu.program import Program, vectors_in

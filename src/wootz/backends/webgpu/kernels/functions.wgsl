@@ -16,13 +16,13 @@ fn exponential(x: vec4<f32>) -> Exponential {
 }
 
 // exp(-|x|), which is 0 below 2^-125.5.
-fn decay(x: vec4<f32>) -> vec4<f32> {
+fn exp_of_negative(x: vec4<f32>) -> vec4<f32> {
     let e = exponential(-floats(min(size_bits(x), to_float32(vec4(87.3f)))));
     return unless_nan(x, (2f + 2f * e.rest) * e.half_power);
 }
 
 fn sigmoid(x: vec4<f32>) -> vec4<f32> {
-    let e = decay(x);
+    let e = exp_of_negative(x);
     return select(vec4(1f), e, x < vec4(0f)) / (1f + e);
 }
 
@@ -32,7 +32,7 @@ fn normal_cdf(x: vec4<f32>) -> vec4<f32> {
     #for coefficient in (0.30207828, -0.21275054, 0.20669836, 0.03075827, 0.10432199, 0.09843277, 0.09980266)
     fit = fit * t + {{ coefficient }}f;
     #endfor
-    let tail = decay(0.5f * x * x) * t * fit;
+    let tail = exp_of_negative(0.5f * x * x) * t * fit;
     return select(1f - tail, tail, x < vec4(0f));
 }
 

@@ -1,10 +1,11 @@
-"""Plans for gemv.wgsl, gemm.wgsl and embedding.wgsl: a dispatch for each slab of the weight."""
+"""This module plans gemv.wgsl, gemm.wgsl and embedding.wgsl, with a dispatch for each slab of the weight."""
 
-from wootz.backends.sizes import count_rows, divide_up
+from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu import matrix
 from wootz.backends.webgpu.kernels import elementwise
 from wootz.backends.webgpu.program import Program, vectors_in
 from wootz.core.dtypes import float32
+from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 
 _FEW_ROWS = 16
@@ -22,10 +23,10 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
             columns = slab.arguments["stored"]
             if m <= _FEW_ROWS:
                 band, threads = 1 if m == 1 else 4, 32 if columns <= 2048 else 128
-                groups, turns = divide_up(m, band) * divide_up(slab.rows, 4), columns // threads + 256
+                groups, turns = ceil_div(m, band) * ceil_div(slab.rows, 4), columns // threads + 256
                 program.dispatch("gemv", groups, threads, arguments, turns, band=band, **slab.options)
             else:
-                groups = divide_up(m, 64) * divide_up(slab.rows, 64)
+                groups = ceil_div(m, 64) * ceil_div(slab.rows, 64)
                 program.dispatch("gemm", groups, 256, arguments, columns // 3, 2 * 64 * 64 * columns, **slab.options)
 
 

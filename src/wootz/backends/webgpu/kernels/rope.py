@@ -1,4 +1,4 @@
-"""The plan for rope.wgsl."""
+"""This module plans rope.wgsl."""
 
 import contextlib
 from typing import Any

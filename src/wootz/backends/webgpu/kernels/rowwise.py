@@ -1,4 +1,7 @@
-"""Plans for norm.wgsl and softmax.wgsl. Along another axis than the last, rows pass through a transposed copy."""
+"""This module plans norm.wgsl and softmax.wgsl.
+
+Along another axis than the last, rows pass through a transposed copy.
+"""
 
 import contextlib
 from typing import Any
@@ -10,7 +13,7 @@ from wootz.core.spec import Spec
 
 
 def threads_for(vectors: int) -> int:
-    """Of a workgroup that has a row."""
+    """Chooses the size of a workgroup that has a row of so many vectors."""
     return 32 if vectors <= 128 else 256
 
 

@@ -6,7 +6,7 @@ var<private> keys: u32;  // where the row's begin
 var<private> survivors: u32;
 var<private> best: Rank;
 var<private> temperature: f32;
-var<workgroup> masses: array<f32, THREADS>;
+var<workgroup> piece_sums: array<f32, THREADS>;
 
 fn rank_of(id: u32) -> Rank { return Rank(keys_data[keys + id], ~id); }
 fn logit_of(key: u32) -> f32 { return from_keys(vec4(key)).x; }
@@ -14,7 +14,7 @@ fn logit_of(key: u32) -> f32 { return from_keys(vec4(key)).x; }
 fn weight(rank: Rank) -> f32 {
     if rank.x == best.x { return 1f; }
     if rank.x == MINUS_INFINITY_KEY || best.x == (SIGN | INFINITY) { return 0f; }
-    return decay(vec4((logit_of(rank.x) - logit_of(best.x)) / temperature)).x;
+    return exp_of_negative(vec4((logit_of(rank.x) - logit_of(best.x)) / temperature)).x;
 }
 
 // Of the ranks from `lowest` up: the last of the fewest best whose number, or weight, reaches `amount`.
@@ -73,23 +73,23 @@ fn draw(low: Rank, min_p: f32, u: f32) -> u32 {
     var goal = -1f;
     while end - first > 1u {
         let piece = (end - first + THREADS - 1u) / THREADS;
-        var mass = 0f;
+        var weight_sum = 0f;
         for (var id = first + thread * piece; id < min(first + (thread + 1u) * piece, end); id++) {
-            mass += kept_weight(id, low, min_p);
+            weight_sum += kept_weight(id, low, min_p);
         }
         workgroupBarrier();
-        masses[thread] = mass;
-        goal = select(goal, u * sum_of(vec4(mass)).x, goal < 0f);
+        piece_sums[thread] = weight_sum;
+        goal = select(goal, u * sum_of(vec4(weight_sum)).x, goal < 0f);
         // Sums round differently in each round, so the last piece with any weight takes what is left over.
         var chosen = 0u;
         var before = 0f;
         var running = 0f;
         for (var other = 0u; other < THREADS && running <= goal; other++) {
-            if masses[other] > 0f {
+            if piece_sums[other] > 0f {
                 chosen = other;
                 before = running;
             }
-            running += masses[other];
+            running += piece_sums[other];
         }
         goal -= before;
         first += chosen * piece;
@@ -177,9 +177,9 @@ fn run(group: u32) {
     let top_k = u32(as_index(given_top_k, p.top_k));
     if 0u < top_k && top_k < p.size { low = cut(low, f32(top_k), false); }
     if given_top_p < 1f {
-        var mass = 0f;
-        for (var id = thread; id < p.size; id += THREADS) { mass += kept_weight(id, low, 0f); }
-        low = cut(low, given_top_p * sum_of(vec4(mass)).x, true);
+        var weight_sum = 0f;
+        for (var id = thread; id < p.size; id += THREADS) { weight_sum += kept_weight(id, low, 0f); }
+        low = cut(low, given_top_p * sum_of(vec4(weight_sum)).x, true);
     }
     let u = random(given_seed, given_step, number * p.seed_is_shared);
     answer(number, draw(low, min(given_min_p, 1f), u));

@@ -1,13 +1,14 @@
-"""Plans for argmax.wgsl and sample.wgsl."""
+"""This module plans argmax.wgsl and sample.wgsl."""
 
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.sizes import count_rows, round_up
+from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu.kernels.rowwise import threads_for
 from wootz.backends.webgpu.program import KINDS, Program, View, part, vectors_in
 from wootz.core.dtypes import INDICES, int32, int64
 from wootz.core.errors import UnsupportedError
+from wootz.core.sizes import round_up
 from wootz.core.spec import Spec, merge_axes
 
 _ABSENT = 99

@@ -11,14 +11,15 @@ fn run(group: u32) {
     for (var i = thread; i < p.vectors; i += THREADS) {
         keys = select(keys, max(keys, keys_of(load_x(x, i))), within(i, p.width));
     }
-    let peak = from_keys(vec4(largest(max_of(keys))));
+    let row_max = from_keys(vec4(largest(max_of(keys))));
     var sums = vec4(0f);
     for (var i = thread; i < p.vectors; i += THREADS) {
-        sums += select(vec4(0f), decay(load_x(x, i) - peak), within(i, p.width));
+        sums += select(vec4(0f), exp_of_negative(load_x(x, i) - row_max), within(i, p.width));
     }
     let sum = vec4(total(sum_of(sums)));
     for (var i = thread; i < p.vectors; i += THREADS) {
-        let shifted = load_x(x, i) - peak;
-        store_out(out, i, unless_nan(sum, {{ "shifted - log(sum)" if logarithmic else "decay(shifted) / sum" }}));
+        let shifted = load_x(x, i) - row_max;
+        let y = {{ "shifted - log(sum)" if logarithmic else "exp_of_negative(shifted) / sum" }};
+        store_out(out, i, unless_nan(sum, y));
     }
 }
