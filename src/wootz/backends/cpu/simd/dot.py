@@ -46,6 +46,10 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
     run = max(1, 0x7FFF // (2 * 127 * (2**bits - 1)))
     sums: dict[tuple[int, int], Tile] = collections.defaultdict(lambda: as_tile(0, I32).expand(1, lanes))
     pairs: dict[tuple[int, int], Tile] = {}
+
+    def flush(r: int, v: int) -> None:
+        sums[r, v] = _pinned(sums[r, v] + _add_pairs(pairs.pop((r, v))))
+
     of_rows = [(quads + r * stride).broadcasts(Shape(1, lanes), 0) for r in range(rows)]
     for i, tile in enumerate(codes):
         vectors = split(tile, lanes)
@@ -57,7 +61,9 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
                 product = _dot_pairs(w.view(I8), x.view(I8), signed=bits == 8)
                 pairs[r, v] = _pinned(pairs[r, v] + product) if i % run else product
                 if (i + 1) % run == 0:
-                    sums[r, v] = _pinned(sums[r, v] + _add_pairs(pairs[r, v]))
+                    flush(r, v)
+    for r, v in list(pairs):  # the last run need not be full
+        flush(r, v)
     return stack([join([sums[r, v] for v in range(len(vectors))]) for r in range(rows)])
 
 
