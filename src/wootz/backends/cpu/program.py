@@ -29,6 +29,7 @@ from wootz.core.weight import Packed
 
 _GRAIN_COST = 8192  # the least work worth sharing out: about a microsecond
 _SLOT_BITS = 4
+MAX_OPERANDS = 1 << _SLOT_BITS
 
 Kernel = Callable[..., None]  # a routine that takes `(first, last, *arguments)`
 # An argument's word is a number, or an offset: into an operand (above its slot), the launch, the temps or the scratch.
@@ -130,13 +131,15 @@ class Program:
 
     def finish(self, specs: Sequence[Spec | None]) -> "Runner":
         """Returns the runner of the launches, for a call with these operands."""
+        if len(specs) > MAX_OPERANDS:
+            raise ValueError(f"a CPU program takes at most {MAX_OPERANDS} operands, got {len(specs)}")
         used = sum(1 << spec.slot for spec in specs if spec)
         temp, scratch = (round_up(self._bytes[kind], workspace.PAGE) for kind in ("temp", "scratch"))
         needs = workspace.Needs(temp, scratch, self._most_threads)
         require_memory("its working space", needs.size(threads.count()))
         code = np.array([used, temp, scratch, *self._launches, 0], int64)
-        weight = next((spec.slot for spec in specs if spec and spec.layout), None)
-        return Runner(code, needs, weight, gateway.run_call())
+        weights = tuple(spec.slot for spec in specs if spec and spec.layout)
+        return Runner(code, needs, weights, gateway.run_call())
 
 
 def _argument_words(parts: Sequence[int | tuple[int, ...]]) -> list[int]:
@@ -185,12 +188,12 @@ class Runner:
 
     code: arrays.HostArray  # as `pool` lays it out
     needs: workspace.Needs
-    weight: int | None  # the operand that is a Weight
+    weights: tuple[int, ...]  # the slots of the operands that are Weights
     entry: Callable[..., object]
 
     def __call__(self, operands: Operands) -> None:
-        if (weight := self.weight) is not None:
-            operands = (*operands[:weight], operands[weight]._data, *operands[weight + 1 :])
+        for slot in self.weights:
+            operands = (*operands[:slot], operands[slot]._data, *operands[slot + 1 :])
         self.entry(workspace.for_call(self.needs).header, self.code, *operands)
 
 
