@@ -6,7 +6,6 @@ It is disposable: whatever goes wrong with it costs only a compile.
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -52,10 +51,11 @@ def _digest(key: str, code: bytes) -> bytes:
 
 def _write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    # `tempfile` would make the file private, and one user may fill a cache for others. This way the umask decides.
+    draft = path.with_name(f".draft-{os.urandom(16).hex()}")
     try:
-        with open(handle, "wb") as file:
+        with open(draft, "xb") as file:
             file.write(data)
         os.replace(draft, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
