@@ -6,7 +6,7 @@ An eager call and a replay run the same program. Each supplies the addresses of 
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -206,11 +206,11 @@ class Recording:
         starts = arrays.address(frames) + frames.itemsize * np.cumsum([0, *map(len, held[:-1])])
         self._steps = np.append(np.column_stack([[arrays.address(run.code) for run, _ in steps], starts]), 0)
         self._alive = steps, held, frames
-        self._needs = workspace.Needs(*map(max, zip(*(astuple(run.needs) for run, _ in steps), strict=True)))
+        self._workspace = workspace.ForReplay(run.needs for run, _ in steps)
         self._entry = gateway.run_steps()
 
     def __call__(self) -> None:
-        self._entry(workspace.for_call(self._needs).header, self._steps)
+        self._entry(self._workspace.get().header, self._steps)
 
 
 def _array_of(operand: Any) -> Any:

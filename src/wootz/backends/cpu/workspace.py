@@ -6,6 +6,7 @@ Its parts lie in this order:
 """
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,9 @@ from wootz.core.dtypes import int64
 
 # Each part starts on a page. Prefetchers run on to the end of one, and would take lines from under the next thread.
 PAGE = 4096
-_WORTH_KEEPING = 64 << 20  # bytes of a workspace; a larger one lasts for one call
+# A calling thread keeps a workspace of up to so many bytes, and so many more for each further thread that works in it.
+# The second covers `sample` on the largest vocabularies.
+_KEPT, _KEPT_PER_THREAD = 64 << 20, 8 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,8 @@ class Needs:
 
 
 class Workspace:
+    """A workspace has `size` bytes after its header, which tells native code the size of the team."""
+
     def __init__(self, team: int, size: int) -> None:
         self.team, self.size = team, size
         memory = np.empty(size + PAGE + gateway.HEADER_BYTES, np.uint8)
@@ -55,6 +60,21 @@ def for_call(needs: Needs) -> Workspace:
     if team != space.team or team > POOL.threads or size > space.size:
         POOL.grow(team)
         space = Workspace(team, max(space.size, size))
-        if size <= _WORTH_KEEPING:
+        if size <= _KEPT + _KEPT_PER_THREAD * (min(team, most) - 1):
             _kept.workspace = space
     return space
+
+
+class ForReplay:
+    """A graph holds on to its workspace, however large, so that a replay allocates nothing."""
+
+    def __init__(self, needs: Iterable[Needs]) -> None:
+        self._needs = set(needs)
+        self._held = _PerThread()
+
+    def get(self) -> Workspace:
+        space, team = self._held.workspace, threads.chosen or threads.count()
+        if team != space.team or team > POOL.threads:
+            # Programs run one after another, and each lays out the workspace for itself.
+            space = self._held.workspace = for_call(max(self._needs, key=lambda needs: needs.size(team)))
+        return space
