@@ -5,11 +5,11 @@ backend's Program, then each operand's Spec and each option by name, and adds th
 """
 
 import functools
-import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 
+from wootz.backends import shelter
 from wootz.core.op import Backend, Call, Op
 
 Planner = Callable[..., None]
@@ -36,7 +36,7 @@ def find_planners(backend: str, op: Op) -> Iterator[Planner]:
     # The module named like the op, or like the op's own file, goes first, so that a first call seldom imports another.
     likely = op.name, op.function.__module__.rpartition(".")[2]
     for name in sorted(_modules(backend), key=lambda name: name not in likely):
-        module = importlib.import_module(f"wootz.backends.{backend}.kernels.{name}")
+        module = shelter.import_module(f"wootz.backends.{backend}.kernels.{name}")
         found = vars(module).get(op.name)
         if inspect.isfunction(found) and found.__module__.startswith(module.__name__):
             yield found
@@ -44,5 +44,5 @@ def find_planners(backend: str, op: Op) -> Iterator[Planner]:
 
 @functools.cache
 def _modules(backend: str) -> list[str]:
-    package = importlib.import_module(f"wootz.backends.{backend}.kernels")
+    package = shelter.import_module(f"wootz.backends.{backend}.kernels")
     return [module.name for module in pkgutil.iter_modules(package.__path__)]

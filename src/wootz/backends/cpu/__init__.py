@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from wootz.backends import shelter
 from wootz.backends.planners import PlanningBackend, planner_of
 from wootz.core.arrays import HostArray
 from wootz.core.op import Call, Operands, Runner
@@ -14,6 +15,7 @@ class CpuBackend(PlanningBackend):
     name = "cpu"
 
     def prepare(self, call: Call) -> Runner:
+        shelter.import_module(f"{__name__}.program")
         from wootz.backends.cpu.program import Program
 
         program = Program()
@@ -22,11 +24,13 @@ class CpuBackend(PlanningBackend):
         return program.finish(list(call.specs.values()))
 
     def record(self, steps: Sequence[tuple[Any, Operands]]) -> Callable[[], object]:
+        shelter.import_module(f"{__name__}.program")
         from wootz.backends.cpu.program import Recording
 
         return Recording(steps)
 
     def pack(self, matrix: HostArray | Quantized) -> tuple[Layout, HostArray]:
+        shelter.import_module(f"{__name__}.panels")
         from wootz.backends.cpu import panels
 
         return panels.pack(matrix)

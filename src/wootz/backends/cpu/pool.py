@@ -7,8 +7,8 @@ only for items, never for threads: a worker that is asleep or descheduled just l
 
 import ctypes
 import os
-import threading
 
+from wootz.backends import shelter
 from wootz.backends.cpu.jit import native, routine
 from wootz.backends.cpu.simd.control import call, fence, float_mode, pause, set_float_mode
 from wootz.backends.cpu.simd.memory import Words, words
@@ -160,7 +160,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._slots[: 1 + self.threads] = 0
-        self.threads, self._growing = 1, threading.Lock()
+        self.threads = 1
         # Python's own locks are portable, and these two calls need no interpreter.
         api, libc = ctypes.pythonapi, ctypes.CDLL(None)
         functions = api.PyThread_acquire_lock, api.PyThread_release_lock, libc.sched_yield
@@ -168,16 +168,19 @@ class Pool:
 
     def grow(self, threads: int) -> None:
         """Starts workers until the pool has so many threads."""
+        if threads > self.threads:
+            shelter.run(lambda: self._start_workers(threads))
+
+    def _start_workers(self, threads: int) -> None:
         new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
         start = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(("PyThread_start_new_thread", ctypes.pythonapi))
-        with self._growing:
-            for index in range(self.threads, threads):
-                slot = self._slots[1 + index]
-                slot[_LOCK], slot[_INDEX] = new_lock(), index
-                ctypes.pythonapi.PyThread_acquire_lock(_WORD(int(slot[_LOCK])), 1)
-                # In this order, an interrupt cannot give a slot two workers. The others take a missing one's share.
-                work, self.threads = native.address_of("pool", "_work", _work, 1), index + 1
-                start(work, arrays.address(slot))
+        work = native.address_of("pool", "_work", _work, 1)
+        for index in range(self.threads, threads):
+            slot = self._slots[1 + index]
+            slot[_LOCK], slot[_INDEX] = new_lock(), index
+            ctypes.pythonapi.PyThread_acquire_lock(_WORD(int(slot[_LOCK])), 1)
+            self.threads = index + 1
+            start(work, arrays.address(slot))  # if the system refuses, the others take this one's share
 
 
 POOL = Pool()

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,13 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from wootz.backends import shelter
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit.tile import I64, Tile
 from wootz.backends.cpu.jit.tracing import emitting
 from wootz.core import cache, philox
 
-_lock = threading.RLock()
 _addresses: dict[str, int] = {}
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) -> int:
@@ -27,16 +25,18 @@ def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) ->
 
     `name` and `variant` must tell apart all bodies that these sources can make.
     """
-    key = f"{name} {variant}"
-    with _lock:
-        if key not in _addresses:
-            symbol = f"wootz_{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-            code = cache.fetch(name, f"{key} {_fingerprint()}", lambda: _assemble(symbol, body, arity))
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[key] = engine.get_function_address(symbol)
-        return _addresses[key]
+    return shelter.run(lambda: _load(name, f"{name} {variant}", body, arity))
+
+
+def _load(name: str, key: str, body: Callable[..., Any], arity: int) -> int:
+    if key not in _addresses:
+        symbol = f"wootz_{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+        code = cache.fetch(name, f"{key} {_fingerprint()}", lambda: _assemble(symbol, body, arity))
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _addresses[key] = engine.get_function_address(symbol)
+    return _addresses[key]
 
 
 def _assemble(symbol: str, body: Callable[..., Any], arity: int) -> bytes:
