@@ -1,4 +1,4 @@
-"""The tuned CPU backend. Numba loads only when a call needs a kernel."""
+"""This is the tuned CPU backend. Numba loads only when a call needs a kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

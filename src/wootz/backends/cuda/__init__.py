@@ -1,4 +1,4 @@
-"""The CUDA backend. NVIDIA's bindings load only when something asks for it."""
+"""This is the CUDA backend. NVIDIA's bindings load only when something asks for it."""
 
 import functools
 from collections.abc import Callable, Sequence

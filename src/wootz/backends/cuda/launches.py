@@ -1,5 +1,6 @@
-"""This module runs a Program, once its kernels are loaded, its arguments packed, and only the addresses left to fill
-in.
+"""This module runs a Program.
+
+Its kernels are loaded and its arguments packed once, so a call only fills in addresses.
 """
 
 import ctypes
@@ -48,9 +49,7 @@ class Loaded:
 
 
 class Sender:
-    """A sender writes a fixed number of bytes from the host to the device, in order with the stream and without
-    waiting.
-    """
+    """A sender writes a fixed number of bytes to the device, in order with the stream and without waiting."""
 
     def __init__(self, size: int, device: "CudaDevice") -> None:
         self._pieces = [(start, size, Loaded(launch, device)) for start, size, launch in transfer.fills(size)]

@@ -1,4 +1,4 @@
-"""From a validated call to its Program."""
+"""This module turns a validated call into its Program."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What the GPU backends share. Their libraries load only when something asks for them."""
+"""The GPU backends share this base. Their libraries load only when something asks for them."""
 
 import itertools
 import threading

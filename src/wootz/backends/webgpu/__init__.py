@@ -1,4 +1,4 @@
-"""The WebGPU backend, through wgpu: on Metal on a Mac, and on Vulkan or DirectX elsewhere."""
+"""The WebGPU backend runs through wgpu: on Metal on a Mac, and on Vulkan or DirectX elsewhere."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ class WebGpuBackend(GpuBackend):
 
 @functools.cache
 def _adapter() -> Any:
-    """Or the reason why there is none."""
+    """Returns the adapter, or the reason why there is none."""
     try:
         from wootz.backends.webgpu import adapters
     except ImportError as error:

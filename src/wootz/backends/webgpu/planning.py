@@ -1,4 +1,7 @@
-"""From a validated call to its Program. It raises UnsupportedError for a call past the adapter's limits."""
+"""This module turns a validated call into its Program.
+
+It raises UnsupportedError for a call past the adapter's limits.
+"""
 
 from wootz.backends.planners import planner_of
 from wootz.backends.webgpu.program import Program, Traits

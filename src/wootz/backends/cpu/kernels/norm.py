@@ -12,7 +12,7 @@ from wootz.core.dtypes import STORAGE, DType
 from wootz.core.spec import Spec
 
 # Outside this range of mean squares, float32 has overflowed or lost bits, and the row is scaled first.
-_SAFE_LOW, _SAFE_HIGH, _RESCALE = 2.0**-100, 2.0**120, 2.0**90
+_SAFE_LOW, _SAFE_HIGH, _PRESCALE = 2.0**-100, 2.0**120, 2.0**90
 
 
 class _Scaling(Record):
@@ -36,7 +36,7 @@ def _scale(x: Row, squares: float, scaling: _Scaling, out: Row) -> None:
     """Normalizes a row, given the sum of its squares."""
     mean_square = squares / x.size + scaling.eps
     if not _SAFE_LOW < mean_square < _SAFE_HIGH:
-        prescale = 1 / _RESCALE if mean_square > 1 else _RESCALE
+        prescale = 1 / _PRESCALE if mean_square > 1 else _PRESCALE
         mean_square = _sum_of_squares(x, prescale) / x.size + scaling.eps * prescale * prescale
         _write(x, prescale, mean_square, scaling.weight, scaling.offset, scaling.rounding, out)
     elif scaling.offset or scaling.rounding:

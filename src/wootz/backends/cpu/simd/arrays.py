@@ -41,9 +41,7 @@ def type_code(dtype: DType | None) -> int:
 
 
 def _by_type(code: Int, dtypes: Sequence[DType], then: Callable[[DType], Result]) -> Result:
-    """Emits `then(dtype)` for the type with this code: for each of `dtypes`, unless the code is known at compile
-    time.
-    """
+    """Emits `then(dtype)` for the type with this code. If only the run tells it, a branch picks among `dtypes`."""
     first, *others = [_TYPES[code]] if isinstance(code, int) and _TYPES[code] else dtypes
     if not others:
         return then(first)

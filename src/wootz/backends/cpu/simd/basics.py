@@ -20,9 +20,10 @@ class Shape(Record):
     width: int
 
 
+# These tiles have one row: of one element, of one register, and of two, which is a column of a panel.
 SCALAR, VECTOR, PAIR = Shape(1, 1), Shape(1, LANES), Shape(1, 2 * LANES)
 WIDE = Shape(1, 4 * LANES)  # four independent chains hide an instruction's latency
-STEP = WIDE.width
+STEP = WIDE.width  # the elements that a row's `load` takes by default
 
 
 @traced

@@ -36,8 +36,7 @@ def shifted_bytes(words: Tile, left: int) -> Tile:
 
 
 def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int) -> Tile:
-    """Returns at `[r, n]` the sum over i of the dot products of the bytes of `codes[i][n]` and `quads[r * stride +
-    i]`.
+    """Returns at `[r, n]` the sum over i of the bytewise dot product of `codes[i][n]` and `quads[r * stride + i]`.
 
     All are int32. The bytes of `quads` lie within ±127.
     """

@@ -267,7 +267,7 @@ def plan(program: Program, call: AttentionCall, problem: Problem, lists: Lists, 
     """Launches the decoding of at most so many `splits`, in which `sharing` heads read each key together."""
     k, v, dim = call.k, call.v, call.dim
     tile_heads = ceil_div(sharing, ceil_div(sharing, 4))  # the fewest equal tiles of at most four heads
-    breadth = 4 if 5 * tile_heads < TARGET.registers else 2
+    breadth = 4 if 5 * tile_heads < TARGET.registers else 2  # so that the sums and the queries fit the registers
     channels, padded = round_up(dim, breadth * LANES), round_up(sharing, tile_heads)
     is_readable = k.dtype == v.dtype and k.has_dense_rows and v.has_dense_rows and channels == dim
     tiling = _Tiling(tile_heads, breadth, k.dtype if is_readable else float32)

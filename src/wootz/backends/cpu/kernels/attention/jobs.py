@@ -114,8 +114,9 @@ def _queries_fit(lengths: Lengths) -> bool:
 
 @routine
 def list_jobs(first: int, last: int, problem: Problem, lengths: Lengths, head_groups: int, lists: Lists) -> None:
-    """Lists the jobs, and writes the rows that no job will: NaN where a length is out of range, and zeros after the
-    last sequence.
+    """Lists the jobs, and writes the rows that no job will.
+
+    Those are NaN where a length is out of range, and zeros after the last sequence.
     """
     tiles = splits = merges = token = 0
     fit = _queries_fit(lengths)

@@ -24,7 +24,7 @@ from wootz.core.sizes import round_up
 _KEYS = 96  # in a block of the online softmax
 _HEIGHT = 8 if TARGET.registers == 32 else 6  # keys, or channels, in a register tile
 _TILE, _COLUMN, _ROW, _SQUARE = Shape(_HEIGHT, STRIP), Shape(_HEIGHT, 1), Shape(1, STRIP), Shape(LANES, LANES)
-_OVERHANG = Shape(1, 8)
+_OVERHANG = Shape(1, 8)  # at least _HEIGHT channels
 
 
 class _Strip(Record):
@@ -114,9 +114,8 @@ def _start(problem: Problem, job: _Job, first: int, origin: int, scratch: _Scrat
         strip.begin[r], strip.end[r] = begin - origin, end - origin
     for r in range(0, STRIP, LANES):
         for c in range(0, scratch.channels, LANES):
-            strip.q.store(
-                c * STRIP + r, transposed(scratch.k.load(r * scratch.pitch + c, _SQUARE, scratch.pitch)), STRIP
-            )
+            square = scratch.k.load(r * scratch.pitch + c, _SQUARE, scratch.pitch)
+            strip.q.store(c * STRIP + r, transposed(square), STRIP)
     for c in range(scratch.pitch):
         strip.out.store(c * STRIP, zeros(_ROW))
     strip.max.store(0, full(_ROW, LOWEST))
