@@ -13,7 +13,6 @@ from stacks.families import CONFIGS, WINDOW, random_model
 
 import wootz as wz
 from wootz.bench.gguf_files import finish
-from wootz.bench.models import llama
 from wootz.llm.loading.checkpoint import open_checkpoint
 
 IDS = random_ids(5 * WINDOW)
@@ -152,9 +151,18 @@ IN_GGUF = {
 @pytest.mark.parametrize("family", CONFIGS)
 def test_gguf(family, tmp_path):
     model = random_model(family, **IN_GGUF[family])
+    assert_same_logits(write_gguf(model, tmp_path / "model.gguf"), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CONFIGS)
+def test_llama_cpp_reads_those_files_in_the_same_way(family, tmp_path):
+    """That shows that they follow the real conventions."""
+    pytest.importorskip("llama_cpp")
+    from wootz.bench.models import llama
+
+    model = random_model(family, **IN_GGUF[family])
     path = write_gguf(model, tmp_path / "model.gguf")
-    assert_same_logits(path, model)
-    # That llama.cpp reads the file in the same way shows that it follows the real conventions.
     theirs = llama.Context(llama.File(path), False, 1, 256).logits(IDS)
     assert_close(theirs, oracle_logits(model, IDS)[-1], share=0.02)
 
