@@ -1,10 +1,11 @@
-"""The reference, which judges every other backend, against torch and transformers in float64."""
+"""The ops' definitions, which judge every backend, against torch and transformers in float64."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from ops import oracles
 from torch.testing import assert_close
 from transformers.generation import logits_process
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -14,7 +15,11 @@ from transformers.models.llama import modeling_llama as llama
 
 import wootz as wz
 from wootz.core import philox
+from wootz.core.arrays import as_numpy, to_torch, torch_type
+from wootz.core.op import OPS
 from wootz.ops import sampling
+from wootz.testing.checker import table
+from wootz.testing.verdict import judge
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +35,37 @@ def randn(*shape):
 
 def assert_same(ours, theirs):
     assert_close(ours, theirs, rtol=1e-11, atol=1e-13)
+
+
+def for_torch(value):
+    if isinstance(value, wz.Weight):
+        value = wz.dequantize(value)  # test_weights.py holds that to the formats' own libraries
+    if isinstance(value, np.dtype):
+        return torch_type(value)
+    return to_torch(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def as_stored(tensor, dtype):
+    """Rounds through float32, as the ops are defined to."""
+    narrowed = tensor.float() if tensor.is_floating_point() else tensor
+    return as_numpy("the oracle's result", narrowed.to(torch_type(dtype)))
+
+
+# No library draws from our generator, so `sample` has the two tests at the end instead.
+@pytest.mark.parametrize("op", sorted(OPS.keys() - {"sample"}))
+def test_the_oracle_lies_within_the_bound_of_every_small_case(op):
+    faults, compared = {}, 0
+    for name, case in table(op).items():
+        if case.small and not case.raises:
+            problem = case.make(OPS[op], np.random.default_rng(0)).problem
+            theirs = getattr(oracles, op)(**{key: for_torch(value) for key, value in problem.arguments.items()})
+            named = zip(problem.outputs.items(), theirs if isinstance(theirs, tuple) else [theirs], strict=True)
+            verdict = judge(problem, {key: as_stored(tensor, spec.dtype) for (key, spec), tensor in named})
+            compared += verdict.elements
+            if verdict.fault:
+                faults[name] = verdict.fault
+    assert faults == {}
+    assert compared
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -109,9 +145,9 @@ def test_rope_tables(scaling):
     config = transformers.LlamaConfig(head_dim=64, max_position_embeddings=2048, rope_parameters=dict(scaling))
     assert scaling["rope_type"] in {"default", *ROPE_INIT_FUNCTIONS}
     theirs = llama.LlamaRotaryEmbedding(config)(torch.zeros(1), torch.arange(200)[None])
-    for ours, table in zip(wz.rope_tables(64, 200, scaling=scaling), theirs, strict=True):
+    for ours, wanted in zip(wz.rope_tables(64, 200, scaling=scaling), theirs, strict=True):
         # Their angles are float32.
-        assert_close(torch.from_numpy(ours), table[0, :, :32], rtol=0, atol=5e-5)
+        assert_close(torch.from_numpy(ours), wanted[0, :, :32], rtol=0, atol=5e-5)
 
 
 def sdpa(q, k, v, visible, **options):
@@ -140,11 +176,11 @@ def test_attention_caps_scores_as_gemma_does():
 
 def test_paged_attention_is_attention_over_what_was_written():
     k, v, q = randn(12, 2, 8), randn(12, 2, 8), randn(4, 4, 8)
-    caches, table = torch.full((2, 5, 4, 2, 8), torch.nan, dtype=torch.float64), [[3, 0], [4, 1]]
+    caches, pages = torch.full((2, 5, 4, 2, 8), torch.nan, dtype=torch.float64), [[3, 0], [4, 1]]
     wz.write_kv(k, v, *caches, [12, 13, 14, 15, 0, 1, 2, 16, 17, 18, 19, 4])
     first = sdpa(q[None, :3], k[None, :7], v[None, :7], torch.ones(3, 7, dtype=torch.bool).tril(4))
     second = sdpa(q[None, 3:], k[None, 7:], v[None, 7:], None)
-    assert_same(wz.paged_attention(q, *caches, table, [7, 5], [3, 1]), torch.cat([first[0], second[0]]))
+    assert_same(wz.paged_attention(q, *caches, pages, [7, 5], [3, 1]), torch.cat([first[0], second[0]]))
 
 
 def test_sampling_weights_are_those_of_transformers_processors():

@@ -1,0 +1,144 @@
+"""Each op as torch and transformers compute it, in float64. Nothing here imports wootz.
+
+An oracle has its op's name, and takes every input as a tensor and every option by name. It returns what the op
+writes: its outputs, and then the inputs that it updates.
+"""
+
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from transformers import masking_utils
+from transformers.models.gemma2 import modeling_gemma2 as gemma
+from transformers.models.gptj import modeling_gptj as gptj
+from transformers.models.llama import modeling_llama as llama
+
+
+def rms_norm(x, weight, eps, axis, weight_offset, round_normed):
+    rows = x.double().movedim(axis, -1)
+    normed = F.rms_norm(rows, rows.shape[-1:], eps=eps)
+    if round_normed is not None:
+        normed = normed.float().to(round_normed).double()
+    if weight is not None:
+        normed = normed * (weight.double() + weight_offset)
+    return normed.movedim(-1, axis)
+
+
+def add_rms_norm(x, residual, **rest):
+    summed = (x.float() + residual.float()).to(residual.dtype)
+    return rms_norm(summed, **rest), summed
+
+
+def silu(x):
+    return F.silu(x.double())
+
+
+def gelu(x, approximate):
+    return F.gelu(x.double(), approximate=approximate)
+
+
+def silu_mul(gate, up):
+    return silu(gate) * up.double()
+
+
+def gelu_mul(gate, up, approximate):
+    return gelu(gate, approximate) * up.double()
+
+
+def add(a, b):
+    return a.float() + b.float()
+
+
+def mul(a, b):
+    return a.float() * b.float()
+
+
+def softcap(x, cap):
+    return torch.tanh(x.double() / cap) * cap
+
+
+def copy(x):
+    return x
+
+
+def softmax(x, axis):
+    return x.double().softmax(axis)
+
+
+def log_softmax(x, axis):
+    return x.double().log_softmax(axis)
+
+
+def argmax(logits):
+    return logits.double().masked_fill(logits.isnan(), -torch.inf).argmax(-1)
+
+
+def linear(x, weight, bias, activations):
+    return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+
+
+def embedding(table, ids):
+    return F.embedding(ids, table)
+
+
+def rope(x, cos, sin, positions, interleaved):
+    # transformers wants [batch, tokens, heads, channels], and leaves it to the model to set other channels aside.
+    tokens, rotary_dim = x.double().unsqueeze(0).flatten(0, -3)[None], 2 * cos.shape[1]
+    cos, sin = (table.double()[positions.expand(x.shape[:-2]).flatten()][None] for table in (cos, sin))
+    turning, passing = tokens[..., :rotary_dim], tokens[..., rotary_dim:]
+    if interleaved:
+        turned = gptj.apply_rotary_pos_emb(turning, sin, cos)
+    else:
+        turned, _ = llama.apply_rotary_pos_emb(turning, turning, cos.tile(2), sin.tile(2), unsqueeze_dim=2)
+    return torch.cat([turned, passing], -1).reshape(x.shape)
+
+
+def _attend(q, k, v, mask, causal, scale, window, softcap):
+    """Computes one sequence, of q[Tq, Hq, D] over k and v[Tk, Hkv, D]."""
+    visible = torch.ones(q.shape[1], len(q), len(k), dtype=torch.bool)
+    if mask is not None:
+        visible &= mask[..., : len(k)]
+    if causal:
+        rule = masking_utils.causal_mask_function
+        if window is not None:
+            rule = masking_utils.sliding_window_causal_mask_function(window)
+        visible &= rule(None, None, torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k)))
+    # torch multiplies even a hidden value by its weight of 0, so a NaN there has to go first.
+    seen = visible.flatten(0, 1).any(0)
+    if not seen.any():
+        return 0
+    q, k, v = (tensor.double().transpose(0, 1)[None] for tensor in (q, k[seen], v[seen]))
+    visible = visible[..., seen]
+    if softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    layer = SimpleNamespace(num_key_value_groups=q.shape[1] // k.shape[1], head_dim=q.shape[-1], training=False)
+    bias = torch.where(visible, 0.0, -torch.inf)[None]
+    out, _ = gemma.eager_attention_forward(layer, q, k, v, bias, scaling=scale, softcap=softcap)
+    return out[0].masked_fill(~visible.any(-1).T[..., None], 0)
+
+
+def attention(q, k, v, kv_lens, mask, **options):
+    out = torch.zeros(q.shape, dtype=torch.float64)
+    for b in range(len(q)):
+        keys = k.shape[1] if kv_lens is None else kv_lens[b]
+        own_mask = None if mask is None else mask.expand(len(q), q.shape[2], q.shape[1], k.shape[1])[b]
+        out[b] = _attend(q[b], k[b, :keys], v[b, :keys], own_mask, **options)
+    return out
+
+
+def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_lens, **options):
+    out, start = torch.zeros(q.shape, dtype=torch.float64), 0
+    for b, pages in enumerate(page_table.clamp(0, len(k_cache) - 1)):  # an entry that no query sees may be invalid
+        k, v = (cache[pages].flatten(0, 1)[: kv_lens[b]] for cache in (k_cache, v_cache))
+        stop = start + (1 if q_lens is None else int(q_lens[b]))
+        out[start:stop] = _attend(q[start:stop], k, v, None, **options)
+        start = stop
+    return out
+
+
+def write_kv(k, v, k_cache, v_cache, slots):
+    kept = slots >= 0
+    return tuple(
+        cache.flatten(0, 1).index_copy(0, slots[kept].long(), new[kept].to(cache.dtype)).view_as(cache)
+        for new, cache in ((k, k_cache), (v, v_cache))
+    )
