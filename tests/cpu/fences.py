@@ -33,7 +33,8 @@ def fenced(values, at_end, layout=DENSE):
 
 def placed(trial, at_end):
     """Its arguments, with every input and output fenced."""
-    absent = {name: spec for name, spec in trial.problem.outputs.items() if name not in trial.arguments}
+    unset = trial.op.parameters.keys() - trial.arguments.keys()
+    absent = {name: spec for name, spec in trial.problem.outputs.items() if name in unset}
     arguments = {**trial.arguments, **{name: np.zeros(spec.shape, spec.dtype) for name, spec in absent.items()}}
     for name, value in arguments.items():
         if isinstance(value, Packed):

@@ -10,10 +10,11 @@ import pytest
 from cpu import fences
 
 import wootz as wz
+from wootz.core.dtypes import int64
 from wootz.core.op import OPS
 from wootz.testing.layouts import FOR_OUTPUTS
 
-WITH_INDICES = ["attention", "embedding", "paged_attention", "rope", "sample", "write_kv"]
+WITH_INDICES = sorted(name for name, op in OPS.items() if int64 in op.literals.values())
 TYPES = [
     "float32",
     "float16",

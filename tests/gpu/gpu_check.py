@@ -13,7 +13,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import wootz as wz
-from wootz.core.op import OPS
 from wootz.dispatch.choice import BACKENDS
 
 HERE = Path(__file__).parent
@@ -52,8 +51,9 @@ def op_diff(device, folder, deadline, *ops):
             "results": [case for case in report["results"] if case["outcome"] != "passed"],
         }
 
+    slowest_first = sorted(ops or BACKENDS[device].ops, key=lambda op: op not in ("linear", "attention"))
     with ThreadPoolExecutor(4) as pool:  # most of the time goes to compiling, and to the float64 reference
-        reports = list(pool.map(check, sorted(ops or OPS, key=lambda op: op not in ("linear", "attention"))))
+        reports = list(pool.map(check, slowest_first))
     return {"status": next((report["status"] for report in reports if report["status"] != 0), 0), "reports": reports}
 
 
