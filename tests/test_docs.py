@@ -25,6 +25,10 @@ specs = [Spec.dense(array.shape, array.dtype, slot) for slot, array in enumerate
 double(program, *specs)
 program.finish(specs)((x, out))
 assert (out == 2 * x).all()
+
+from wootz.testing import check, checker
+checker._checkers()["relu"] = RELU_CHECKER
+assert check("relu", "reference", small=True).passed
 """,
     "models.md": "assert len(sequence) == len(ids) and model.decode([logits.argmax()]) == ' Paris'",
 }
