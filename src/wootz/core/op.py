@@ -5,7 +5,6 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from wootz.core.device import HOST
@@ -149,7 +148,7 @@ class Call:
 class Backend(ABC):
     name: str
     device = HOST  # or another kind of device
-    gaps: Mapping[str, str] = MappingProxyType({})  # the ops that it declares that it lacks, each with the reason
+    gaps: Mapping[str, str] = {}  # the ops that it declares that it lacks, each with the reason
 
     @property
     def ops(self) -> Collection[str]:
