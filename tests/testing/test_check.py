@@ -206,7 +206,7 @@ def test_reports_give_the_error_in_two_measures():
 
 def test_a_stated_value_is_asserted_beside_the_bound():
     def gelu(x):
-        return Plain().gelu(x, approximate="tanh") - np.float32(2e-6) * (x < 0)
+        return Plain().gelu(x, approximate="tanh") - np.where(x < 0, np.float32(2e-6), 0)
 
     [failure] = check("gelu", gelu, case="large-arguments/0").failures
     assert failure.reason.endswith("expected 0 to six decimals")

@@ -10,7 +10,7 @@ from wootz.core.spec import Shape, Spec
 LEADING = "..."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operand:
     """An array of an op, with a name for each of its axes.
 
@@ -29,7 +29,7 @@ class Operand:
         return next((form for form in forms if len(form) == ndim), forms[-1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Input(Operand):
     """An array that an op reads. It may be None if the op's function gives it a default."""
 
@@ -55,7 +55,7 @@ class Input(Operand):
         return float64 if self.may_be_number else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Output(Operand):
     """An array that an op returns. An axis that no input has takes its size from the option of that name."""
 

@@ -7,17 +7,7 @@ import numpy as np
 
 from wootz.core.dtypes import STORAGE, bfloat16, float16, float32
 from wootz.testing import layouts
-from wootz.testing.cases.case import (
-    MIXES,
-    WIDTHS,
-    Case,
-    Input,
-    blank,
-    extreme_scales,
-    normal,
-    outliers,
-    sweep,
-)
+from wootz.testing.cases.case import MIXES, WIDTHS, Case, Input, blank, extreme_scales, normal, outliers, sweep
 
 Arguments = Callable[[Input], dict[str, Any]]  # a call's arguments, given its first array
 

@@ -170,7 +170,7 @@ def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
     options = {name: problem[name] for name in problem.op.options}
     if options.get("approximate") == "tanh":
         yield 'the erf form of GELU, approximate="none"', problem.but(approximate="none")
-    elif options:
+    elif "approximate" in options:
         yield 'the tanh form of GELU, approximate="tanh"', problem.but(approximate="tanh")
     if "gate" in problem.arguments:
         gate, up = problem["gate"], problem["up"]

@@ -11,18 +11,7 @@ from wootz.ops.rope import ROPE
 from wootz.ops.rope_tables import rope_tables
 from wootz.testing import layouts
 from wootz.testing.bounds import Bound, roundings
-from wootz.testing.cases.case import (
-    MIXES,
-    Case,
-    Input,
-    blank,
-    extreme_scales,
-    given,
-    indices,
-    integers,
-    normal,
-    sweep,
-)
+from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, integers, normal, sweep
 from wootz.testing.checker import Alternatives, Checker
 from wootz.testing.problem import Problem
 
