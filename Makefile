@@ -2,12 +2,13 @@
 PYTHON ?= python3
 PROMPT ?= Explain in three sentences why steel is stronger than iron.
 BIN := .venv/bin
-# Python compiles a module when it is first imported, and most of torch's never are.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --editable
 # llama.cpp is compiled for this processor, so that it is a fair peer. That takes some minutes, once.
 LLAMA_CPP := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/llama.cmake'
 # A worker that runs out of tests takes half of another's. The workers fill the cores, so no library's threads may spin.
-PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=worksteal
+# The tests start hundreds of Pythons, which would each compile wootz again where bytecode is not kept.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses=auto --dist=worksteal
 
 .PHONY: run test test-slow soak lint bench gpu-check
 

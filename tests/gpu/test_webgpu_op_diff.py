@@ -9,6 +9,12 @@ from wootz.dispatch.choice import BACKENDS
 
 pytestmark = pytest.mark.usefixtures("webgpu")
 SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks=pytest.mark.soak)]
+# The baseline changes how a shader reduces, and limits its bindings and workgroup memory. These ops reach every variant
+# of those in float32, so that their other types on the baseline are left to `make soak`.
+ALIKE_IN_EVERY_TYPE = {
+    *("add", "mul", "silu", "silu_mul", "gelu", "gelu_mul", "softcap", "rope"),
+    *("embedding", "linear", "softmax", "log_softmax", "argmax", "sample"),
+}
 
 
 @pytest.fixture
@@ -17,8 +23,8 @@ def baseline(monkeypatch):
     monkeypatch.setenv("WOOTZ_WEBGPU_BASELINE", "1")
 
 
-def assert_conforms(op, size, capsys):
-    status = main(["check", "--backend", "webgpu", "--op", op, "--json", *size])
+def assert_conforms(op, options, capsys):
+    status = main(["check", "--backend", "webgpu", "--op", op, "--json", *options])
     [report] = json.loads(capsys.readouterr().out)["reports"]
     others = [case for case in report["results"] if case["outcome"] != "passed"]
     # The docs list these: rows that lie 2^30 elements apart do not fit a buffer or a binding.
@@ -35,7 +41,8 @@ def test_with_all_that_the_adapter_has(op, size, capsys):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("op", sorted(BACKENDS["webgpu"].ops))
 def test_without_optional_features_and_with_the_default_limits(baseline, op, size, capsys):
-    assert_conforms(op, size, capsys)
+    types = ["--dtype", "float32"] if "--small" in size and op in ALIKE_IN_EVERY_TYPE else []
+    assert_conforms(op, [*size, *types], capsys)
 
 
 def test_the_baseline_is_granted_no_more(baseline, run_python):

@@ -56,8 +56,7 @@ def write(path, kind, tokens, keys, name="test"):
 
 def assert_as_llama_cpp(ours, path, texts):
     """Both give the same ids, and stop at the same tokens."""
-    import llama_cpp
-
+    llama_cpp = pytest.importorskip("llama_cpp")
     parameters = llama_cpp.llama_model_default_params()
     parameters.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
