@@ -57,9 +57,11 @@ def fork_at_each_line(function, child, *, within=(), visits=1, timeout=60):
 
     Fails if a child raises, crashes or hangs. Returns the places, as "file:line".
     """
-    holds, places = queue.SimpleQueue(), []
+    holds, places, is_forking = queue.SimpleQueue(), [], threading.Event()
 
     def hold(place, _visit):
+        if is_forking.is_set():  # the fork of an earlier line still waits for a lock that this thread has
+            return
         forking, forked = threading.Event(), threading.Event()
         holds.put((place, forking, forked))
         forking.wait()
@@ -71,8 +73,10 @@ def fork_at_each_line(function, child, *, within=(), visits=1, timeout=60):
         running.add_done_callback(lambda _: holds.put(None))
         for place, forking, forked in iter(holds.get, None):
             places.append(place)
+            is_forking.set()
             forking.set()
             process = None if failure else _fork(child, timeout)
+            is_forking.clear()
             forked.set()
             if process and (problem := _outcome(process)):
                 failure = f"a child that was forked at {place} {problem}"
