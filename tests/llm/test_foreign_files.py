@@ -167,6 +167,10 @@ def test_a_template_cannot_reach_python(template, folder):
 
 
 DOUBLING = "{% set all = namespace(text='ab') %}{% for _ in range(26) %}{% set all.text = TWICE %}{% endfor %}"
+NESTED = (
+    "{% set all = namespace(a=[], b=[]) %}{% for _ in range(40) %}"
+    "{% set all.a = [all.a, all.a] %}{% set all.b = [all.b, all.b] %}{% endfor %}"
+)
 
 
 @pytest.mark.parametrize(
@@ -175,14 +179,20 @@ DOUBLING = "{% set all = namespace(text='ab') %}{% for _ in range(26) %}{% set a
         ("{% set n = range(99999) %}{% for a in n %}{% for b in n if 0 %}{% endfor %}{% endfor %}", "ran for more"),
         ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}", "ran for more"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{% for _ in range(99999) %}" + "x" * 999 + "{% endfor %}", "text or list longer"),
-        ("{% set x %}{% for _ in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}", "text or list longer"),
-        ("{{ 'x' * 10**12 }}", "text or list longer"),
-        ("{{ 9 ** (9 ** 9) }}", "integer longer"),
-        ("{{ lipsum(10**9) }}", "undefined"),
-        (DOUBLING.replace("TWICE", "all.text + all.text"), "text or list longer"),
-        (DOUBLING.replace("TWICE", "all.text ~ all.text"), "text or list longer"),
-        (DOUBLING.replace("TWICE", "[all.text, all.text] | join"), "text or list longer"),
+        ("{% for _ in range(99999) %}" + "x" * 999 + "{% endfor %}", "MiB of memory"),
+        ("{% for _ in range(9999) %}" + "x" * 999 + "{% endfor %}", "text longer"),
+        ("{% set x %}{% for _ in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}", "MiB of memory"),
+        ("{{ 'x' * 10**12 }}", "MiB of memory"),
+        ("{{ 9 ** (9 ** 9) }}", "ran for more"),
+        ("{{ lipsum(10**9) }}", "ran for more"),
+        (NESTED + "{{ all.a == all.b }}", "ran for more"),
+        ("{{ 'x'.ljust(1500000000) | length }}", "MiB of memory"),
+        ("{{ 'x' | center(1500000000) | length }}", "MiB of memory"),
+        ("{{ '%1500000000s' % 'x' }}", "MiB of memory"),
+        ("{{ range(15000) | join('x' * 100000) | length }}", "MiB of memory"),
+        (DOUBLING.replace("TWICE", "all.text + all.text"), "MiB of memory"),
+        (DOUBLING.replace("TWICE", "all.text ~ all.text"), "MiB of memory"),
+        (DOUBLING.replace("TWICE", "[all.text, all.text] | join"), "MiB of memory"),
     ],
     ids=lambda value: value[:30],
 )

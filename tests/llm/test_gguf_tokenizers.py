@@ -39,7 +39,7 @@ def byte_vocabulary():
     return [*tokens, "Ġferryboat"], merges  # which no merge reaches
 
 
-def write(path, kind, tokens, keys, name="test"):
+def write(path, kind, tokens, keys, name="test", eos="</s>"):
     """Gives our tokenizer for a file with these typed tokens and `tokenizer.ggml` keys."""
     tokens = SPECIAL | tokens | {"<tool>": TokenType.USER_DEFINED, "<|im_end|>": TokenType.CONTROL}
     writer = gguf.GGUFWriter(path, "llama")
@@ -48,7 +48,7 @@ def write(path, kind, tokens, keys, name="test"):
     for key, value in (common | keys(len(tokens))).items():
         writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
+    writer.add_eos_token_id(list(tokens).index(eos))
     finish(writer)
     metadata, _ = gguf_file.read(path)
     return from_gguf.read(metadata, Origin(str(path), str(path), len(tokens)))
@@ -121,8 +121,8 @@ def gemma4(path, kind="gemma4", **keys):
     pieces, merges = character_vocabulary()
     tokens = BYTES | dict.fromkeys(pieces, TokenType.NORMAL)
     tokens |= dict.fromkeys(["<eos>", "<|turn>", "<turn|>", "<|image|>"], TokenType.CONTROL)
-    tokens |= {"<|tool_response>": TokenType.USER_DEFINED}
-    return write(path, kind, tokens, lambda _: {"merges": [" ".join(pair) for pair in merges], **keys})
+    tokens |= {"<|tool_response>": TokenType.USER_DEFINED, "</s>": TokenType.NORMAL}
+    return write(path, kind, tokens, lambda _: {"merges": [" ".join(pair) for pair in merges], **keys}, eos="<eos>")
 
 
 GEMMA4_SAMPLES = [*SAMPLES, "<|turn>user\n Hi <turn|>\n\n\n\n\n<|tool_response>"]
@@ -140,21 +140,14 @@ GEMMA4_SAMPLES = [*SAMPLES, "<|turn>user\n Hi <turn|>\n\n\n\n\n<|tool_response>"
 )
 def test_gemma4(keys, tmp_path):
     ours = gemma4(path := tmp_path / "v.gguf", **keys)
-    # Beside Gemma 4's tokens llama.cpp takes </s> for plain text, as it is in the published vocabulary.
-    assert_as_llama_cpp(ours, path, [text for text in GEMMA4_SAMPLES if "</s>" not in text])
+    assert_as_llama_cpp(ours, path, GEMMA4_SAMPLES)
 
 
 def test_gemma4_spells_any_text_and_knows_its_ends_and_images(tmp_path):
     ours = gemma4(tmp_path / "v.gguf")
     for text in GEMMA4_SAMPLES:
         assert ours.decode(ours.encode(text)) == f"<s>{text}"
-    assert {ours.decode([end]) for end in ours.eos_ids} == {
-        "</s>",
-        "<|im_end|>",
-        "<eos>",
-        "<turn|>",
-        "<|tool_response>",
-    }
+    assert {ours.decode([end]) for end in ours.eos_ids} == {"<|im_end|>", "<eos>", "<turn|>", "<|tool_response>"}
     with pytest.raises(ValueError, match=r"only text, got <\|image\|>, which stands for an image"):
         ours.encode("What is <|image|>?")
 

@@ -158,7 +158,7 @@ class Model:
             own = {name: values[group] for name, values in settings.items()}
             with prefixed("generate"):
                 generation = Generation(self._decoder, prompts[group], max_tokens, own)
-            for prompt, text in pieces(generation, transcripts[group], self.eos_ids):
+            for prompt, text, _ in pieces(generation, transcripts[group], self.eos_ids):
                 texts[first + prompt] += text
         return texts if is_batch else texts[0]
 
@@ -184,11 +184,10 @@ class Model:
             raise TypeError(f"stop needs to be a string or a list of strings, got {stop!r:.60}")
         if "" in stops:
             raise ValueError("stop needs at least one character, got an empty string")
-        encoded = [as_ids(self._tokenizer.encode(prompt), self.vocab_size) for prompt in prompts]
-        for ids in encoded:
-            if not 0 < len(ids) < self.max_context:
-                room = f"1 to {self.max_context - 1} tokens, to leave room in the context of {self.max_context}"
-                raise ValueError(f"prompt needs {room}, got {len(ids)}")
+        room = self.max_context - 1
+        encoded = [as_ids(self._tokenizer.encode(prompt, room), self.vocab_size) for prompt in prompts]
+        if not all(encoded):
+            raise ValueError(f"prompt needs 1 to {room} tokens, got 0")
         transcripts = [Transcript(self._tokenizer, ids, stops) for ids in encoded]
         return encoded, transcripts, per_prompt(options, len(prompts))
 

@@ -2,16 +2,22 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 from wootz.llm.engine.generation import Generation
 from wootz.llm.text.transcript import Transcript
 
+FinishReason = Literal["stop", "length"]
 
-def pieces(
-    generation: Generation, transcripts: Sequence[Transcript], eos_ids: Collection[int]
-) -> Iterator[tuple[int, str]]:
-    """For each token drawn, the number of its prompt and the text that it settles, which may be none."""
+
+class Piece(NamedTuple):
+    prompt: int  # its number
+    text: str  # what the token settles, which may be nothing
+    finish_reason: FinishReason | None  # with a prompt's last token
+
+
+def pieces(generation: Generation, transcripts: Sequence[Transcript], eos_ids: Collection[int]) -> Iterator[Piece]:
+    """Yields a piece for each token drawn."""
     active = [prompt for prompt, budget in enumerate(generation.budgets) if budget]  # all or none
     while active:
         staying = []
@@ -21,9 +27,10 @@ def pieces(
             text = "" if token in eos_ids else transcript.add(token)
             if token in eos_ids or transcript.stopped or generation.steps == generation.budgets[prompt]:
                 text += transcript.finish()
+                yield Piece(prompt, text, "stop" if token in eos_ids or transcript.stopped else "length")
             else:
                 staying.append(row)
-            yield prompt, text
+                yield Piece(prompt, text, None)
         if len(staying) < len(active):
             generation.keep(staying)
             active = [active[row] for row in staying]
@@ -33,7 +40,8 @@ class Stream:
     """An iterator over the new text of one prompt, in pieces of whole characters, with its statistics so far.
 
     The prompt takes `prefill_seconds` and gives the first of the `new_tokens`; the others take
-    `decode_seconds`. Time spent between pieces is not counted.
+    `decode_seconds`. Time spent between pieces is not counted. Once it has ended, `finish_reason` is "stop" after
+    an end-of-text token or a stop string, and "length" if `max_tokens` or the context cut it off.
     """
 
     def __init__(
@@ -41,6 +49,7 @@ class Stream:
     ) -> None:
         self.prompt_tokens, self.new_tokens = prompt_tokens, 0
         self.prefill_seconds = self.decode_seconds = 0.0
+        self.finish_reason: FinishReason | None = None if generation.budgets[0] else "length"
         self._generation = generation
         self._pieces = pieces(generation, [transcript], eos_ids)
 
@@ -56,7 +65,7 @@ class Stream:
         text = ""
         while not text:
             start = time.perf_counter()
-            _, text = next(self._pieces)
+            _, text, self.finish_reason = next(self._pieces)
             if self.new_tokens:
                 self.decode_seconds += time.perf_counter() - start
             else:

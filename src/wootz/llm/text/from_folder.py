@@ -1,20 +1,20 @@
 """A tokenizer as transformers saves it: tokenizer.json, and beside it the special tokens and the chat template."""
 
 import contextlib
+import hashlib
 import os
-import threading
-from collections.abc import Iterator
 
 import tokenizers
 
+from wootz.core import cache
 from wootz.llm.errors import naming
 from wootz.llm.formats.files import Files, read_text
 from wootz.llm.formats.settings import Settings
+from wootz.llm.text import sandbox
 from wootz.llm.text.tokenizer import Origin, Tokenizer, codec_errors
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_STDERR = 2
-_stderr_lock = threading.Lock()
+_TRIAL_SECONDS = 60.0  # the largest published tokenizers take a few
 
 
 def read(files: Files, vocab_size: int) -> Tokenizer | str:
@@ -39,26 +39,23 @@ def read(files: Files, vocab_size: int) -> Tokenizer | str:
 
 
 def _codec(text: str) -> tokenizers.Tokenizer:
-    with codec_errors("is not a valid tokenizer"), _no_stderr():
-        codec = tokenizers.Tokenizer.from_str(text)
-        codec.no_truncation()
-        codec.no_padding()
-        # Parts that do not fit together panic at their first use. Other errors may be this text's alone.
-        with contextlib.suppress(Exception):
-            codec.decode(codec.encode(" A trial, né 1\n").ids, skip_special_tokens=False)
-    return codec
+    with codec_errors("is not a valid tokenizer"):
+        _try_in_sandbox(text)
+        return tokenizers.Tokenizer.from_str(text)
 
 
-@contextlib.contextmanager
-def _no_stderr() -> Iterator[None]:
-    """Rust prints a panic there by itself: in several lines, and with the file's text unescaped."""
-    with _stderr_lock, contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a process may have no stderr
-            stack.callback(os.close, saved := os.dup(_STDERR))
-            stack.callback(os.dup2, saved, _STDERR)
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), _STDERR)
-        yield
+def _try_in_sandbox(text: str) -> None:
+    """A damaged file can make Rust panic, which prints on stderr: in several lines, with the file's text unescaped.
+
+    The trial takes as long as the parse, so an empty file in the cache remembers that a tokenizer has passed.
+    """
+    digest = hashlib.sha256(f"{tokenizers.__version__} {text}".encode(errors="surrogatepass")).hexdigest()
+    passed = cache.folder() / "tokenizers" / digest[:32]
+    with contextlib.suppress(OSError):  # a model can do without the cache, and without the trial
+        if not os.path.exists(passed):
+            sandbox.run("try_tokenizer", {"text": text}, seconds=_TRIAL_SECONDS)
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
 
 
 def _chat_template(settings: Settings) -> str:

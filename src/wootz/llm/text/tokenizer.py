@@ -8,6 +8,7 @@ import tokenizers
 
 from wootz.llm.errors import naming
 from wootz.llm.text import chat
+from wootz.llm.text.length import surely_exceeds
 from wootz.llm.text.messages import TEXT_ONLY, as_messages, require_unicode
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -17,6 +18,14 @@ _PLACEHOLDERS = {
     **dict.fromkeys(["<|video|>", "<|video_pad|>"], "a video"),
     **dict.fromkeys(["<|audio|>", "[AUDIO]"], "audio"),
 }
+
+
+class TooLongError(ValueError):
+    """A prompt leaves no room for an answer."""
+
+    def __init__(self, max_tokens: int, got: int | str) -> None:
+        room = f"1 to {max_tokens} tokens, to leave room in the context of {max_tokens + 1}"
+        super().__init__(f"prompt needs {room}, got {got}")
 
 
 class Origin(NamedTuple):
@@ -61,11 +70,15 @@ class Tokenizer:
             if token.special and token.content in _PLACEHOLDERS
         }
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
+        """Gives a prompt's ids. One that is far past `max_tokens` is refused before it is tokenized whole."""
         text = require_unicode(prompt) if isinstance(prompt, str) else self._chat_text(prompt)
         with naming(self._origin.codec_file), codec_errors("cannot encode the prompt"):
+            is_far_too_long = max_tokens is not None and surely_exceeds(self.codec, text, max_tokens)
             # A chat template writes the start of text itself.
-            ids = self.codec.encode(text, add_special_tokens=isinstance(prompt, str)).ids
+            ids = [] if is_far_too_long else self.codec.encode(text, add_special_tokens=isinstance(prompt, str)).ids
+        if max_tokens is not None and (is_far_too_long or len(ids) > max_tokens):
+            raise TooLongError(max_tokens, f"more, in {len(text)} characters" if is_far_too_long else len(ids))
         if placeholder := next((self._placeholders[index] for index in ids if index in self._placeholders), None):
             raise ValueError(f"{TEXT_ONLY}, got {placeholder}, which stands for {_PLACEHOLDERS[placeholder]}")
         with naming(self._origin.codec_file):
