@@ -51,7 +51,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def generate(hub, model):
+def generate(hub, model, is_raw=True):
     settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     settings |= {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
@@ -59,7 +59,7 @@ def generate(hub, model):
         "no_proxy": "127.0.0.1",
         "TQDM_POSITION": "-1",  # shows progress bars as on a terminal
     }
-    command = [sys.executable, "-m", "wootz", "generate", "A", "--raw", "--model", model]
+    command = [sys.executable, "-m", "wootz", "generate", "A", "--model", model, *(["--raw"] if is_raw else [])]
     return subprocess.run(command, env=settings, capture_output=True, text=True)
 
 
@@ -111,3 +111,22 @@ def test_what_the_hub_refuses_gets_one_line(model, cause, hub):
     [line] = run.stderr.splitlines()
     assert (run.stdout, run.returncode) == ("", 1)
     assert line.startswith(f"wootz: {cause}")
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "cause"),
+    [
+        ("owner/llama", "config.json", "wootz: owner/llama/config.json: is not valid JSON"),
+        ("owner/llama/llama.gguf", "llama.gguf", "wootz: owner/llama/llama.gguf: is not a GGUF file"),
+    ],
+)
+def test_an_error_names_the_model_as_it_was_given(model, file, cause, hub):
+    (hub.folder / file).write_text("damaged" * 9)
+    assert generate(hub, model).stderr.splitlines()[-1].startswith(cause)
+
+
+def test_an_error_after_loading_names_the_model_as_it_was_given(hub):
+    edit_json(hub.folder / "tokenizer_config.json", chat_template="{% if %}")
+    gguf_files.write(open_checkpoint(hub.folder), hub.folder / "llama.gguf", "F32")
+    for model, file in [("owner/llama", "/tokenizer_config.json"), ("owner/llama/llama.gguf", "")]:
+        assert f" {model}{file}: the model's chat template failed" in generate(hub, model, is_raw=False).stderr

@@ -1,10 +1,10 @@
 """Where a model's files lie: in a folder, or in a repository of the Hugging Face hub."""
 
-import functools
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from pathlib import Path
+from pathlib import Path, PosixPath
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -61,12 +61,21 @@ class Folder(Files):
         return None
 
 
+class _HubFile(PosixPath):
+    """A file in the hub's cache. In an f-string, and so in an error, it goes by its name on the hub."""
+
+    def __format__(self, spec: str) -> str:
+        found = re.fullmatch(r".*/models--([^/]+)/snapshots/[^/]+(/.+)", str(self))
+        return format(found[1].replace("--", "/") + found[2] if found else str(self), spec)
+
+
 class Repository(Files):
     """Downloads a file when it is first asked for. What the hub's cache knows needs no network."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._snapshot: Path | None = None  # the cache's folder of the first file, so that all are of one commit
+        self._is_offline: bool | None = None
 
     def find(self, *names: str) -> Path | None:
         return self._find(names, is_optional=False)
@@ -85,15 +94,21 @@ class Repository(Files):
             found = known[name] or self._download(name)
             if isinstance(found, str):
                 self._snapshot = Path(found).parents[name.count("/")]
-                return Path(found)
+                return _HubFile(found)
         return None
 
     @property
     def _commit(self) -> str | None:
         return self._snapshot.name if self._snapshot else None
 
-    @functools.cached_property
+    @property
     def _runs_offline(self) -> bool:
+        # Not a cached_property: Python 3.11 holds a lock for the whole class in one, which a fork would leave taken.
+        if self._is_offline is None:
+            self._is_offline = self._finds_no_hub()
+        return self._is_offline
+
+    def _finds_no_hub(self) -> bool:
         """Whether the cache has to do. If another program filled it, it does not tell which files the hub lacks."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 

@@ -60,7 +60,7 @@ def _open_gguf(path: Path) -> Checkpoint:
         metadata.refuse_unasked()
         names = {role: name.gguf for role, name in family.names.items()}
         tensors = assign_roles(architecture, stored, Container(names, "blk.{}.", tied=True, states_biases=False))
-        origin = Origin(str(path), str(path), architecture.vocab_size)
+        origin = Origin(f"{path}", f"{path}", architecture.vocab_size)
         tokenizer = from_gguf.read(header, origin) or f"{path}: has no tokenizer"
         return Checkpoint(architecture, tensors, from_gguf.eos_ids(header), tokenizer)
 
