@@ -2,16 +2,21 @@
 
 import io
 import os
+import pty
+import re
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from llm.samples import random_llama, save
+from llm.samples import letters, random_llama, reciting_llama, save
 
 import wootz as wz
 from wootz.cli import main
+from wootz.cli.terminal import printable
 from wootz.llm.conversation import Conversation
+from wootz.llm.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +56,75 @@ def test_a_full_context_forgets_the_oldest_turns(folder, monkeypatch, capsys):
     assert err.count("does not fit the context of 80 tokens") == 1
 
 
+def test_a_full_context_makes_room_for_several_turns_and_a_long_line_is_encoded_once(folder, monkeypatch, capsys):
+    long, encoded, fed = "far too long " * 200, [], []
+    encode, feed = Tokenizer.encode, wz.llm.Sequence.feed
+    monkeypatch.setattr(Tokenizer, "encode", lambda *call: encoded.append(call[1]) or encode(*call))
+    monkeypatch.setattr(wz.llm.Sequence, "feed", lambda *call: fed.append(len(call[1])) or feed(*call))
+    lines = [f"Line {number}" for number in range(50)]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join([*lines[:30], long, *lines[30:]])))
+    assert main(["chat", "--model", str(folder), "--max-tokens", "1", "--max-context", "400"]) == 0
+    err = capsys.readouterr().err
+    # An exchange has about 25 tokens, so half of the room takes seven.
+    assert 1 < err.count("forgotten") == sum(count > 60 for count in fed) <= 6
+    assert sum(prompt[-1] == user(long) for prompt in encoded) == err.count("does not fit") == 1
+
+
+def test_the_sampling_flags_reach_each_draw(folder, monkeypatch, capsys):
+    model = wz.llm.load(folder)
+    options = {"temperature": 3, "top_k": 40, "top_p": 0.8, "min_p": 0.3, "repetition_penalty": 4, "seed": 1}
+    sequence, ids = model.sequence(), model.encode([user("Hello")])
+    for _ in range(12):
+        logits = sequence.feed(ids[len(sequence) :])
+        ids.append(int(wz.sample(logits, history=np.array(ids), step=len(ids), **options)))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert main(["chat", "-m", str(folder), "--max-tokens", "12", *flags]) == 0
+    assert capsys.readouterr().out == printable(model.decode(ids[-12:])) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "notices"),
+    [
+        ([], "bcd", []),
+        (["--stop", "x", "--stop", "cd", "--max-tokens", "3"], "b", []),
+        (["--max-tokens", "2"], "bc", ["the answer was cut off by --max-tokens 2"]),
+    ],
+)
+def test_where_an_answer_ends(flags, answer, notices, tmp_path, monkeypatch, capsys):
+    save(reciting_llama([*letters(":bcd"), 2]), tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    assert main(["chat", "-m", str(tmp_path), *flags]) == 0
+    out, err = capsys.readouterr()
+    assert (out, re.findall("^wootz: (.*)", err, re.MULTILINE)) == (f"{answer}\n", notices)
+
+
+def test_a_terminal_has_line_editing_and_history(tmp_path):
+    def read_to_the_prompt():
+        shown = b""
+        while not shown.endswith(b"> "):
+            shown += os.read(keyboard, 1000)
+        return shown
+
+    # The template fails on each line, and so shows it.
+    save(random_llama(), tmp_path)
+    echo = "{{ raise_exception('[%s]' % messages[-1].content) if messages[-1].content }}"
+    (tmp_path / "chat_template.jinja").write_text(echo)
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "wootz", "chat", "-m", tmp_path]
+    settings = os.environ | {"TERM": "dumb", "INPUTRC": os.devnull}
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=settings) as chat:
+        os.close(terminal)
+        try:
+            read_to_the_prompt()
+            for keys, line in [(b"ac\x1b[Db\n", b"[abc]"), (b"\x1b[Ad\n", b"[abcd]")]:  # with the left and up arrows
+                os.write(keyboard, keys)
+                assert line in read_to_the_prompt()
+        finally:
+            chat.kill()
+            os.close(keyboard)
+
+
 def answers(folder, monkeypatch, capsys, typed):
     monkeypatch.setattr(sys, "stdin", typed and io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
     assert main(["chat", "--model", str(folder), "--max-tokens", "3"]) == 0
@@ -67,14 +141,14 @@ def test_a_closed_input_is_an_empty_one(folder, monkeypatch, capsys):
 
 
 def test_ctrl_c_before_the_answer_drops_the_line(folder, monkeypatch, capsys):
-    expected, encode = answers(folder, monkeypatch, capsys, b"Hello\n"), wz.llm.Model.encode
+    expected, encode = answers(folder, monkeypatch, capsys, b"Hello\n"), Tokenizer.encode
 
-    def interrupted(model, messages):
-        if messages[-1]["content"] == "Never mind":
+    def interrupted(tokenizer, prompt, *limit):
+        if prompt[-1] == user("Never mind"):
             raise KeyboardInterrupt
-        return encode(model, messages)
+        return encode(tokenizer, prompt, *limit)
 
-    monkeypatch.setattr(wz.llm.Model, "encode", interrupted)
+    monkeypatch.setattr(Tokenizer, "encode", interrupted)
     assert answers(folder, monkeypatch, capsys, b"Never mind\nHello\n") == expected
 
 

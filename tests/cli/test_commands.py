@@ -13,6 +13,8 @@ from wootz.cli import main
 from wootz.cli.terminal import compile_progress
 from wootz.core import cache
 
+HELLO = [{"role": "user", "content": "Hello"}]
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -22,8 +24,13 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arguments", "prompt", "quantize", "options"),
     [
-        ([], [{"role": "user", "content": "Hello"}], None, {"temperature": 0}),
+        ([], HELLO, None, {"temperature": 0}),
         (["--raw", "--temperature", "2", "--seed", "4"], "Hello", None, {"temperature": 2, "seed": 4}),
+        (["--system", "Be brief"], [{"role": "system", "content": "Be brief"}, *HELLO], None, {"temperature": 0}),
+        (["--temperature=9", "--seed=4", "--top-k=5"], HELLO, None, {"temperature": 9, "seed": 4, "top_k": 5}),
+        (["--temperature=9", "--seed=4", "--top-p=.1"], HELLO, None, {"temperature": 9, "seed": 4, "top_p": 0.1}),
+        (["--temperature=9", "--seed=5", "--min-p=.9"], HELLO, None, {"temperature": 9, "seed": 5, "min_p": 0.9}),
+        (["--repetition-penalty", "0.1"], HELLO, None, {"temperature": 0, "repetition_penalty": 0.1}),
         (["--raw", "--quantize", "Q4_0", "--device", "cpu"], "Hello", "q4_0", {"temperature": 0}),
     ],
 )
@@ -35,6 +42,40 @@ def test_generate_prints_the_librarys_text(arguments, prompt, quantize, options,
     assert out == f"{expected}\n"
     speeds = rf"prefill: {len(model.encode(prompt))} tokens, [\d.]+ tokens/s; decode: 8 tokens, [\d.]+ tokens/s"
     assert re.fullmatch(speeds, err.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "notices"),
+    [
+        ([], "bcd", []),
+        (["--max-tokens", "4"], "bcd", []),
+        (["--stop", "x", "--stop", "cd", "--max-tokens", "3"], "b", []),
+        (["--max-tokens", "2"], "bc", ["the answer was cut off by --max-tokens 2"]),
+        (["--max-tokens", "0"], "", ["the answer was cut off by --max-tokens 0"]),
+        (["--max-context", "3"], "bc", ["the answer was cut off by the context of 3 tokens"]),
+    ],
+)
+def test_an_answer_that_was_cut_off_gets_a_notice(flags, answer, notices, tmp_path, capsys):
+    save(reciting_llama([*letters("Abcd"), 2]), tmp_path)
+    assert main(["generate", "A", "--raw", "-m", str(tmp_path), *flags]) == 0
+    out, err = capsys.readouterr()
+    assert (out, re.findall("^wootz: (.*)", err, re.MULTILINE)) == (f"{answer}\n", notices)
+
+
+@pytest.mark.parametrize("command", [["generate", "Hello"], ["chat"]])
+def test_the_threads_flag(command, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    before = wz.get_num_threads()
+    try:
+        assert main([*command, "-m", folder, "--max-tokens", "1", "--threads", str(before + 1)]) == 0
+        assert wz.get_num_threads() == before + 1
+    finally:
+        wz.set_num_threads(before)
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"wootz {wz.__version__}\n"
 
 
 def test_no_tokens_have_no_speed(folder, capsys):
@@ -60,6 +101,13 @@ def test_a_model_cannot_command_the_terminal(tmp_path, capsys):
         (["--max-tokens", "-1"], 2, "--max-tokens"),
         (["--temperature", "-1"], 2, "--temperature"),
         (["--temperature", "inf"], 2, "needs to be finite"),
+        (["--top-k", "-1"], 2, "--top-k"),
+        (["--top-p", "nan"], 2, "--top-p"),
+        (["--min-p", "2"], 2, "--min-p"),
+        (["--repetition-penalty", "0"], 2, "needs to be above 0"),
+        (["--stop", ""], 2, "needs at least one character"),
+        (["--threads", "0"], 2, "'--threads': needs to be from 1 to 1024"),
+        (["--raw", "--system", "Be brief"], 2, "'--system': needs the chat template"),
         (["--quantize", "q3"], 2, "q8_0"),
         (["--colour"], 2, "--colour"),
         (["--device", "tpu"], 2, "no backend runs on device 'tpu'"),

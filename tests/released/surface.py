@@ -28,7 +28,8 @@ def breaks(released, current):
             yield f"{name} is gone"
             continue
         old, new = ([Parameter(*fields) for fields in parameters] for parameters in (old, current[name]))
-        yield from (f"{name}: {parameter.name} is gone or has changed" for parameter in old if parameter not in new)
+        kept = {*new, *(parameter._replace(default=None) for parameter in new)}  # a required one may gain a default
+        yield from (f"{name}: {parameter.name} is gone or has changed" for parameter in old if parameter not in kept)
         if _positions(new)[: len(_positions(old))] != _positions(old):
             yield f"{name}: the order has changed"
         known = {parameter.name for parameter in old}

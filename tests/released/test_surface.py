@@ -18,6 +18,7 @@ def test_the_surface_has_only_grown(in_release, today):
     [
         (lambda x, y=1, z=3, *, added=4, eps=2: None, []),
         (lambda x, y=1, *, eps=2, **others: None, []),
+        (lambda x=0, y=1, *, eps=2: None, []),
         (lambda x, y=1: None, ["f: eps is gone or has changed"]),
         (lambda x, y=1, *, eps=3: None, ["f: eps is gone or has changed"]),
         (lambda x, y, *, eps=2: None, ["f: y is gone or has changed"]),

@@ -5,15 +5,17 @@ Every command's module is imported at the start, so each imports what is slow in
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+import wootz as wz
 from wootz.cli.bench import bench
 from wootz.cli.chat import chat
 from wootz.cli.check import check
 from wootz.cli.generate import generate
 from wootz.cli.info import info
-from wootz.cli.terminal import printable
+from wootz.cli.terminal import notice
 from wootz.core.errors import USER_ERRORS, BackendError
 
 app = typer.Typer(
@@ -30,6 +32,21 @@ app.command()(check)
 app.command()(bench)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("wootz", wz.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(args: list[str] | None = None) -> int:
     """Gives the exit status: 0 for success, 1 for a failed check or run, 2 for a wrong call."""
     sys.stderr = sys.stderr or io.StringIO()  # None if it was closed, and `print` would then write to stdout
@@ -43,5 +60,5 @@ def main(args: list[str] | None = None) -> int:
         message, status = f"out of memory: {error}", 1
     except (*USER_ERRORS, BackendError, OSError) as error:
         message, status = str(error), 1
-    print("wootz:", printable(" ".join(message.splitlines())), file=sys.stderr)
+    notice(message)
     return status

@@ -3,30 +3,30 @@
 import contextlib
 import io
 import sys
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
 
 import wootz as wz
-from wootz.cli.options import DEFAULT_MODEL, Device, MaxContext, MaxTokens, ModelName, Quantize, Seed, Temperature
-from wootz.cli.terminal import compile_progress, printable, write_anything
-
-if TYPE_CHECKING:
-    from wootz.llm import Model
+from wootz.cli import options
+from wootz.cli.terminal import compile_progress, notice, notice_cut_off, printable, write_anything
 
 
 def chat(
-    model: ModelName = DEFAULT_MODEL,
-    system: Annotated[str | None, Option(help="A system message to start with.")] = None,
-    quantize: Quantize = None,
-    device: Device = "cpu",
-    max_tokens: MaxTokens = 512,
-    temperature: Temperature = 0.0,
-    seed: Seed = None,
-    max_context: MaxContext = None,
+    model: options.ModelName = options.DEFAULT_MODEL,
+    system: options.System = None,
+    quantize: options.Quantize = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    max_context: options.MaxContext = None,
+    max_tokens: options.MaxTokens = 512,
+    stop: options.Stop = None,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.Seed = None,
 ) -> None:
     """Talk with a model, a line a turn. Ctrl-C stops an answer, and Ctrl-D ends the conversation."""
-    from wootz.llm.conversation import Conversation
+    from wootz.llm.conversation import Conversation, turns_that_fit
 
     opening = [{"role": "system", "content": system}] if system else []
     with compile_progress():
@@ -42,23 +42,38 @@ def chat(
         if not line.strip():
             continue
         try:
-            fitting = _fitting(loaded, opening, [*turns, {"role": "user", "content": line}])
+            fitting = turns_that_fit(loaded, opening, [*turns, {"role": "user", "content": line}])
         except KeyboardInterrupt:
             continue
-        if not fitting:
-            print(f"wootz: that does not fit the context of {loaded.max_context} tokens", file=sys.stderr)
+        except ValueError as error:  # nor is a line that the model cannot take
+            notice(str(error))
             continue
+        if len(fitting) <= len(turns):
+            notice("the context is full, so the oldest turns are forgotten")
+        answer = conversation.answer(
+            [*opening, *fitting],
+            max_tokens,
+            stop=stop,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
         pieces: list[str] = []
         with contextlib.suppress(KeyboardInterrupt):
-            for piece in conversation.answer([*opening, *fitting], max_tokens, temperature=temperature, seed=seed):
+            for piece in answer:
                 pieces.append(piece)
                 print(printable(piece), end="", flush=True)
         print(flush=True)
+        if conversation.finish_reason == "length":
+            notice_cut_off(max_tokens, conversation.new_tokens, loaded.max_context)
         turns = [*fitting, {"role": "assistant", "content": "".join(pieces)}]
 
 
 def _next_line() -> str | None:
-    """None at the end of the input."""
+    """Gives None at the end of the input."""
     if sys.stdin is None:  # it was closed
         return None
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
@@ -68,15 +83,5 @@ def _next_line() -> str | None:
     try:
         return input("> " if is_terminal else "")
     except (EOFError, KeyboardInterrupt) as ending:
-        print(end="\n" * is_terminal)
+        print(end="\n" if is_terminal else "")
         return None if isinstance(ending, EOFError) else ""
-
-
-def _fitting(model: "Model", opening: list[dict[str, str]], turns: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Without as many of the oldest exchanges as leaves an eighth of the context for the answer."""
-    for first in range(0, len(turns), 2):
-        if len(model.encode([*opening, *turns[first:]])) <= model.max_context - max(1, model.max_context // 8):
-            if first:
-                print("wootz: the context is full, so the oldest turns are forgotten", file=sys.stderr)
-            return turns[first:]
-    return []

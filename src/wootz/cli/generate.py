@@ -3,32 +3,62 @@
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Context, Option
 
 import wootz as wz
-from wootz.cli.options import DEFAULT_MODEL, Device, MaxContext, MaxTokens, ModelName, Quantize, Seed, Temperature
-from wootz.cli.terminal import compile_progress, printable, write_anything
+from wootz.cli import options
+from wootz.cli.piped import piped_text
+from wootz.cli.terminal import compile_progress, notice_cut_off, printable, write_anything
 
 if TYPE_CHECKING:
     from wootz.llm import Stream
 
+# How many seconds stdin may stay silent: beside a prompt, and when it is the only source of one.
+PATIENCE, PATIENCE_WITHOUT_PROMPT = 5.0, 30.0
+
 
 def generate(
-    prompt: Annotated[str, Argument(help="A message to the model.")],
-    model: ModelName = DEFAULT_MODEL,
-    quantize: Quantize = None,
-    device: Device = "cpu",
-    max_tokens: MaxTokens = 256,
-    temperature: Temperature = 0.0,
-    seed: Seed = None,
-    max_context: MaxContext = None,
+    context: Context,
+    prompt: Annotated[str | None, Argument(help="A message to the model. Piped input follows it.")] = None,
+    model: options.ModelName = options.DEFAULT_MODEL,
+    system: options.System = None,
+    quantize: options.Quantize = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    max_context: options.MaxContext = None,
+    max_tokens: options.MaxTokens = 256,
+    stop: options.Stop = None,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.Seed = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is: no chat template.")] = False,
+    stdin: Annotated[
+        bool | None, Option("--stdin/--no-stdin", help="Wait for stdin however long it takes, or leave it unread.")
+    ] = None,
 ) -> None:
     """Stream a model's answer, then report its speed."""
+    if raw and system is not None:
+        raise BadParameter("needs the chat template, which --raw leaves out", context, param_hint="'--system'")
+    if (text := _with_piped_text(prompt, stdin)) is None:
+        raise BadParameter("needs to be given, as an argument or on stdin", context, param_hint="'PROMPT'")
+    opening = [{"role": "system", "content": system}] if system else []
+    request = text if raw else [*opening, {"role": "user", "content": text}]
     with compile_progress():
         loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context)
-        request = prompt if raw else [{"role": "user", "content": prompt}]
-        stream = loaded.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        stream = loaded.stream(
+            request,
+            max_tokens=max_tokens,
+            stop=stop,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
         stream.prepare()
     write_anything()
     try:
@@ -36,7 +66,18 @@ def generate(
             print(printable(piece), end="", flush=True)
     finally:
         print(flush=True)
+    if stream.finish_reason == "length":
+        notice_cut_off(max_tokens, stream.new_tokens, loaded.max_context)
     print(_statistics(stream), file=sys.stderr)
+
+
+def _with_piped_text(prompt: str | None, stdin: bool | None) -> str | None:
+    if stdin is False:
+        return prompt
+    patience = PATIENCE_WITHOUT_PROMPT if prompt is None else PATIENCE
+    if not (piped := piped_text(None if stdin else patience)):
+        return prompt
+    return f"{prompt}\n\n{piped}" if prompt else piped
 
 
 def _statistics(stream: "Stream") -> str:

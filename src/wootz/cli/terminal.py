@@ -16,6 +16,16 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+def notice(message: str) -> None:
+    """Tells the user something in one line, apart from the results."""
+    print("wootz:", printable(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def notice_cut_off(max_tokens: int, new_tokens: int, max_context: int) -> None:
+    cause = f"--max-tokens {max_tokens}" if new_tokens == max_tokens else f"the context of {max_context} tokens"
+    notice(f"the answer was cut off by {cause}")
+
+
 @contextlib.contextmanager
 def compile_progress() -> Iterator[None]:
     """Within the block, name each kernel on stderr as it compiles: on a terminal, in one changing line."""
