@@ -29,8 +29,8 @@ def folder(tmp_path_factory):
         (["--system", "Be brief"], [{"role": "system", "content": "Be brief"}, *HELLO], None, {"temperature": 0}),
         (["--temperature=9", "--seed=4", "--top-k=5"], HELLO, None, {"temperature": 9, "seed": 4, "top_k": 5}),
         (["--temperature=9", "--seed=4", "--top-p=.1"], HELLO, None, {"temperature": 9, "seed": 4, "top_p": 0.1}),
-        (["--temperature=9", "--seed=5", "--min-p=.9"], HELLO, None, {"temperature": 9, "seed": 5, "min_p": 0.9}),
-        (["--repetition-penalty", "0.1"], HELLO, None, {"temperature": 0, "repetition_penalty": 0.1}),
+        (["--temperature=9", "--seed=5", "--min-p=.7"], HELLO, None, {"temperature": 9, "seed": 5, "min_p": 0.7}),
+        (["--raw", "--repetition-penalty", "0.1"], "Hello", None, {"temperature": 0, "repetition_penalty": 0.1}),
         (["--raw", "--quantize", "Q4_0", "--device", "cpu"], "Hello", "q4_0", {"temperature": 0}),
     ],
 )

@@ -187,7 +187,7 @@ class Model:
         room = self.max_context - 1
         encoded = [as_ids(self._tokenizer.encode(prompt, room), self.vocab_size) for prompt in prompts]
         if not all(encoded):
-            raise ValueError(f"prompt needs 1 to {room} tokens, got 0")
+            raise ValueError(f"prompt needs 1 to {room} tokens, to leave room in the context of {room + 1}, got 0")
         transcripts = [Transcript(self._tokenizer, ids, stops) for ids in encoded]
         return encoded, transcripts, per_prompt(options, len(prompts))
 
