@@ -26,7 +26,7 @@ def _has_gpu():
 
 @pytest.fixture(scope="module")
 def is_emulated():
-    pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
+    pytest.importorskip("cuda.bindings", reason="needs NVIDIA's bindings, which wootz[test-slow] installs on Linux")
     if _has_gpu():
         yield False
         return

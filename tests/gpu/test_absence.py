@@ -7,7 +7,7 @@ import pytest
 
 import wootz as wz
 
-pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
+pytest.importorskip("cuda.bindings", reason="needs NVIDIA's bindings, which wootz[test-slow] installs on Linux")
 pytestmark = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="a real driver is installed")
 
 TESTS = Path(__file__).parents[1]

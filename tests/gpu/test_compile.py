@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("cuda.bindings", reason="NVIDIA's bindings exist only for Linux and Windows")
+pytest.importorskip("cuda.bindings", reason="needs NVIDIA's bindings, which wootz[test-slow] installs on Linux")
 
 import sharing
 from gpu.catalogue import catalogue
