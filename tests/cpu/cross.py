@@ -28,6 +28,6 @@ def plan_small_cases(ops):
         for case in (case for case in checker.table(op).values() if case.small and not case.raises):
             whole = case.make(OPS[op], np.random.default_rng(0))
             axis = axes.batch_axis(whole)
-            for each in [whole] if axis is None else [whole, axes.cut(whole, axis, np.s_[:1])]:
+            for each in [whole] if axis is None else [whole, axes.cut(whole, axis, np.s_[0:1])]:
                 with contextlib.suppress(trial.Fault, ValueError), wz.capture():
                     trial.execute(subject, each)
