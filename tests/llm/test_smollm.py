@@ -133,6 +133,15 @@ def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth):
     assert np.mean(ours) <= 1.1 * np.mean(theirs) or np.mean(ours) < 1e-4
 
 
+def test_the_formats_of_quantize_rank_by_their_bits(truth):
+    kls = []
+    for format in ("q8_0", "q4_0", "int4"):
+        model = wz.llm.load(SMOL, quantize=format)
+        kls.append(np.mean([mean_kl(expected, model.logits(ids)) for ids, expected in map(truth, TEXTS)]))
+        print(f"{format}: KL {kls[-1]:.3g}")
+    assert kls[0] < 0.005 < kls[1] < 0.25 < kls[2] < 0.5
+
+
 @pytest.mark.parametrize(("type", "quantize"), [(None, ""), (None, "q4_0"), ("BF16", ""), ("Q4_K_M", "")])
 def test_peak_memory(type, quantize):
     source = gguf_file(SMOL, type) if type else SMOL

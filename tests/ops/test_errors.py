@@ -156,6 +156,11 @@ def test_outputs_that_cannot_be_written():
         ({"rotary_dim": 7}, "rotary_dim needs to be even"),
         ({"scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type needs to be .* got 'dynamic'"),
         ({"scaling": {"type": "linear"}}, "needs the key 'factor'"),
+        ({"scaling": {"type": "proportional", "partial_rotary_factor": 2}}, "factor needs to be at most 1"),
+        (
+            {"scaling": {"type": "longrope", "original_max_position_embeddings": 8, "short_factor": [1.0]}},
+            "short_factor needs a number for each of 4 pairs",
+        ),
         ({"theta": 1e4, "scaling": {"rope_theta": 1e5}}, "theta needs to equal scaling's rope_theta"),
     ],
 )

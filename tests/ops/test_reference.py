@@ -125,6 +125,7 @@ def test_rope_pairs_as_llama_and_gptj_do():
     assert_same(wz.rope(x, cos, sin, positions, interleaved=True), interleaved)
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 16, "long_factor": [2.0, 7.0] * 16}
 ORIGINAL = {"original_max_position_embeddings": 256, "factor": 8.0}
 
 
@@ -138,6 +139,10 @@ ORIGINAL = {"original_max_position_embeddings": 256, "factor": 8.0}
         {"rope_type": "yarn", "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False, **ORIGINAL},
         {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.0, **ORIGINAL},
         {"rope_type": "yarn", "attention_factor": 1.5, **ORIGINAL},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0},
+        LONGROPE | ORIGINAL,
+        LONGROPE | {"factor": 16.0, "original_max_position_embeddings": 128},  # the 200 positions are past it
+        LONGROPE | ORIGINAL | {"attention_factor": 1.5},
     ],
 )
 def test_rope_tables(scaling):

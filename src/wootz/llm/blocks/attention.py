@@ -1,6 +1,5 @@
 """Causal attention with grouped queries, over a paged KV cache."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -34,14 +33,14 @@ class Attention(Block):
         if self.heads % self.kv_heads:
             raise ValueError(f"needs a multiple of its {self.kv_heads} KV heads, got {self.heads} heads")
 
-    @functools.cached_property
+    @property
     def qkv(self) -> Linear:
         heads = {"q": self.heads}
         if self.kv_from is None:
             heads |= dict.fromkeys(["k"] if self.keys_are_values else ["k", "v"], self.kv_heads)
         return Linear("qkv", self.width, {role: count * self.head_dim for role, count in heads.items()}, self.biased)
 
-    @functools.cached_property
+    @property
     def o(self) -> Linear:
         return matrix("o", self.width, self.heads * self.head_dim, self.biased)
 

@@ -1,6 +1,5 @@
 """The gated feed-forward block."""
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -19,11 +18,11 @@ class Mlp(Block):
     activation: Callable[..., Array] = wz.silu_mul
     biased: frozenset[str] = frozenset()  # of "gate", "up" and "down"
 
-    @functools.cached_property
+    @property
     def gate_up(self) -> Linear:
         return Linear("gate_up", self.width, dict.fromkeys(("gate", "up"), self.inner_width), self.biased)
 
-    @functools.cached_property
+    @property
     def down(self) -> Linear:
         return matrix("down", self.width, self.inner_width, self.biased)
 

@@ -1,6 +1,5 @@
 """Embeddings per layer: each token has a short vector for every layer, which that layer lets in through a gate."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ class PerLayerEmbedding:
     layers: int
     norm: Norm  # of one vector
 
-    @functools.cached_property
+    @property
     def projection(self) -> Linear:
         return matrix("per_layer_projection", self.layers * self.norm.size, self.width)
 
@@ -49,11 +48,11 @@ class PerLayerInput(Block):
     size: int
     layer: int
 
-    @functools.cached_property
+    @property
     def gate(self) -> Linear:
         return matrix("input_gate", self.size, self.width)
 
-    @functools.cached_property
+    @property
     def up(self) -> Linear:
         return matrix("input_up", self.width, self.size)
 
