@@ -154,7 +154,7 @@ def test_a_steady_decode_step_allocates_no_array(model):
 @pytest.mark.parametrize("kind", [np.int8, np.uint8, np.int64])
 def test_numpy_integers_count_as_python_ones(kind, model, llama_folder):
     prompt = "steel " * 40
-    assert 127 - 100 < len(model.encode(prompt))
+    assert len(model.encode(prompt)) > 127 - 100
     expected = model.generate(prompt, max_tokens=100, temperature=0)
     assert model.generate(prompt, max_tokens=kind(100), temperature=0) == expected
     assert "".join(model.stream(prompt, max_tokens=kind(100), temperature=0)) == expected

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, NoReturn, Self
 
 from wootz.llm.engine.generation import Generation
 from wootz.llm.text.transcript import Transcript
@@ -41,7 +41,7 @@ class Stream:
 
     The prompt takes `prefill_seconds` and gives the first of the `new_tokens`; the others take
     `decode_seconds`. Time spent between pieces is not counted. Once it has ended, `finish_reason` is "stop" after
-    an end-of-text token or a stop string, and "length" if `max_tokens` or the context cut it off.
+    an end-of-text token or a stop string, and "length" if `max_tokens` or the context cut it off. An interrupt ends it.
     """
 
     def __init__(
@@ -62,13 +62,23 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        text = ""
-        while not text:
-            start = time.perf_counter()
-            _, text, self.finish_reason = next(self._pieces)
-            if self.new_tokens:
-                self.decode_seconds += time.perf_counter() - start
-            else:
-                self.prefill_seconds = time.perf_counter() - start
-            self.new_tokens += 1
+        try:
+            while not (text := self._next_piece()):
+                pass
+            return text
+        except BaseException:
+            self._pieces = iter(())  # an interrupt may have dropped a piece, so no later one may follow
+            raise
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be copied or pickled: start another with the same seed")
+
+    def _next_piece(self) -> str:
+        start = time.perf_counter()
+        _, text, self.finish_reason = next(self._pieces)
+        if self.new_tokens:
+            self.decode_seconds += time.perf_counter() - start
+        else:
+            self.prefill_seconds = time.perf_counter() - start
+        self.new_tokens += 1
         return text
