@@ -1,8 +1,10 @@
 """Fast, checked kernels for language-model inference."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from wootz.backends import shelter as _shelter
 from wootz.core.device import DeviceArray
 from wootz.core.errors import BackendError, FallbackWarning, UnsupportedError
 from wootz.dispatch.calls import explain
@@ -77,6 +79,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    # A thread that loads a model often imports it, and a child forked in mid-import could never do so.
+    if name == "llm" and "wootz.llm" not in sys.modules:
+        return _shelter.import_module("wootz.llm")
     if name in ("llm", "testing", "torch"):
         return importlib.import_module(f"wootz.{name}")
     raise AttributeError(f"module 'wootz' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import datetime
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -109,6 +110,39 @@ def test_a_fork_beside_a_load_leaves_a_child_that_can_load(llama_folder):
 
     wz.llm.load(llama_folder)
     fork_at_each_line(lambda: wz.llm.load(llama_folder), child, within=["llm.text.from_folder", "llm.model.load"])
+
+
+FORK_IN_AN_IMPORT = """
+import os, signal, sys, threading, time
+import wootz as wz
+
+importing = threading.Event()
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name == os.environ["MODULE"] and not importing.is_set():
+            importing.set()
+            time.sleep(0.3)
+
+sys.meta_path.insert(0, Slow())
+threading.Thread(target=lambda: wz.llm.load("owner/llama")).start()
+assert importing.wait(60)
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    signal.alarm(60)
+    print(wz.llm.load("owner/llama").vocab_size, flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("module", ["wootz.llm.model", "huggingface_hub.file_download"])
+def test_a_fork_beside_the_imports_of_a_first_load(module, llama_folder, tmp_path, run_python):
+    repository = tmp_path / "models--owner--llama"
+    snapshot = shutil.copytree(llama_folder, repository / "snapshots" / ("c" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    assert run_python(FORK_IN_AN_IMPORT, MODULE=module, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1) == "400"
 
 
 ABANDONING = """

@@ -4,7 +4,9 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from pathlib import Path, PosixPath
+from pathlib import Path
+
+from wootz.backends import shelter
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -61,7 +63,7 @@ class Folder(Files):
         return None
 
 
-class _HubFile(PosixPath):
+class _HubFile(type(Path())):  # type: ignore[misc]  # Path itself takes subclasses only from Python 3.12 on
     """A file in the hub's cache. In an f-string, and so in an error, it goes by its name on the hub."""
 
     def __format__(self, spec: str) -> str:
@@ -73,6 +75,7 @@ class Repository(Files):
     """Downloads a file when it is first asked for. What the hub's cache knows needs no network."""
 
     def __init__(self, name: str) -> None:
+        shelter.import_module("huggingface_hub.file_download")  # a child forked in mid-import could never import it
         self.name = name
         self._snapshot: Path | None = None  # the cache's folder of the first file, so that all are of one commit
         self._is_offline: bool | None = None

@@ -88,6 +88,10 @@ class _Sandbox:
                 self._process.kill()
             self._process = None
 
+    def after_fork_in_parent(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a fork that began before this module's import never took the lock
+            self.lock.release()
+
     def after_fork_in_child(self) -> None:
         """Lets go of the parent's process, which has to see the end of its input when the parent ends."""
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
@@ -110,6 +114,9 @@ def _start() -> subprocess.Popen[bytes]:
 _sandbox = _Sandbox()
 atexit.register(_sandbox.stop)
 # A fork waits for its turn too: a child must not inherit pipes that are half opened or half written.
-os.register_at_fork(
-    before=_sandbox.lock.acquire, after_in_parent=_sandbox.lock.release, after_in_child=_sandbox.after_fork_in_child
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_sandbox.lock.acquire,
+        after_in_parent=_sandbox.after_fork_in_parent,
+        after_in_child=_sandbox.after_fork_in_child,
+    )
