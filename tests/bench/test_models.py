@@ -2,15 +2,20 @@
 
 import signal
 
+import numpy as np
 import pytest
 from llm import samples
 
 import wootz as wz
-from wootz.bench import peers
-from wootz.bench.models import breakdown, runners, speed, strain
+from wootz.bench import gguf_files, peers
+from wootz.bench.models import breakdown, loading, passes, runners, speed, strain
+from wootz.bench.models.subject import CHECKPOINT, Subject
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
+from wootz.llm.loading.checkpoint import open_checkpoint
+from wootz.ops.formats.rounding import FORMATS
 
+PEERS = [peers.LLAMA, peers.TRANSFORMERS]
 TIMER = Timer(rounds=2, pause=lambda: None)
 DECODE = speed.Work("decode", 8, sequences=2, steps=3)
 
@@ -21,16 +26,21 @@ def source(tmp_path_factory):
     return str(samples.save(llama, tmp_path_factory.mktemp("llama")))
 
 
-@pytest.fixture(params=[speed.CHECKPOINT, pytest.param("GGUF", marks=pytest.mark.slow)])
+@pytest.fixture(params=[CHECKPOINT, pytest.param("GGUF", marks=pytest.mark.slow)])
 def subject(request, source, tmp_path):
-    if request.param == speed.CHECKPOINT:
-        return speed.Subject(source, request.param)
+    if request.param == CHECKPOINT:
+        return Subject(source, request.param)
     pytest.importorskip("llama_cpp")
-    from wootz.bench import gguf_files
-    from wootz.llm.loading.checkpoint import open_checkpoint
-
     gguf_files.write(open_checkpoint(source), tmp_path / "tiny.gguf", "F32")
-    return speed.Subject(str(tmp_path / "tiny.gguf"), request.param)
+    return Subject(str(tmp_path / "tiny.gguf"), request.param)
+
+
+@pytest.fixture
+def bf16(source, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    gguf_files.write(open_checkpoint(source), tmp_path / "tiny.gguf", "BF16")
+    monkeypatch.setattr(gguf_files, "gguf_file", lambda *_: tmp_path / "tiny.gguf")  # and not in the user's cache
+    return Subject(source, "BF16")
 
 
 def test_each_peer_generates_our_tokens_for_a_batch_of_long_prompts(subject):
@@ -44,7 +54,7 @@ def test_each_peer_generates_our_tokens_for_a_batch_of_long_prompts(subject):
 @pytest.mark.parametrize(("work", "tokens"), [(DECODE, 6), (speed.Work("prefill", 40), 40)])
 def test_every_contender_is_timed(subject, work, tokens):
     with peers.configured([subject.peer]):
-        measurement = speed.measure(subject, work, peers.ALL, TIMER)
+        [measurement] = speed.measure(subject, work, PEERS, TIMER)
     assert measurement.work == tokens
     assert measurement.fastest_peer().startswith(subject.peer)
     assert len(measurement.times[OURS].seconds) == 2
@@ -54,21 +64,75 @@ def test_logits_that_differ_are_refused_before_timing(subject, monkeypatch):
     logits = runners.Wootz.logits
     monkeypatch.setattr(runners.Wootz, "logits", lambda self, ids: logits(self, ids[:-1]))
     with peers.configured([subject.peer]):
-        measurement = speed.measure(subject, DECODE, peers.ALL, TIMER)
+        [measurement] = speed.measure(subject, DECODE, PEERS, TIMER)
     assert measurement.fault.startswith(f"the logits differ from those of {subject.peer}")
     assert not measurement.times
 
 
 def test_without_its_peer_a_model_runs_alone_and_says_so(source, monkeypatch):
     monkeypatch.setattr(peers, "is_installed", lambda peer: False)
-    measurement = speed.measure(speed.Subject(source, speed.CHECKPOINT), DECODE, peers.ALL, TIMER)
+    [measurement] = speed.measure(Subject(source, CHECKPOINT), DECODE, PEERS, TIMER)
     assert (list(measurement.times), measurement.missing) == ([OURS], {peers.TRANSFORMERS: ABSENT})
-    assert speed.measure(speed.Subject(source, "Q4_0"), DECODE, peers.ALL, TIMER).missing[peers.LLAMA] == ABSENT
+    assert speed.measure(Subject(source, "Q4_0"), DECODE, PEERS, TIMER)[0].missing[peers.LLAMA] == ABSENT
+
+
+def test_no_two_prompts_share_a_first_token(source):
+    subject = Subject(source, CHECKPOINT)
+    prompts = subject.prompts(3, 9) + subject.prompts(2, 9)
+    assert (len({ids[0] for ids in prompts}), set(map(len, prompts))) == (5, {9})
+
+
+def test_the_products_are_counted_from_the_checkpoints_matrices(source):
+    model = samples.random_llama()
+    in_layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+    assert Subject(source, CHECKPOINT).product_ops(5, logits=2) == 2 * (
+        5 * in_layers + 2 * model.lm_head.weight.numel()
+    )
+
+
+@pytest.mark.slow
+def test_bf16_is_prefilled_in_both_precisions_beside_the_same_turns_of_llama_cpp(bf16):
+    exact, rounded = speed.measure(bf16, speed.Work("prefill", 40), PEERS, TIMER)
+    assert (exact.type, rounded.type) == ("BF16", speed.ROUNDED)
+    assert exact.times.pop(OURS) != rounded.times.pop(OURS)
+    assert exact.times == rounded.times != {}
+
+
+@pytest.mark.slow
+def test_loading_is_timed_beside_llama_cpp_and_with_each_quantizer(bf16):
+    assert list(loading.measure(bf16, PEERS, TIMER).times) == [OURS, peers.LLAMA]
+    size = bf16.path.stat().st_size / 1e9
+    assert [(m.type, m.work) for m in loading.quantizing(bf16, TIMER)] == [
+        (f"BF16 to {format}", size) for format in FORMATS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("choose", "missing"), [(np.argmax, {}), (np.argmin, {"openvino": "failed: its result is wrong"})]
+)
+def test_a_peer_without_logits_has_to_draw_likely_tokens(source, monkeypatch, choose, missing):
+    class Pipeline:
+        def generate(self, prompts, tokens):
+            for _ in range(tokens):
+                prompts = [[*ids, int(choose(subject.model.logits(ids)[-1]))] for ids in prompts]
+                yield [ids[-1] for ids in prompts]
+
+    subject = Subject(source, "GGUF")
+    monkeypatch.setattr(subject, "openvino", Pipeline)
+    monkeypatch.setattr(peers, "is_installed", lambda peer: True)
+    [measurement] = speed.measure(subject, DECODE, [peers.OPENVINO], TIMER)
+    assert measurement.missing == missing
+    assert (peers.OPENVINO in measurement.times) == (not missing)
+
+
+def test_passes_of_several_rows_are_timed_beside_one_row(source):
+    measurements = passes.measure(Subject(source, CHECKPOINT), TIMER)
+    assert [(m.rows, list(m.times)) for m in measurements] == [(rows, [OURS, passes.ONE_ROW]) for rows in (4, 8)]
 
 
 @pytest.mark.parametrize("is_prefill", [False, True])
 def test_a_breakdown_has_each_op_of_the_pass(source, is_prefill):
-    times = breakdown.measure(speed.Subject(source, speed.CHECKPOINT), is_prefill, TIMER).times
+    times = breakdown.measure(Subject(source, CHECKPOINT), is_prefill, TIMER).times
     layers = samples.TINY["num_hidden_layers"]
     assert {breakdown.WHOLE, f"paged_attention ({layers}×)", f"add_rms_norm ({2 * layers}×)"} < set(times)
 
@@ -76,7 +140,7 @@ def test_a_breakdown_has_each_op_of_the_pass(source, is_prefill):
 def test_each_strain_is_timed_beside_the_usual_and_then_lifted(source, monkeypatch):
     monkeypatch.setattr(strain, "_LONG", 600)
     threads, handler = wz.get_num_threads(), signal.getsignal(signal.SIGINT)
-    *compared, interrupted = strain.measure(speed.Subject(source, speed.CHECKPOINT), TIMER)
+    *compared, interrupted = strain.measure(Subject(source, CHECKPOINT), TIMER)
     assert [(m.name, list(m.times)) for m in compared] == [
         (name, [OURS, strain.USUAL]) for name in (*strain.CROWDED, *strain.LARGE)
     ]

@@ -129,3 +129,30 @@ def test_the_fma_kernel_makes_every_step_of_every_chain():
     sums = np.zeros((3, kernels.CHAINS.rows, kernels.CHAINS.width), np.float32)
     kernels.multiplier(sums, 2.0)()
     assert (sums == 4 * kernels.FMA_STEPS).all()
+
+
+def test_the_int8_kernel_makes_every_step_of_every_chain():
+    sums = 256 + np.arange(3 * kernels.BYTE_CHAINS.rows * kernels.BYTE_CHAINS.width, dtype=np.int32) % 200
+    expected = sums.copy()
+    for _ in range(300):
+        expected += 2 * (expected >> 8)  # the second byte of each sum, times that of the quad
+    kernels.byte_multiplier(sums.reshape(3, -1), 0x200, 300)()
+    np.testing.assert_array_equal(sums, expected)
+
+
+@pytest.mark.usefixtures("all_installed")
+@pytest.mark.parametrize(("seconds", "is_compiled"), [(1, False), (3, True)])
+def test_torch_compile_is_spared_only_where_its_call_alone_would_lose(monkeypatch, seconds, is_compiled):
+    now = [0.0]
+
+    def eager():
+        now[0] += seconds
+        return ONES
+
+    monkeypatch.setattr("wootz.bench.ops.measure._least_compiled_call", lambda timer: 2)
+    rivals = {peers.COMPILED: lambda: ONES.copy, peers.TORCH: lambda: eager}
+    measurement = measure(case_of(rivals), rivals, Timer(1, 0, lambda: now[0], lambda: None))
+    assert (peers.COMPILED in measurement.times, peers.COMPILED in measurement.missing) == (
+        is_compiled,
+        not is_compiled,
+    )

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from wootz.bench import machine, peers, suite, tables, targets
-from wootz.bench.models import startup
-from wootz.bench.results import ABSENT, OURS, Measurement, Run, Timing
+from wootz.bench.models import loading, passes, startup
+from wootz.bench.results import ABSENT, LEFT_OUT, OURS, PARTS, Measurement, Run, Timing
 from wootz.cli import main
 
 EACH_OP, MEAN = "Each op", "Geometric mean of norms"
@@ -51,6 +51,55 @@ def test_a_model_meets_the_better_of_flash_attention_on_and_off():
     run = run_of(model("decode", "Q4_0", 1, on=2, off=1.15), model("decode", "Q8_0", 1, on=1.15, off=2))
     assert verdict("Decode of Q4_0", run).outcome == "missed"
     assert verdict("Decode of BF16", run).outcome == "met"
+
+
+def large(group, name, times, **fields):
+    return Measurement(group, name, "SmolLM2-1.7B", **{"type": "Q4_K_M"} | fields, times=timed(times))
+
+
+def test_each_peer_of_a_model_has_a_target_of_its_own():
+    times = {OURS: 1, "llama.cpp flash on": 2.9, "openvino": 1.2}
+    run = run_of(large("model", "prefill of 512", times, limits=timed({"int8 peak": 0.75})))
+    assert verdict("1.7B Q4_K_M, against llama.cpp", run)[1:3] == ("met", 2.9)
+    assert verdict("1.7B Q4_K_M, against OpenVINO", run)[1:3] == ("missed", 1.2)
+    assert verdict("share of the int8 peak", run)[1:3] == ("met", 0.75)
+
+
+@pytest.mark.parametrize(("one_row", "peak", "outcome"), [(0.9, 0.1, "met"), (0.8, 0.6, "missed"), (0.5, 0.7, "met")])
+def test_a_pass_is_nearly_as_quick_as_one_row_or_else_near_the_peak(one_row, peak, outcome):
+    case = large(passes.GROUP, "pass", {OURS: 1, passes.ONE_ROW: one_row}, rows=4, limits=timed({"int8 peak": peak}))
+    assert verdict("pass of 4 rows", run_of(case))[1:3] == (outcome, 1 / one_row)
+
+
+def test_loading_is_held_to_llama_cpp_and_quantizing_to_a_rate():
+    load = large(loading.GROUP, loading.LOADING, {OURS: 2, "llama.cpp": 1})
+    run = run_of(load, large(loading.GROUP, loading.QUANTIZING, {OURS: 2}, type="BF16 to q4_0", work=3, unit="GB"))
+    assert verdict("Loading 1.7B", run)[1:3] == ("missed", 0.5)
+    assert verdict("`quantize=`", run)[1:3] == ("met", 1.5)
+
+
+def test_parts_merge_into_a_whole_run_in_which_later_figures_count():
+    parts = [run_of(norm(1, rows=rows, torch=0.5), filters=f"--part {part}") for rows, part in enumerate(PARTS, 1)]
+    again = run_of(norm(1, rows=1, torch=2), filters="--op rms_norm")
+    merged = Run.merged([*parts, again])
+    assert merged.is_whole
+    assert [m.lead for m in merged.measurements] == [2, 0.5, 0.5, 0.5]
+    assert not Run.merged([*parts[1:], again]).is_whole
+    for gap in ({"finished": False}, {"peers": {"torch": ABSENT}}, {"peers": {"torch": LEFT_OUT}}):
+        assert not Run.merged([*parts, run_of(**gap)]).is_whole
+    assert not Run.merged([*parts, run_of(filters="--rounds 1")]).is_whole
+
+
+def test_the_command_merges_only_runs_of_one_machine(tmp_path, capsys):
+    runs = run_of(norm(1)), run_of(norm(1, rows=1)), Run({"processor": "Abacus", "threads": "8"}, {})
+    loads = []
+    for number, run in enumerate(runs):
+        (tmp_path / f"{number}.json").write_text(run.as_json())
+        loads += ["--load", str(tmp_path / f"{number}.json")]
+    assert main(["bench", *loads[:4], "--json"]) == 0
+    assert [m["rows"] for m in json.loads(capsys.readouterr().out)["measurements"]] == [512, 1]
+    assert main(["bench", *loads]) == 1
+    assert "need the same threads, got 2 and 8" in capsys.readouterr().err
 
 
 def test_a_share_is_of_the_strongest_limit():
@@ -109,6 +158,19 @@ def test_the_plot_is_drawn_from_a_saved_run(saved, tmp_path):
     assert all(text in picture for text in ("llama.cpp", "SmolLM2-135M Q8_0", "160  (2.00×)"))
 
 
+@pytest.mark.slow
+def test_the_plot_shows_the_largest_model_beside_both_peers(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    run, path = saved
+    times = {OURS: 1, "llama.cpp flash on": 4, "openvino": 2}
+    run.measurements += [large("model", name, times, work=50) for name in ("prefill of 512", "decode")]
+    path.write_text(run.as_json())
+    assert main(["bench", "--load", str(path), "--plot", str(tmp_path / "plot.svg")]) == 0
+    picture = (tmp_path / "plot.svg").read_text()
+    assert all(text in picture for text in ("llama.cpp", "OpenVINO", "1.7B Q4_K_M", "50.0  (2.00×)", "12.5", "Abacus"))
+    assert "135M" not in picture
+
+
 def test_a_saved_wrong_result_gives_status_1(tmp_path, capsys):
     (path := tmp_path / "run.json").write_text(run_of(Measurement("norms", "op", fault="off")).as_json())
     assert main(["bench", "--load", str(path)]) == 1
@@ -131,18 +193,21 @@ def test_filters_choose_the_tasks():
     assert titles(model=["360m"], type=["q4_0"]) == ["SmolLM2-360M Q4_0"]
     assert titles(work=["startup"]) == ["starting SmolLM2-135M"]
     assert {"SmolLM2-135M safetensors", "SmolLM2-360M BF16", *titles(op=["all"])} < set(titles())
+    assert titles(part=["1.7B"]) == [f"SmolLM2-1.7B {type}" for type in ("BF16", "Q8_0", "Q4_K_M", "Q4_0")]
+    assert sorted(title for part in PARTS for title in titles(part=[part])) == sorted(titles())
 
 
 @pytest.mark.slow
 def test_the_command_measures_one_op(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(peers, "keep_freed_memory", lambda: None)  # it would outlast this test
-    filters = "--op rms_norm --rows 1 --shape 960 --type float32 --peer torch"
+    filters = "--op rms_norm --rows 1 --shape 960 --type float32 --peer torch --rounds 8"
     assert main(["bench", *filters.split(), "--json", "--save", str(tmp_path / "run.json")]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed == json.loads((tmp_path / "run.json").read_text())
-    read, fma, op = Run.load(tmp_path / "run.json").measurements
-    assert (read.name, fma.name, op.title) == ("read bandwidth", "FMA peak", "rms_norm, 960, 1 row, float32")
-    assert {name: len(timing.seconds) for name, timing in op.times.items()} == {OURS: 7, "torch": 7}
+    read, fma, int8, op = Run.load(tmp_path / "run.json").measurements
+    assert (read.name, fma.name, int8.name) == ("read bandwidth", "FMA peak", "int8 peak")
+    assert op.title == "rms_norm, 960, 1 row, float32"
+    assert {name: len(timing.seconds) for name, timing in op.times.items()} == {OURS: 8, "torch": 8}
     assert "met" not in {verdict["outcome"] for verdict in printed["verdicts"]}
 
 

@@ -75,6 +75,19 @@ def test_a_peer_with_long_calls_stops_only_if_it_loses_three_rounds_running(trac
     assert [len(timing.seconds) for timing in timings.values()] == [7, 3, 7]
 
 
+def test_a_peer_stops_once_its_best_turn_is_well_behind_the_best_peers_worst(track):
+    timings = track.race_of_peers(best=[0.03, 0.04], behind=[0.07], near=[0.055])
+    assert [len(timing.seconds) for timing in timings.values()] == [7, 2, 7]
+    timings = track.race_of_peers(best=[5], behind=[5.6], near=[5.4, 4.9])
+    assert [len(timing.seconds) for timing in timings.values()] == [7, 1, 7]
+
+
+@pytest.mark.parametrize(("patience", "rounds"), [(0, 3), (7, 5), (11, 7)])
+def test_a_long_race_ends_early_for_all_alike(track, patience, rounds):
+    timings = track.timer(patience=patience).race({name: track.contender(name, 1) for name in "ab"})
+    assert [(len(timing.seconds), timing.note) for timing in timings.values()] == [(rounds, "")] * 2
+
+
 def test_only_other_peers_can_stop_a_peer_and_only_an_optional_one(track):
     contenders = {
         "ours": track.contender("ours", 0.1),

@@ -13,9 +13,9 @@ from wootz.bench import peers
 from wootz.bench.results import Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.core import arrays
-from wootz.core.dtypes import float32
+from wootz.core.dtypes import float32, int32
 
-READ, FMA = "read bandwidth", "FMA peak"
+READ, FMA, INT8 = "read bandwidth", "FMA peak", "int8 peak"
 _STREAMS = (1, 2, 4, 8)
 _STAGGER = 272  # elements between streams, which keep them out of each other's cache sets
 _CHUNK_BYTES = kernels.CHUNK * float32.itemsize
@@ -53,6 +53,14 @@ def fma(flops: float) -> dict[str, Contender]:
     return {FMA: Contender(kernels.multiplier(sums, 1.0), flops / (2 * kernels.FMA_STEPS * sums.size))}
 
 
+def int8(ops: float) -> dict[str, Contender]:
+    """Each product of two bytes counts as two operations, and a 32-bit sum takes four products a step."""
+    sums = arrays.empty((128 * threads.count(), kernels.BYTE_CHAINS.rows, kernels.BYTE_CHAINS.width), int32)
+    sums[...] = np.random.default_rng(0).integers(1 << 31, size=sums.shape)  # zeros would draw less power
+    call = kernels.byte_multiplier(sums, 0x15273B49, kernels.FMA_STEPS)
+    return {INT8: Contender(call, ops / (8 * kernels.FMA_STEPS * sums.size))}
+
+
 def copy(nbytes: int) -> dict[str, Contender]:
     """Each way to copy so many bytes into an array that exists. The fastest is the limit."""
     source, target = (arrays.empty((-(-nbytes // _CHUNK_BYTES), kernels.CHUNK), float32) for _ in range(2))
@@ -65,7 +73,7 @@ def copy(nbytes: int) -> dict[str, Contender]:
 
 def measure(timer: Timer) -> Iterator[Measurement]:
     """The limits on their own, for the record."""
-    for name, contenders, unit in ((READ, read(1e9), "GB"), (FMA, fma(1e9), "GFLOP")):
+    for name, contenders, unit in ((READ, read(1e9), "GB"), (FMA, fma(1e9), "GFLOP"), (INT8, int8(1e9), "GOP")):
         yield Measurement("limits", name, work=1, unit=unit, limits=timer.race(contenders))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import wootz as wz
 from wootz.backends.cpu.isa import TARGET
 from wootz.bench import limits, peers
-from wootz.bench.results import ABSENT, Measurement
+from wootz.bench.results import ABSENT, LEFT_OUT, Measurement
 from wootz.core.device import kind_of
 from wootz.core.host import processor
 from wootz.dispatch.choice import BACKENDS
@@ -61,7 +61,7 @@ def _seconds_of_others() -> float:
 def versions(chosen: Collection[str]) -> dict[str, str]:
     def state(peer: str) -> str:
         if peer not in chosen:
-            return "left out"
+            return LEFT_OUT
         if not peers.is_installed(peer):
             return ABSENT
         if peer == peers.LLAMA:

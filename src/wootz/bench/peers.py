@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from wootz.backends.cpu import threads
 
 TORCH, COMPILED, ONNX, NUMPY = "torch", "torch.compile", "onnxruntime", "numpy"
-LLAMA, TRANSFORMERS = "llama.cpp", "transformers"
+LLAMA, OPENVINO, TRANSFORMERS = "llama.cpp", "openvino", "transformers"
 # The modules that each needs, its own first.
 _MODULES = {
     TORCH: ("torch",),
@@ -18,6 +18,7 @@ _MODULES = {
     ONNX: ("onnxruntime", "onnx"),
     NUMPY: ("numpy", "threadpoolctl"),
     LLAMA: ("llama_cpp", "gguf"),
+    OPENVINO: ("openvino_genai",),
     TRANSFORMERS: ("transformers", "torch"),
 }
 ALL = tuple(_MODULES)
@@ -26,6 +27,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 class Lacks(Exception):
     """A peer does not have this op, or not for this type."""
+
+
+def reason(error: Exception) -> str:
+    """Says in a line why a peer has no figure."""
+    text = str(error).strip().partition("\n")[0][:160]
+    return text if isinstance(error, Lacks) else f"failed: {text or type(error).__name__}"
 
 
 def is_installed(peer: str) -> bool:

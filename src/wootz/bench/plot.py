@@ -1,16 +1,18 @@
-"""A run as a picture: whole models beside llama.cpp, or in a run without them, each op's lead."""
+"""A run as a picture: whole models beside the engines that read their files, or without models, each op's lead."""
 
 import importlib.util
 from pathlib import Path
 from typing import Any
 
 from wootz.bench.models.speed import WORKS
-from wootz.bench.peers import LLAMA
+from wootz.bench.peers import LLAMA, OPENVINO
 from wootz.bench.results import OURS, Measurement, Run
 
 FORMATS = (".svg", ".png", ".pdf")
 # On a transparent ground, these have contrast with both a white page and a dark one.
-_INK, _OURS, _THEIRS = "#7d8590", "#2f81f7", "#a0a7b0"
+_INK, _OURS = "#7d8590", "#2f81f7"
+_PEERS = {LLAMA: ("llama.cpp", "#a0a7b0"), OPENVINO: ("OpenVINO GenAI", "#c69026")}  # their names and colours
+_HEADLINE = "SmolLM2-1.7B"  # a run that has this model shows no other
 _STYLE: Any = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
     **{f"axes.spines.{side}": False for side in ("top", "right", "bottom")},
@@ -32,7 +34,8 @@ def draw(run: Run, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    models = [m for m in run.measurements if m.group == "model" and m.fastest_peer(LLAMA)]
+    models = [m for m in run.measurements if m.group == "model" and any(map(m.fastest_peer, _PEERS))]
+    models = [m for m in models if m.shape == _HEADLINE] or models
     panels = {
         title: chosen
         for title in (WORKS["prefill"].title, WORKS["decode"].title)
@@ -42,13 +45,13 @@ def draw(run: Run, path: Path) -> None:
     if not leads:
         raise ValueError("--plot needs a run in which wootz met a peer")
     with matplotlib.rc_context(_STYLE):
-        height = 0.4 * max(map(len, panels.values())) if panels else 0.22 * len(leads)
+        height = 0.65 * max(map(len, panels.values())) if panels else 0.22 * len(leads)
         figure = Figure(figsize=(8, 0.9 + height), layout="constrained")
         if panels:
             for axes, title in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
                 _speeds(axes, title, panels[title])
-            bars, names = axes.get_legend_handles_labels()
-            figure.legend(bars, names, loc="outside lower left", ncols=2, frameon=False)
+            bars, names = figure.axes[0].get_legend_handles_labels()
+            figure.legend(bars, names, loc="outside lower left", ncols=3, frameon=False)
         else:
             _leads(figure.subplots(), leads)
         figure.supxlabel(f"{run.machine['processor']}, {run.machine['threads']} threads", x=0.99, ha="right", size=8)
@@ -57,18 +60,30 @@ def draw(run: Run, path: Path) -> None:
 
 
 def _speeds(axes: Any, title: str, measurements: list[Measurement]) -> None:
+    """Draws a bar for each engine. Ours says how many times as fast it is as the fastest of the others."""
     places = range(len(measurements))
+    present = [peer for peer in _PEERS if any(m.fastest_peer(peer) for m in measurements)]
+    thickness = 0.8 / (1 + len(present))
     ours = [m.work / m.times[OURS].median for m in measurements]
-    leads = [m.lead or 0 for m in measurements]
-    bars = axes.barh([place - 0.2 for place in places], ours, 0.38, color=_OURS, label=OURS)
-    labels = [f"{speed:.0f}  ({lead:.2f}×)" for speed, lead in zip(ours, leads, strict=True)]
+    bars = axes.barh([place - 0.4 for place in places], ours, 0.9 * thickness, align="edge", color=_OURS, label=OURS)
+    labels = [f"{_speed(speed)}  ({m.lead:.2f}×)" for speed, m in zip(ours, measurements, strict=True)]
     axes.bar_label(bars, labels, padding=3, size=9, color=_OURS)
-    theirs = [speed / lead for speed, lead in zip(ours, leads, strict=True)]
-    bars = axes.barh([place + 0.2 for place in places], theirs, 0.38, color=_THEIRS, label=LLAMA)
-    axes.bar_label(bars, fmt="%.0f", padding=3, size=9)
+    for row, peer in enumerate(present, 1):
+        theirs = {
+            place - 0.4 + row * thickness: m.work / m.times[variant].median
+            for place, m in enumerate(measurements)
+            if (variant := m.fastest_peer(peer))
+        }
+        name, color = _PEERS[peer]
+        bars = axes.barh([*theirs], [*theirs.values()], 0.9 * thickness, align="edge", color=color, label=name)
+        axes.bar_label(bars, fmt=_speed, padding=3, size=9)
     axes.set_yticks(places, [f"{m.shape} {m.type}" for m in measurements])
-    axes.set(xticks=[], xlim=(0, 1.35 * max(ours + theirs)), ylim=(len(places) - 0.5, -0.5))
+    axes.set(xticks=[], xlim=(0, 1.4 * axes.dataLim.xmax), ylim=(len(places) - 0.5, -0.5))
     axes.set_title(f"{title.capitalize()}, tokens/s", loc="left", size=11, weight="bold")
+
+
+def _speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:.{0 if tokens_per_second >= 100 else 1}f}"
 
 
 def _leads(axes: Any, measurements: list[Measurement]) -> None:

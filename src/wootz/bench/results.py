@@ -2,12 +2,14 @@
 
 import json
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 OURS = "wootz"
-ABSENT = "not installed"
+ABSENT, LEFT_OUT = "not installed", "left out"
+PARTS = ("1.7B", "small", "rowwise", "products")  # together they are a whole run
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Timing:
 class Measurement:
     """Contenders that took turns at one piece of work."""
 
-    group: str  # a family of ops, or "limits", "model", "breakdown", "strain" or "startup"
+    group: str  # a family of ops, or "limits", "model", "passes", "loading", "breakdown", "strain" or "startup"
     name: str  # the op, or what the model does
     shape: str = ""  # or the model
     rows: int = 0
@@ -92,6 +94,20 @@ class Run:
         return json.dumps(asdict(self) | extras, indent=1)
 
     @classmethod
+    def merged(cls, runs: Sequence[Self]) -> Self:
+        """Joins runs of one machine. Where two measured the same, the later one counts."""
+        if len(runs) == 1:
+            return runs[0]
+        for fact in ("processor", "threads", "device"):
+            if len(values := {run.machine.get(fact, "none") for run in runs}) > 1:
+                raise ValueError(f"runs to be merged need the same {fact}, got {' and '.join(sorted(values))}")
+        machine, peers = _joined([run.machine for run in runs]), _joined([run.peers for run in runs])
+        peers |= {name: ABSENT for run in runs for name, state in run.peers.items() if state == ABSENT}
+        latest = {(m.group, m.title): m for run in runs for m in run.measurements}
+        filters = "" if _are_whole(runs) else "; ".join(dict.fromkeys(run.filters or "everything" for run in runs))
+        return cls(machine, peers, filters, all(run.finished for run in runs), list(latest.values()))
+
+    @classmethod
     def load(cls, path: Path) -> Self:
         def measurement(fields: dict[str, Any]) -> Measurement:
             timings: dict[str, Any] = {
@@ -105,3 +121,20 @@ class Run:
             return cls(saved["machine"], saved["peers"], saved["filters"], saved["finished"], measurements)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a saved benchmark run: {error!r}") from None
+
+
+def _joined(facts: Sequence[dict[str, str]]) -> dict[str, str]:
+    """Lists all the values that each fact has."""
+    names = dict.fromkeys(name for own in facts for name in own)
+    return {name: "; ".join(dict.fromkeys(own[name] for own in facts if name in own)) for name in names}
+
+
+def _are_whole(runs: Sequence[Run]) -> bool:
+    """Tells whether these runs have every part, and none of them lacks peers or rounds."""
+    if any(LEFT_OUT in run.peers.values() or "--rounds" in run.filters for run in runs):
+        return False
+    parts: set[str] = set()
+    for words in (run.filters.split() for run in runs):
+        if set(words[::2]) <= {"--part"}:
+            parts.update(words[1::2] or PARTS)
+    return parts == set(PARTS)

@@ -1,30 +1,43 @@
 """Which measurements a run makes, and in what order."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers
-from wootz.bench.models import breakdown, speed, startup, strain
-from wootz.bench.models.speed import CHECKPOINT, FILE_TYPES, PATCHED, WORKS, Subject
+from wootz.bench.models import breakdown, loading, passes, speed, startup, strain
+from wootz.bench.models.speed import WORKS
+from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops import gpu
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
-from wootz.bench.results import Measurement
+from wootz.bench.results import PARTS, Measurement
 from wootz.bench.timing import ROUNDS, Timer
 from wootz.core.device import HOST
 from wootz.core.dtypes import one_of
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-_SMALL, _LARGE = MODELS.values()
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+_SMALL, _MEDIUM, _LARGE = MODELS.values()
+_LARGE_MODEL, _SMALL_MODELS, _ROWWISE, _PRODUCTS = PARTS
 # Unless they are asked for by name, these take too long to run on every file.
-_ONLY_ON = {"long": (_SMALL, "Q8_0"), "batch": (_LARGE, "Q4_0"), "breakdown": (_SMALL, "Q8_0")}
-_ONLY_ON["strain"] = _SMALL, "Q8_0"
-_ALL_WORK = (*WORKS, "breakdown", "strain", "startup")
+_ONLY_ON = {
+    "long": (_SMALL, "Q8_0"),
+    "batch": (_MEDIUM, "Q4_0"),
+    "passes": (_LARGE, "Q4_K_M"),
+    "load": (_LARGE, "Q4_K_M"),
+    "quantize": (_LARGE, "BF16"),
+    "breakdown": (_SMALL, "Q8_0"),
+    "strain": (_SMALL, "Q8_0"),
+}
+_WITH_OPENVINO = {(_MEDIUM, "Q4_0"), *((_LARGE, type) for type in QUANTIZED)}
+_FILE_WORK = tuple(dict.fromkeys([*WORKS, *_ONLY_ON]))
+_ALL_WORK = (*_FILE_WORK, "startup")
+_PATIENCE = 1.0  # seconds, for an op
 
 
 class Task(NamedTuple):
@@ -36,6 +49,7 @@ class Task(NamedTuple):
 class Selection:
     """The command's filters, each named as its option. One that is empty keeps everything."""
 
+    part: Collection[str] = ()
     op: Collection[str] = ()
     rows: Collection[int] = ()
     shape: Collection[str] = ()
@@ -52,8 +66,9 @@ class Selection:
             raise ValueError("--device measures ops, so it takes no --model or --work")
         types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES), CHECKPOINT, *PATCHED]
         for option, given, known in (
+            ("part", self.part, PARTS),
             ("op", self.op, ["all", *(case.op for case in self.cases)]),
-            ("rows", self.rows, sorted(case.rows for case in self.cases)),
+            ("rows", self.rows, sorted(case.rows for case in self.cases if case.rows)),
             ("work", self.work, _ALL_WORK),
             ("type", map(str.lower, self.type), types),
             ("peer", self.peer, [*peers.ALL, "none"]),
@@ -83,7 +98,8 @@ class Selection:
 def tasks(selection: Selection) -> list[Task]:
     """Ops come last, because they change how the process allocates."""
     on_host = selection.device == HOST
-    timer = Timer(selection.rounds) if on_host else Timer(selection.rounds, clock=_when_done)
+    timer = Timer(selection.rounds, patience=_PATIENCE if selection.rounds <= ROUNDS else math.inf)
+    timer = timer if on_host else replace(timer, clock=_when_done)
     of_ops = selection.op or selection.rows or selection.shape or not on_host
     of_models = selection.model or selection.work
     chosen = [
@@ -110,6 +126,7 @@ def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
     for case in selection.cases:
         if (
             ("all" in selection.op or _keeps(selection.op, case.op))
+            and _keeps(selection.part, _PRODUCTS if "linear" in case.op or "attention" in case.op else _ROWWISE)
             and _keeps(selection.rows, case.rows)
             and selection.has_type(case.type)
             and any(text.replace("x", "×") in case.shape for text in selection.shape or [""])
@@ -121,32 +138,59 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
     def run(source: str, type: str, works: list[str]) -> Iterator[Measurement]:
         subject = Subject(source, type)
         for work in works:
-            if work in WORKS:
-                needed = (
-                    [subject.peer] if type in PATCHED and subject.is_available else _installed(selection, subject.peer)
-                )
-                with peers.configured(needed):
-                    measurement = speed.measure(subject, WORKS[work], selection.peers, timer)
-                yield measurement
-            elif not subject.is_available or type in PATCHED:
-                continue
-            elif work == "strain":
-                yield from strain.measure(subject, timer)
-            else:
-                yield from (breakdown.measure(subject, is_prefill, timer) for is_prefill in (False, True))
+            yield from _measure_work(subject, work, selection, timer)
 
     for source in [MODELS.get(name.upper(), name) for name in selection.model] or MODELS.values():
-        is_default_large = source == _LARGE and not selection.model
-        if _keeps(selection.work, "startup") and not is_default_large and (selection.work or not selection.type):
-            yield Task(f"starting {speed.label(source)}", partial(startup.measure, source, timer.rounds))
-        for type in _types(source, with_checkpoint=not is_default_large):
-            works = [
-                work
-                for work in (*WORKS, "breakdown", "strain")
-                if work in selection.work or (not selection.work and _ONLY_ON.get(work) in (None, (source, type)))
-            ]
-            if works and selection.has_type(type):
-                yield Task(f"{speed.label(source)} {type}", partial(run, source, type, works))
+        if not _keeps(selection.part, _LARGE_MODEL if source == _LARGE else _SMALL_MODELS):
+            continue
+        # A larger model's checkpoint runs only if a filter names the model, and 1.7B's only if one names the work too.
+        has_checkpoint = source == _SMALL or bool(selection.model)
+        if source == _LARGE:
+            has_checkpoint = has_checkpoint and bool(selection.type or "startup" in selection.work)
+        if _keeps(selection.work, "startup") and has_checkpoint and (selection.work or not selection.type):
+            yield Task(f"starting {label(source)}", partial(startup.measure, source, timer.rounds))
+        for type in _types(source, has_checkpoint):
+            if selection.has_type(type) and (works := _works(selection, source, type)):
+                yield Task(f"{label(source)} {type}", partial(run, source, type, works))
+
+
+def _works(selection: Selection, source: str, type: str) -> list[str]:
+    if selection.work:
+        works = [work for work in _FILE_WORK if work in selection.work]
+    else:
+        works = [work for work in _FILE_WORK if _ONLY_ON.get(work) in (None, (source, type))]
+    if (source, type) == (_LARGE, "BF16") and not selection.type:  # it is only the source of the others
+        works = [work for work in works if work == "quantize"]
+    if type in (CHECKPOINT, *PATCHED):
+        works = [work for work in works if work not in ("load", "quantize")]
+    return [work for work in works if work != "quantize" or type not in QUANTIZED]
+
+
+def _measure_work(subject: Subject, work: str, selection: Selection, timer: Timer) -> Iterable[Measurement]:
+    if work in WORKS:
+        is_patched = subject.type in PATCHED and subject.is_available
+        with peers.configured([subject.peer] if is_patched else _installed(selection, subject.peer)):
+            return speed.measure(subject, WORKS[work], _peers_of(subject, work, selection), timer)
+    if not subject.is_available or subject.type in PATCHED:
+        return []
+    match work:
+        case "passes":
+            return passes.measure(subject, timer)
+        case "load":
+            return [loading.measure(subject, selection.peers, timer)]
+        case "quantize":
+            return loading.quantizing(subject, timer)
+        case "strain":
+            return strain.measure(subject, timer)
+    return (breakdown.measure(subject, is_prefill, timer) for is_prefill in (False, True))
+
+
+def _peers_of(subject: Subject, work: str, selection: Selection) -> list[str]:
+    """OpenVINO takes long to load a file, so it meets only some of our own, unless it is named."""
+    is_usual = (subject.source, subject.type) in _WITH_OPENVINO or subject.source not in MODELS.values()
+    if peers.OPENVINO in selection.peer or (is_usual and work in ("prefill", "decode")):
+        return selection.peers
+    return [peer for peer in selection.peers if peer != peers.OPENVINO]
 
 
 def _types(source: str, with_checkpoint: bool) -> list[str]:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wootz.bench.models import startup, strain
-from wootz.bench.models.speed import CHECKPOINT, FILE_TYPES, PATCHED, WORKS
-from wootz.bench.peers import TORCH
+from wootz.bench.models import loading, passes, startup, strain
+from wootz.bench.models.speed import ROUNDED, WORKS
+from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED
+from wootz.bench.ops.axes import AXES
+from wootz.bench.peers import LLAMA, OPENVINO, TORCH, TRANSFORMERS
 from wootz.bench.results import OURS, Measurement, Run
 
-_SMALL, _LARGE = "SmolLM2-135M", "SmolLM2-360M"
+_SMALL, _MEDIUM, _LARGE = "SmolLM2-135M", "SmolLM2-360M", "SmolLM2-1.7B"
 _FAMILIES = ("norms", "gated activations", "RoPE", "sampling")
 RATIO, SHARE, SECONDS = "{:.2f}×", "{:.0%}", "{:.1f} s"
 
@@ -24,6 +26,7 @@ class Target:
     style: str = RATIO
     at_most: bool = False
     of_mean: bool = False  # holds for the geometric mean, not for each case
+    or_share: float | None = None  # a case that has this share of the machine's limit meets it too
 
     def covers(self, measurement: Measurement) -> bool:
         return all(getattr(measurement, name) in values for name, values in self.where.items())
@@ -59,31 +62,68 @@ def _judge(target: Target, run: Run) -> Verdict:
         overall = statistics.geometric_mean(figure for _, figure in figures)
     else:
         overall = figures[0][1]
-        misses += [item for item in figures if not target.reaches(item[1])]
+        at_limit = {case.title for case in covered if target.or_share and (case.share or 0) >= target.or_share}
+        misses += [(title, figure) for title, figure in figures if not target.reaches(figure) and title not in at_limit]
     # A peer that failed might have been the fastest.
     failed = any(reason.startswith("failed") for case in covered for reason in case.missing.values())
     met = "met" if run.is_whole and not failed else "met so far"
-    return Verdict(target, met if target.reaches(overall) and not misses else "missed", overall, cases, misses)
+    is_missed = misses or (target.of_mean and not target.reaches(overall))
+    return Verdict(target, "missed" if is_missed else met, overall, cases, misses)
+
+
+def _of(peer: str) -> Callable[[Measurement], float | None]:
+    """Compares with the fastest variant of one peer."""
+    return lambda case: case.speedup(case.fastest_peer(peer))
+
+
+def _model(text: str, goal: float, peer: str, work: str, types: tuple[str, ...], *sizes: str) -> Target:
+    where = {"group": ("model",), "name": (WORKS[work].title,), "type": types, "shape": sizes or (_SMALL, _MEDIUM)}
+    return Target(text, goal, {**where}, _of(peer))
+
+
+def _large_model_targets() -> Iterator[Target]:
+    def share(of: Target, text: str, goal: float) -> Target:
+        return replace(of, text=text, goal=goal, figure=lambda case: case.share, style=SHARE)
+
+    text = "Prefill of 512 tokens, 1.7B Q4_K_M"
+    yield (prefill := _model(f"{text}, against llama.cpp", 2.8, LLAMA, "prefill", ("Q4_K_M",), _LARGE))
+    yield _model(f"{text}, against OpenVINO", 1.3, OPENVINO, "prefill", ("Q4_K_M",), _LARGE)
+    yield share(prefill, f"{text}, share of the int8 peak", 0.7)
+    text = "Decode, 1.7B Q4_K_M and Q8_0"
+    yield (decode := _model(f"{text}, against llama.cpp", 1.1, LLAMA, "decode", ("Q4_K_M", "Q8_0"), _LARGE))
+    yield share(decode, f"{text}, share of read bandwidth", 0.9)
+    file: dict[str, tuple[object, ...]] = {"shape": (_LARGE,), "type": ("Q4_K_M",)}
+    for rows, goal in zip(passes.ROWS, (1.15, 1.7), strict=True):
+        text = f"Time of a pass of {rows} rows over that of one, 1.7B Q4_K_M; or else 70% of the int8 peak"
+        where = file | {"group": (passes.GROUP,), "rows": (rows,)}
+        yield Target(text, goal, where, _slowing, at_most=True, or_share=0.7)
+    yield Target("Loading 1.7B Q4_K_M from the page cache, against llama.cpp", 1, file | {"name": (loading.LOADING,)})
+    where = {"shape": (_LARGE,), "name": (loading.QUANTIZING,)}
+    yield Target("`quantize=` while loading 1.7B, in source weights", 1, where, _rate, "{:.2f} GB/s")
+
+
+def _small_model_targets() -> Iterator[Target]:
+    yield _model(
+        "Decode of BF16, Q8_0 and Q4_K_M, 135M and 360M, against llama.cpp", 1.1, LLAMA, "decode", FILE_TYPES[:3]
+    )
+    yield _model("Decode of Q4_0, 135M and 360M, against llama.cpp", 1.2, LLAMA, "decode", ("Q4_0",))
+    yield _model("Prefill of 512 tokens, quantized 135M and 360M, against llama.cpp", 1.3, LLAMA, "prefill", QUANTIZED)
+    yield _model('Prefill of BF16 with `dtype="bfloat16"`, against llama.cpp', 1.3, LLAMA, "prefill", (ROUNDED,))
+    yield _model("Prefill of 512 tokens, 360M Q4_0, against OpenVINO", 1.2, OPENVINO, "prefill", ("Q4_0",), _MEDIUM)
+    yield _model("Decode after 2048 tokens, 135M Q8_0, against llama.cpp", 1.5, LLAMA, "long", ("Q8_0",), _SMALL)
+    yield _model("Eight sequences at once, 360M Q4_0, against llama.cpp", 1.2, LLAMA, "batch", ("Q4_0",), _MEDIUM)
+    yield _model("Prefill of 512 tokens, 135M, against transformers", 1, TRANSFORMERS, "prefill", (CHECKPOINT,), _SMALL)
+    yield _model("Decode, 135M, against transformers", 3, TRANSFORMERS, "decode", (CHECKPOINT,), _SMALL)
+    for (kind, options), goal in zip(PATCHED.items(), (1.5, 2), strict=True):
+        text = f"Decode of a patched 135M in bfloat16{' with Q4_0' if options else ''}, against unpatched bfloat16"
+        yield _model(text, goal, f"{TRANSFORMERS} bfloat16", "decode", (kind,), _SMALL)
+    text = "Prefill of a patched 135M, against unpatched in its best type"
+    yield _model(text, 1, TRANSFORMERS, "prefill", (*PATCHED,), _SMALL)
 
 
 def _targets() -> Iterator[Target]:
-    def model(text: str, goal: float, work: str, types: tuple[str, ...], *sizes: str) -> Target:
-        where = {"group": ("model",), "name": (WORKS[work].title,), "type": types}
-        return Target(text, goal, {**where, "shape": sizes or (_SMALL, _LARGE)})
-
-    yield model("Decode of BF16, Q8_0 and Q4_K_M, against llama.cpp", 1.1, "decode", FILE_TYPES[:3])
-    yield model("Decode of Q4_0, against llama.cpp", 1.2, "decode", ("Q4_0",))
-    yield model("Prefill of 512 tokens, against llama.cpp", 1.3, "prefill", FILE_TYPES)
-    yield model("Decode after 2048 tokens, 135M Q8_0, against llama.cpp", 1.5, "long", ("Q8_0",), _SMALL)
-    yield model("Eight sequences at once, 360M Q4_0, against llama.cpp", 1.2, "batch", ("Q4_0",), _LARGE)
-    yield model("Prefill of 512 tokens, 135M, against transformers", 1, "prefill", (CHECKPOINT,), _SMALL)
-    yield model("Decode, 135M, against transformers", 3, "decode", (CHECKPOINT,), _SMALL)
-    for (kind, options), goal in zip(PATCHED.items(), (1.5, 2), strict=True):
-        text = f"Decode of a patched 135M in bfloat16{' with Q4_0' * bool(options)}, against unpatched bfloat16"
-        target = model(text, goal, "decode", (kind,), _SMALL)
-        yield replace(target, figure=lambda case: case.speedup("transformers bfloat16"))
-    yield model("Prefill of a patched 135M, against unpatched in its best type", 1, "prefill", (*PATCHED,), _SMALL)
-
+    yield from _large_model_targets()
+    yield from _small_model_targets()
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
     for family in _FAMILIES:
@@ -96,6 +136,8 @@ def _targets() -> Iterator[Target]:
     ):
         yield Target(text, goal, {"group": (group,), "rows": (rows,)}, lambda case: case.share, SHARE)
 
+    yield Target("Norms and softmax along another axis than the last, against torch", 1, {"group": (AXES,)}, _of(TORCH))
+
     def norm(text: str, goal: float, op: str, rows: int) -> Target:
         where = {"name": (op,), "shape": ("4096",), "rows": (rows,)}
         return Target(text, goal, {**where}, lambda case: case.speedup(TORCH))
@@ -106,7 +148,7 @@ def _targets() -> Iterator[Target]:
         text = f"`wootz generate`, 135M: {name}"
         yield Target(text, goal, {"name": (name,), "shape": (_SMALL,)}, _seconds, SECONDS, at_most=True)
     text = "Slowing of decode by twice as many threads as cores, or by a busy neighbour"
-    yield Target(text, 3, {"name": strain.CROWDED}, lambda case: case.lead and 1 / case.lead, at_most=True)
+    yield Target(text, 3, {"name": strain.CROWDED}, _slowing, at_most=True)
     where: dict[str, tuple[object, ...]] = {"name": (strain.INTERRUPTED,)}
     yield Target("The slowest answer to Ctrl-C in a long prefill", 1, where, _slowest, "{:.2f} s", at_most=True)
 
@@ -130,6 +172,15 @@ def _gpu_targets(device: str) -> Iterator[Target]:
     yield of_torch("Our own dense GEMM, against cuBLAS", 0.7, group=("GPU own GEMM",))
     prompts: dict[str, tuple[object, ...]] = {"rows": (512, 2048), "type": ("float16", "bfloat16")}
     yield of_torch("Attention of a prompt in 16 bits, against torch", 0.8, group=("GPU attention",), **prompts)
+
+
+def _slowing(measurement: Measurement) -> float | None:
+    return measurement.lead and 1 / measurement.lead
+
+
+def _rate(measurement: Measurement) -> float | None:
+    seconds = _seconds(measurement)
+    return seconds and measurement.work / seconds
 
 
 def _slowest(measurement: Measurement) -> float:

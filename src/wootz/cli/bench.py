@@ -20,24 +20,27 @@ Names = list[str] | None
 
 
 def bench(
+    part: Annotated[Names, Option(help="Only this part of a whole run: 1.7B, small, rowwise or products.")] = None,
     op: Annotated[Names, Option(help="Only this op; 'all' is every op and no model.")] = None,
     rows: Annotated[list[int] | None, Option(help="Only ops on so many rows.")] = None,
     shape: Annotated[Names, Option(help="Only ops whose shape contains this, such as 4096x4096.")] = None,
-    model: Annotated[Names, Option(help="Only this model: 135M, 360M, a hub name, folder or .gguf.")] = None,
+    model: Annotated[Names, Option(help="Only this model: 135M, 360M, 1.7B, a hub name, folder or .gguf.")] = None,
     work: Annotated[
-        Names, Option(help="Only this of a model: prefill, decode, long, batch, breakdown, strain or startup.")
+        Names,
+        Option(help="Only this: prefill, decode, long, batch, passes, load, quantize, breakdown, strain or startup."),
     ] = None,
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
     peer: Annotated[Names, Option(help="Only this peer, or 'none'.")] = None,
     without: Annotated[Names, Option(help="Leave out this peer, such as torch.compile.")] = None,
     device: Device = "cpu",
-    rounds: Annotated[int, Option(min=1, help="The turns that each contender gets.")] = 7,
+    rounds: Annotated[int, Option(min=1, help="The most turns of a contender. Above 7, long ones get all too.")] = 7,
     as_json: Annotated[bool, Option("--json", help="Print the run and its verdicts as JSON.")] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print the run as Markdown tables.")] = False,
     plot: Annotated[Path | None, Option(dir_okay=False, help="Draw it in this .svg, .png or .pdf.")] = None,
     save: Annotated[Path | None, Option(dir_okay=False, help="Keep its JSON here, as it goes.")] = None,
     load: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="Measure nothing: report this saved run.")
+        list[Path] | None,
+        Option(exists=True, dir_okay=False, help="Measure nothing: report this saved run. Several are merged."),
     ] = None,
 ) -> None:
     """Measure ops and models beside their peers. Each filter may repeat."""
@@ -52,7 +55,7 @@ def bench(
             raise BadParameter(f"needs a folder that exists, got {path.parent}", param_hint=option)
     try:
         filters = {"op": op, "rows": rows, "shape": shape, "model": model, "work": work, "type": type}
-        given: dict[str, Any] = filters | {"peer": peer, "without": without}
+        given: dict[str, Any] = filters | {"part": part, "peer": peer, "without": without}
         selection = suite.Selection(
             **{name: value for name, value in given.items() if value}, rounds=rounds, device=device
         )
@@ -61,20 +64,20 @@ def bench(
             plotting.require(plot)
     except ValueError as error:
         raise BadParameter(str(error)) from None
-    if load is not None and (str(selection) or save):
+    if load and (str(selection) or save):
         raise BadParameter("takes no filter and no --save", param_hint="--load")
 
     def show(text: str) -> None:
         # Where stdout is for one document at the end, these lines are progress.
-        if load is None or not (as_json or markdown):
+        if not load or not (as_json or markdown):
             print(printable(text), file=sys.stderr if as_json or markdown else sys.stdout, flush=True)
 
-    if load is None:
+    if not load:
         run = Run(machine.describe(device), machine.versions(selection.peers), str(selection))
         show(tables.heading(run))
         _measure(run, tasks, show, save)
     else:
-        run = Run.load(load)
+        run = Run.merged([Run.load(path) for path in load])
         show("\n".join([tables.heading(run), *map(tables.line, run.measurements)]))
     show(tables.summary(run))
     if as_json or markdown:

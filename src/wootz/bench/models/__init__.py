@@ -1,1 +1,1 @@
-"""Whole models: tokens per second beside llama.cpp and transformers, where the time goes, and the start."""
+"""Whole models: tokens per second beside their peers, where the time goes, loading, and the start."""

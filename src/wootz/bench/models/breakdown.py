@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 import wootz as wz
-from wootz.bench.models.speed import WORKS, Subject, label
+from wootz.bench.models.speed import WORKS
+from wootz.bench.models.subject import Subject, label
 from wootz.bench.results import Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.dispatch import calls

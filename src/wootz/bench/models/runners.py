@@ -11,17 +11,23 @@ from wootz.llm import Model
 Prompts = list[list[int]]  # of equal length
 
 
-class Runner(Protocol):
-    def logits(self, ids: list[int]) -> HostArray:
-        """After a prefill of all ids but the last, and a decode step with that."""
-
+class Generator(Protocol):
     def generate(self, prompts: Prompts, tokens: int) -> Iterator[list[int]]:
         """Up to `tokens` times, each sequence's next token. The first is the prefill's."""
+
+
+class Runner(Generator, Protocol):
+    def logits(self, ids: list[int]) -> HostArray:
+        """After a prefill of all ids but the last, and a decode step with that."""
 
 
 class Wootz:
     def __init__(self, model: Model) -> None:
         self._model = model
+
+    def prepare(self, prompts: Prompts) -> None:
+        """Loads or compiles the kernels for prompts like these, without running them."""
+        self._model._generation(prompts, 2, temperature=0).prepare()
 
     def logits(self, ids: list[int]) -> HostArray:
         sequence = self._model.sequence()

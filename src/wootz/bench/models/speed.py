@@ -1,32 +1,23 @@
-"""Tokens per second of one model file, in wootz and in the peer that reads the same file."""
+"""Tokens per second of one model file, in wootz and in the peers that read the same file."""
 
 import itertools
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import wootz as wz
-from wootz.bench import gguf_files, limits, peers
-from wootz.bench.models.runners import Prompts, Runner, Transformers, Wootz
+from wootz.bench import limits, peers
+from wootz.bench.models.runners import Generator, Runner, Wootz
+from wootz.bench.models.subject import PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops.case import is_close
 from wootz.bench.results import ABSENT, OURS, Measurement
 from wootz.bench.timing import Contender, Timer
-from wootz.llm import Model
 
-FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
-CHECKPOINT = "safetensors"  # the type of a model as it was published
-# And those of it in transformers, in bfloat16, with the options of `patch`.
-PATCHED: dict[str, dict[str, str]] = {"patched": {}, "patched-q4_0": {"quantize": "q4_0"}}
-_TEXT = (
-    "Wootz steel was made in southern India by sealing iron and leaves in a clay crucible, and heating it "
-    "until the metal took up carbon and melted. Traders carried the cakes west, where smiths forged them into "
-    "blades whose surface showed a pattern like flowing water. "
-)
+ROUNDED = "BF16 with dtype=bfloat16"  # the type of a measurement in which we round activations as llama.cpp does
 _CHECKED_TOKENS = 24
 _TOLERANCE = 0.2  # on centred logits: two ways of rounding activations to 8 bits differ by a few percent
 _OF_4_BITS = 0.6  # against a peer that is not quantized; unrelated logits differ by 1.4
+_DRAWN, _WORST_RANK = 4, 10  # a peer without logits draws so many tokens, each among so many of our likeliest
 
 
 class Work(NamedTuple):
@@ -34,6 +25,10 @@ class Work(NamedTuple):
     context: int
     sequences: int = 1
     steps: int = 0  # of decoding, in one turn; without any, the prefill is what is timed
+
+    def timer(self, of_ops: Timer) -> Timer:
+        """One call makes a turn, so that all contexts grow alike. Decode follows the bandwidth, and needs longer."""
+        return replace(of_ops, turn_seconds=0, patience=of_ops.patience * (16 if self.steps else 4))
 
 
 WORKS = {
@@ -44,98 +39,81 @@ WORKS = {
 }
 
 
-def label(source: str) -> str:
-    return Path(source).name.removesuffix("-Instruct")
-
-
-class Subject:
-    """A model as one type of file. It loads when first needed."""
-
-    def __init__(self, source: str, type: str) -> None:
-        self.source, self.type = source, type
-        self.peer = peers.TRANSFORMERS if type in (CHECKPOINT, *PATCHED) else peers.LLAMA
-        self._is_made = type in gguf_files.TYPES
-
-    @property
-    def is_available(self) -> bool:
-        return not (self._is_made or self.type in PATCHED) or peers.is_installed(self.peer)
-
-    @cached_property
-    def path(self) -> Path:
-        return gguf_files.gguf_file(self.source, self.type) if self._is_made else Path(self.source)
-
-    @cached_property
-    def model(self) -> Model:
-        return wz.llm.load(self.source if self.peer == peers.TRANSFORMERS else self.path)
-
-    def prompts(self, count: int, length: int) -> Prompts:
-        ids = self.model.encode(_TEXT)
-        return [list(itertools.islice(itertools.cycle(ids), row, row + length)) for row in range(count)]
-
-    def ours(self) -> Runner:
-        return Transformers(self.source, "bfloat16", PATCHED[self.type]) if self.type in PATCHED else Wootz(self.model)
-
-    def rivals(self, sequences: int, length: int) -> dict[str, Runner]:
-        if self.type in PATCHED:
-            return {f"{self.peer} {dtype}": Transformers(self.source, dtype) for dtype in ("bfloat16", "float32")}
-        if self.peer == peers.TRANSFORMERS:
-            return {f"{self.peer} float32": Transformers(self.source)}
-        from wootz.bench.models import llama
-
-        file = llama.File(self.path)
-        return {
-            f"{self.peer} flash {'on' if flash else 'off'}": llama.Context(file, flash, sequences, length)
-            for flash in (True, False)
-        }
-
-
-def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer) -> Measurement:
+def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer) -> list[Measurement]:
+    """Gives a measurement for each way in which we run the file. They share the peers' turns."""
     tokens = work.sequences * (work.steps or work.context)
     measurement = Measurement("model", work.title, label(subject.source), 0, subject.type, tokens, "tokens")
-    if subject.peer in chosen and not peers.is_installed(subject.peer):
-        measurement.missing[subject.peer] = ABSENT
+    readers = (subject.peer, peers.OPENVINO) if subject.peer == peers.LLAMA else (subject.peer,)
+    measurement.missing = {peer: ABSENT for peer in readers if peer in chosen and not peers.is_installed(peer)}
+    present = [peer for peer in readers if peer in chosen and peer not in measurement.missing]
     if not subject.is_available:
         measurement.missing[OURS] = (
             "needs transformers" if subject.type in PATCHED else "making the file needs gguf and llama-cpp-python"
         )
-        return measurement
+        return [measurement]
     budget = 2 + work.steps * timer.rounds
-    if (length := max(work.context + budget, _CHECKED_TOKENS)) > subject.model.max_context:
+    if (length := max(work.context + budget, _CHECKED_TOKENS + _DRAWN)) > subject.model.max_context:
         measurement.missing[OURS] = f"needs a context of {length}, and the model has {subject.model.max_context}"
-        return measurement
+        return [measurement]
 
-    ours = subject.ours()
-    has_peer = subject.peer in chosen and not measurement.missing
-    rivals = subject.rivals(work.sequences, length) if has_peer else {}
-    [ids] = subject.prompts(1, _CHECKED_TOKENS)
-    logits = ours.logits(ids)
-    for name, rival in rivals.items():
-        theirs = rival.logits(ids)
-        if not is_close(
-            logits - logits.mean(), theirs - theirs.mean(), _TOLERANCE if subject.type != "patched-q4_0" else _OF_4_BITS
-        ):
-            measurement.fault = f"the logits differ from those of {name}"
-            return measurement
+    ours = {subject.type: subject.ours()}
+    if subject.type == "BF16" and not work.steps:
+        ours[ROUNDED] = Wootz(wz.llm.load(subject.path, dtype="bfloat16"))
+    rivals = subject.rivals(work.sequences, length) if subject.peer in present else {}
+    if fault := _disagreement(subject, ours.values(), rivals):
+        return [replace(measurement, type=type, fault=fault) for type in ours]
 
-    prompts = subject.prompts(work.sequences, work.context)
-    if not work.steps and subject.type not in PATCHED:
-        subject.model._generation(prompts, 1, temperature=0).prepare()
-    runners: dict[str, Runner] = {OURS: ours, **rivals}
-    contenders = {name: contender(runner, work, prompts, budget) for name, runner in runners.items()}
+    for runner in ours.values():
+        if isinstance(runner, Wootz) and not work.steps:
+            runner.prepare(subject.prompts(work.sequences, work.context))
+    contenders = {name: contender(subject, runner, work, budget) for name, runner in (ours | rivals).items()}
     if subject.type in PATCHED:  # the targets name both types, so neither leaves the rounds
         contenders = {name: each._replace(optional=False) for name, each in contenders.items()}
-    is_streaming = work == WORKS["decode"] and subject.peer == peers.LLAMA
-    ceiling = limits.read(work.steps * subject.path.stat().st_size) if is_streaming else {}
-    # One call a turn, so that all contexts grow alike.
-    timings = replace(timer, turn_seconds=0).race(contenders | ceiling, list(rivals))
+    if peers.OPENVINO in present:
+        try:
+            contenders[peers.OPENVINO] = _in_openvino(subject, work, budget)
+        except RuntimeError as error:  # it reads few families and formats
+            measurement.missing[peers.OPENVINO] = peers.reason(error)
+    ceiling = _limits(subject, work)
+    timings = work.timer(timer).race(contenders | ceiling, list(rivals))
     measurement.limits = {name: timings.pop(name) for name in ceiling}
-    measurement.times = timings
-    return measurement
+    own = {type: timings.pop(type) for type in ours}
+    return [replace(measurement, type=type, times={OURS: timing, **timings}) for type, timing in own.items()]
 
 
-def contender(runner: Runner, work: Work, prompts: Prompts, budget: int) -> Contender:
+def contender(subject: Subject, runner: Generator, work: Work, budget: int) -> Contender:
     if not work.steps:
-        return Contender(lambda: next(runner.generate(prompts, 1)), optional=True)
-    steps = runner.generate(prompts, budget)
+        return Contender(lambda: next(runner.generate(subject.prompts(work.sequences, work.context), 1)), optional=True)
+    steps = runner.generate(subject.prompts(work.sequences, work.context), budget)
     next(steps), next(steps)  # the prefill, and the step that builds a graph
     return Contender(lambda: list(itertools.islice(steps, work.steps)), optional=True)
+
+
+def _disagreement(subject: Subject, ours: Collection[Runner], rivals: dict[str, Runner]) -> str:
+    ids, tolerance = subject.text(_CHECKED_TOKENS), _OF_4_BITS if subject.type == "patched-q4_0" else _TOLERANCE
+    our_logits = [runner.logits(ids) for runner in ours]
+    for name, rival in rivals.items():
+        theirs = rival.logits(ids)
+        if not all(is_close(own - own.mean(), theirs - theirs.mean(), tolerance) for own in our_logits):
+            return f"the logits differ from those of {name}"
+    return ""
+
+
+def _in_openvino(subject: Subject, work: Work, budget: int) -> Contender:
+    pipeline, ids = subject.openvino(), subject.text(_CHECKED_TOKENS)
+    drawn = [token for [token] in pipeline.generate([ids], _DRAWN)]
+    for logits, token in zip(subject.model.logits(ids + drawn[:-1])[-_DRAWN:], drawn, strict=True):
+        if (logits > logits[token]).sum() >= _WORST_RANK:
+            raise RuntimeError("its result is wrong")
+    timed = contender(subject, pipeline, work, budget)
+    if not work.steps:
+        timed.call()  # it compiles kernels for each new shape
+    return timed
+
+
+def _limits(subject: Subject, work: Work) -> dict[str, Contender]:
+    if work == WORKS["decode"] and subject.peer == peers.LLAMA:
+        return limits.read(work.steps * subject.path.stat().st_size)
+    if work == WORKS["prefill"] and subject.type in QUANTIZED:
+        return limits.int8(subject.product_ops(work.context, logits=1))
+    return {}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 import wootz as wz
-from wootz.bench.models.speed import label
+from wootz.bench.models.subject import label
 from wootz.bench.results import OURS, Measurement, Timing
 from wootz.llm.loading.checkpoint import open_checkpoint
 

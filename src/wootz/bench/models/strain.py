@@ -8,17 +8,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import wootz as wz
-from wootz.bench.models.speed import WORKS, Subject, Work, contender, label
+from wootz.bench.models.runners import Wootz
+from wootz.bench.models.speed import WORKS, Work, contender
+from wootz.bench.models.subject import Subject, label
 from wootz.bench.results import OURS, Measurement, Timing
 from wootz.bench.timing import Contender, Timer
 from wootz.core.host import usable_cores
-from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.attention import Attention
-from wootz.llm.blocks.tensors import Linear
 
 GROUP, USUAL = "strain", "as usual"
 CROWDED = ("decode on twice as many threads as cores", "decode beside a busy process")
@@ -34,12 +33,12 @@ def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
     if subject.model.max_context <= _LONG:
         yield named(LARGE[0], missing={OURS: f"needs a context of more than {_LONG}"})
         return
-    race = replace(timer, turn_seconds=0).race
+    race = WORKS["prefill"].timer(timer).race
 
     def running(work: Work, scale: float = 1) -> Contender:
-        prompts = subject.prompts(work.sequences, work.context)
-        subject.model._generation(prompts, 2, temperature=0).prepare()
-        return Contender(contender(subject.ours(), work, prompts, 2 + work.steps * timer.rounds).call, scale)
+        runner = Wootz(subject.model)
+        runner.prepare(subject.prompts(work.sequences, work.context))
+        return Contender(contender(subject, runner, work, 2 + work.steps * timer.rounds).call, scale)
 
     decode = WORKS["decode"]._replace(steps=32)
     for name, strain in zip(CROWDED, (_extra_threads, _busy_neighbour), strict=True):
@@ -47,25 +46,23 @@ def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
             strained = Contender(partial(during, running(decode).call))
             yield named(name, work=decode.steps, unit="tokens", times=race({OURS: strained, USUAL: running(decode)}))
 
-    short, model = WORKS["prefill"], subject.model._decoder.architecture
-    flops = _flops(model, _LONG)
-    pair = {OURS: running(short._replace(context=_LONG)), USUAL: running(short, flops / _flops(model, short.context))}
-    yield named(LARGE[0], work=flops / 1e9, unit="GFLOP", times=race(pair))
+    short, flops = WORKS["prefill"], _flops(subject, _LONG)
+    pair = {OURS: running(short._replace(context=_LONG)), USUAL: running(short, flops / _flops(subject, short.context))}
+    prefill, long_times = pair[OURS].call, race(pair)
+    yield named(LARGE[0], work=flops / 1e9, unit="GFLOP", times=long_times)
     few = WORKS["batch"]
     pair = {OURS: running(few._replace(sequences=10 * few.sequences)), USUAL: running(few, 10)}
     yield named(LARGE[1], work=10 * few.sequences * few.steps, unit="tokens", times=race(pair))
 
-    prefill = running(short._replace(context=_LONG)).call
-    whole = timer.turn(prefill)
+    whole = long_times[OURS].median
     delays = [whole * 0.7 * (number + 1) / timer.rounds for number in range(timer.rounds)]
     yield named(INTERRUPTED, times={OURS: Timing([_interrupt(prefill, delay) for delay in delays])})
 
 
-def _flops(model: Architecture, tokens: int) -> float:
-    products = [tensor for layer in model.layers for tensor in layer.tensors() if isinstance(tensor, Linear)]
-    blocks = [branch.block for layer in model.layers for branch in layer.branches]
+def _flops(subject: Subject, tokens: int) -> float:
+    blocks = [branch.block for layer in subject.model._decoder.architecture.layers for branch in layer.branches]
     channels = sum(block.heads * block.head_dim for block in blocks if isinstance(block, Attention))
-    return 2 * tokens * (sum(product.rows * product.columns for product in products) + tokens * channels)
+    return subject.product_ops(tokens, logits=1) + 2 * tokens * tokens * channels
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from wootz.backends.cpu.jit import routine, traced
 from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.program import Kernel, Program, pointer
 from wootz.backends.cpu.simd.basics import STEP, WIDE, Int, Shape, branch, fma, to_float32, zeros
+from wootz.backends.cpu.simd.dot import add_own_products
 from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.core.arrays import HostArray
@@ -24,6 +25,7 @@ _ONE_LINE = Shape(1, _PER_LINE)
 _AHEAD = 256  # elements by which a stream prefetches
 # More chains than latency × ports, and few enough to stay in registers.
 CHAINS = Shape(TARGET.registers * 3 // 4, LANES)
+BYTE_CHAINS = Shape(CHAINS.rows, TARGET.register_lanes)
 FMA_STEPS = 16384
 
 
@@ -78,6 +80,16 @@ def _multiply_add(first: int, last: int, factor: float, sums: Pointer) -> None:
         own.store(0, chains, LANES)
 
 
+@routine
+def _multiply_bytes(first: int, last: int, quad: int, steps: int, sums: Pointer) -> None:
+    for item in range(first, last):
+        own = sums + item * BYTE_CHAINS.rows * BYTE_CHAINS.width
+        chains = own.load(0, BYTE_CHAINS)
+        for _ in range(steps):
+            chains = add_own_products(chains, quad)
+        own.store(0, chains)
+
+
 def reader(x: HostArray, sums: HostArray, level: int = 0) -> Callable[[], object]:
     """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, prefetching into the cache of that level."""
     streams, apart = x.shape
@@ -96,12 +108,17 @@ def multiplier(sums: HostArray, factor: float) -> Callable[[], object]:
     return _bound(_multiply_add, len(sums), (factor, *_pointers(sums)), sums)
 
 
+def byte_multiplier(sums: HostArray, quad: int, steps: int) -> Callable[[], object]:
+    """Adds to each of the int32 `sums[items, *BYTE_CHAINS]` its bytes' products with those of `quad`, repeatedly."""
+    return _bound(_multiply_bytes, len(sums), (quad, steps, *_pointers(sums)), sums)
+
+
 def _specs(*arrays: HostArray) -> list[Spec]:
-    return [Spec.dense(array.shape, float32, slot) for slot, array in enumerate(arrays)]
+    return [Spec.dense(array.shape, array.dtype, slot) for slot, array in enumerate(arrays)]
 
 
 def _pointers(*arrays: HostArray) -> tuple[Pointer, ...]:
-    return tuple(pointer(spec, float32) for spec in _specs(*arrays))
+    return tuple(pointer(spec, spec.dtype) for spec in _specs(*arrays))
 
 
 def _bound(kernel: Kernel, items: int, arguments: tuple[object, ...], *arrays: HostArray) -> Callable[[], object]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from llvmlite import ir
 
 from wootz.backends.cpu.isa import TARGET
+from wootz.backends.cpu.jit import traced
 from wootz.backends.cpu.jit.tile import BOOL, F32, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
 from wootz.backends.cpu.jit.tracing import emit
 from wootz.backends.cpu.simd.basics import Shape
@@ -64,6 +65,22 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
     for r, v in list(pairs):  # the last run need not be full
         flush(r, v)
     return stack([join([sums[r, v] for v in range(len(vectors))]) for r in range(rows)])
+
+
+@traced
+def add_own_products(sums: Tile, quad: Tile) -> Tile:
+    """Emits only the instructions that `dot` cannot do without, whose speed is the processor's int8 peak.
+
+    Each row is one register. Its own bytes are the codes, so that no product can leave the caller's loop.
+    """
+    x = as_tile(quad, I32).expand(1, sums.width)
+
+    def step(row: Tile) -> Tile:
+        if _PAIRS:
+            return (row.view(I16) + _dot_pairs(row.view(I8), x.view(I8), signed=False)).view(I32)
+        return _dot_fours(row, row, x)
+
+    return stack([step(sums[r]) for r in range(sums.rows)])
 
 
 def dot_bfloat16(x: Tile, w: Tile, sums: Tile) -> Tile:

@@ -1,0 +1,94 @@
+"""A subject is a model as one type of file, loaded once in wootz and once in each peer that reads it."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import wootz as wz
+from wootz.bench import gguf_files, peers
+from wootz.bench.models.runners import Generator, Prompts, Runner, Transformers, Wootz
+from wootz.llm import Model
+from wootz.llm.blocks.tensors import Linear
+
+FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
+QUANTIZED = FILE_TYPES[1:]
+CHECKPOINT = "safetensors"  # the type of a model as it was published
+# And those of it in transformers, in bfloat16, with the options of `patch`.
+PATCHED: dict[str, dict[str, str]] = {"patched": {}, "patched-q4_0": {"quantize": "q4_0"}}
+_TEXT = (
+    "Wootz steel was made in southern India by sealing iron and leaves in a clay crucible, and heating it "
+    "until the metal took up carbon and melted. Traders carried the cakes west, where smiths forged them into "
+    "blades whose surface showed a pattern like flowing water. "
+)
+Loaded = TypeVar("Loaded")
+
+
+def label(source: str) -> str:
+    return Path(source).name.removesuffix("-Instruct")
+
+
+class Subject:
+    """Everything loads when it is first needed."""
+
+    def __init__(self, source: str, type: str) -> None:
+        self.source, self.type = source, type
+        self.peer = peers.TRANSFORMERS if type in (CHECKPOINT, *PATCHED) else peers.LLAMA
+        self._is_made = type in gguf_files.TYPES
+        self._loaded: dict[str, object] = {}
+        self._prompts_made = itertools.count()
+
+    @property
+    def is_available(self) -> bool:
+        return not (self._is_made or self.type in PATCHED) or peers.is_installed(self.peer)
+
+    @property
+    def path(self) -> Path:
+        return gguf_files.gguf_file(self.source, self.type) if self._is_made else Path(self.source)
+
+    @property
+    def model(self) -> Model:
+        return self._once("model", lambda: wz.llm.load(self.source if self.peer == peers.TRANSFORMERS else self.path))
+
+    def text(self, length: int) -> list[int]:
+        ids = self._once("text", lambda: self.model.encode(_TEXT))
+        return list(itertools.islice(itertools.cycle(ids), length))
+
+    def prompts(self, count: int, length: int) -> Prompts:
+        """Gives prompts that each start with a new token, so that no cache of prefixes can answer."""
+        return [[next(self._prompts_made) % self.model.vocab_size, *self.text(length - 1)] for _ in range(count)]
+
+    def product_ops(self, tokens: int, logits: int) -> int:
+        """Counts a multiplication and an addition for each weight that so many tokens and rows of logits meet."""
+        model = self.model._decoder.architecture
+        products = [tensor for layer in model.layers for tensor in layer.tensors() if isinstance(tensor, Linear)]
+        weights = sum(product.rows * product.columns for product in products)
+        return 2 * (tokens * weights + logits * model.vocab_size * model.width)
+
+    def ours(self) -> Runner:
+        if self.type in PATCHED:
+            return self._once("patched", lambda: Transformers(self.source, "bfloat16", PATCHED[self.type]))
+        return Wootz(self.model)
+
+    def rivals(self, sequences: int, length: int) -> dict[str, Runner]:
+        """Gives each variant of the subject's first peer, whose logits can be read."""
+        if self.peer == peers.TRANSFORMERS:
+            dtypes = ("bfloat16", "float32") if self.type in PATCHED else ("float32",)
+            return self._once(self.peer, lambda: {f"{self.peer} {t}": Transformers(self.source, t) for t in dtypes})
+        from wootz.bench.models import llama
+
+        file = self._once(self.peer, lambda: llama.File(self.path))
+        return {
+            f"{self.peer} flash {'on' if flash else 'off'}": llama.Context(file, flash, sequences, length)
+            for flash in (True, False)
+        }
+
+    def openvino(self) -> Generator:
+        from wootz.bench.models import openvino
+
+        return self._once(peers.OPENVINO, lambda: openvino.Pipeline(self.path))
+
+    def _once(self, name: str, load: Callable[[], Loaded]) -> Loaded:
+        if name not in self._loaded:
+            self._loaded[name] = load()
+        return self._loaded[name]  # type: ignore[return-value]
