@@ -62,7 +62,7 @@ BAD = [
     ("linear", {"weight": wz.pack(ones(3, 7))}, ValueError, "weight needs shape (3, 8)"),
     ("linear", {"x": wz.pack(X)}, TypeError, "x needs to be an array, got Weight"),
     ("linear", {"bias": ones(8)}, ValueError, "bias needs shape (3,)"),
-    ("linear", {"activations": "int4"}, ValueError, "activations needs to be 'exact' or 'int8', got 'int4'"),
+    ("linear", {"activations": "int4"}, ValueError, "activations needs to be 'exact', 'int8' or 'mxint8', got 'int4'"),
     ("embedding", {"ids": [0, 5]}, ValueError, "ids needs values from 0 to 4, the rows of table, got 5"),
     ("embedding", {"ids": np.array([-1, 0])}, ValueError, "got -1"),
     ("embedding", {"ids": [0.0, 1.0]}, TypeError, "ids needs to hold integers"),

@@ -160,11 +160,28 @@ def test_empty_weights(shape, make):
 
 @pytest.mark.parametrize("format", ["q4_0", "q8_0", "int4"])
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
-def test_int8_mode_turns_a_row_that_is_not_finite_into_nan(format, value):
+@pytest.mark.parametrize("mode", ["int8", "mxint8"])
+def test_int8_mode_turns_a_row_that_is_not_finite_into_nan(format, value, mode):
     x = np.ones((2, 64), np.float32)
     x[0, 3] = value
-    y = wz.linear(x, wz.quantize(np.random.default_rng(0).standard_normal((4, 64)), format), activations="int8")
+    y = wz.linear(x, wz.quantize(np.random.default_rng(0).standard_normal((4, 64)), format), activations=mode)
     assert np.isnan(y).tolist() == [[True] * 4, [False] * 4]
+
+
+def test_mxint8_rounds_to_the_least_power_of_two_that_holds_a_block():
+    x, identity = np.zeros((5, 32), np.float32), wz.quantize(-8 * np.eye(32), "q4_0")
+    x[:, :2] = [[127, 2.75], [127.25, 2.75], [-1, 0.02], [127 * 2.0**104, 2.0**104], [128 * 2.0**104, 0]]
+    rounded = [[127, 3], [128, 2], [-1, 1 / 64], [127 * 2.0**104, 2.0**104], [np.nan, np.nan]]
+    assert_array_equal(wz.linear(x, identity, activations="mxint8")[:, :2] / -8, rounded)
+
+
+@pytest.mark.parametrize("mode", ["int8", "mxint8"])
+def test_a_row_has_the_same_bits_in_a_tile_of_any_height(mode):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((20, 96), np.float32), wz.quantize(rng.standard_normal((70, 96)), "q8_0")
+    whole = wz.linear(x, weight, activations=mode)
+    for rows in range(1, 14):
+        assert_array_equal(wz.linear(x[:rows], weight, activations=mode), whole[:rows])
 
 
 def test_pickles_of_format_version_1_open():

@@ -340,10 +340,20 @@ class Tiled(Plain):
         codes = self.to_codes(blocks * np.where(scale == 0, 0, 1 / scale))
         return (codes * scale).reshape(padded.shape)[:, : x.shape[1]]
 
+    def power_of_two(self, scale):
+        return 2 ** np.ceil(np.log2(scale))
+
+    def to_mxint8(self, x):
+        padded = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).astype(float)
+        blocks = padded.reshape(len(x), padded.shape[1] // 32, 32)
+        scale = self.power_of_two(np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 2.0**-126))
+        return f32(np.clip(self.to_codes(blocks / scale), -127, 127) * scale).reshape(padded.shape)[:, : x.shape[1]]
+
     def operands(self, x, weight, activations):
         if not is_quantized(weight):
             return f32(x), self.matrix(weight)
-        return self.to_int8(f32(x)) if activations == "int8" else f32(x), f32(self.matrix(weight).astype(x.dtype))
+        round_x = {"exact": f32, "int8": self.to_int8, "mxint8": self.to_mxint8}[activations]
+        return round_x(f32(x)), f32(self.matrix(weight).astype(x.dtype))
 
     def rescale(self, old_peak, peak):
         return self.exp(old_peak - peak)

@@ -132,6 +132,16 @@ def shares_one_int8_scale_per_row(right, x):
     return right(x, block=x.shape[1])
 
 
+@wrong("linear", "power_of_two", base=Tiled, kind="scale-edges")
+def takes_the_nearest_power_of_two_and_clips(right, scale):
+    return 2 ** np.rint(np.log2(scale))
+
+
+@wrong("linear", "power_of_two", base=Tiled, kind="scale-edges")
+def takes_a_power_of_two_that_is_twice_too_large(right, scale):
+    return 2 * right(scale)
+
+
 @wrong("linear", "operands", base=Tiled, kind="saturation")
 def has_no_int8_code_for_minus_128(right, x, weight, activations):
     x, matrix = right(x, weight, activations)

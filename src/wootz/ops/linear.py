@@ -27,7 +27,8 @@ def linear(
     """`x[..., K] @ weight[N, K].T + bias[N]`, summed in float32 and rounded once.
 
     With a quantized weight, `activations="exact"` multiplies by its dequantized values, and `"int8"` also
-    allows rounding x to 8 bits in blocks of 32, for speed. With any other weight, both are exact.
+    allows rounding x to 8 bits in blocks of 32, for speed. `"mxint8"` allows a block's scale to be a power of
+    two, which is faster still. With any other weight, all three are exact.
     """
     return run(LINEAR, (x, weight, bias, out), (activations,), backend, out_dtype)
 
@@ -40,7 +41,7 @@ def embedding(
 
 
 def _check_linear(activations: Any) -> dict[str, Any]:
-    return {"activations": require.choice("activations", activations, ("exact", "int8"))}
+    return {"activations": require.choice("activations", activations, ("exact", "int8", "mxint8"))}
 
 
 def _check_ids(final: Collection[str], table: HostArray | Weight, ids: HostArray) -> None:

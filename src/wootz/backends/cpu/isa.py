@@ -19,7 +19,8 @@ class Streaming(NamedTuple):
     """This is how one thread best reads a weight from memory."""
 
     streams: int
-    ahead: int  # the bytes by which a quantized stream prefetches, if any
+    ahead: int  # the bytes by which a quantized stream prefetches into the L1 cache, if any
+    far_lines: int = 0  # the lines of each block that it prefetches much further ahead, into the L2 cache
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ class Target:
 
     @property
     def streaming(self) -> Streaming:
-        """Zen 4 is fastest left to itself. The others fetch further ahead for several streams, and with help."""
+        """Zen 4 is fastest left nearly to itself. The others fetch further ahead for several streams, and with help."""
         if self.cpu == "znver4":
-            return Streaming(1, 0)
+            return Streaming(1, 0, far_lines=1)
         return Streaming(2, 2560) if self.lanes == 16 else Streaming(4, 640)
 
     @property

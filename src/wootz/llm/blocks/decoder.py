@@ -10,7 +10,7 @@ from wootz.core.dtypes import DType, float32
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.block import Batch, Buffers, Pass, State
 from wootz.llm.blocks.norm import Norm
-from wootz.llm.blocks.tensors import Weights
+from wootz.llm.blocks.tensors import Weights, product
 
 
 class ModelWeights(NamedTuple):
@@ -97,7 +97,7 @@ class Decoder:
             if layer.scalar:
                 wz.mul(residual.summed(), weights[layer.scalar.role], out=residual.values)
 
-        wz.linear(residual.normed(model.final_norm, outer, run), outer["head"], activations="int8", out=logits)
+        product(residual.normed(model.final_norm, outer, run), outer["head"], None, logits)
         _scaled(logits, model.logit_scale)
         if model.logit_cap:
             wz.softcap(logits, model.logit_cap, out=logits)

@@ -60,10 +60,16 @@ class Linear:
         (matrices, bias), start = weights[self.role], 0
         for matrix in matrices:
             own = np.s_[start : start + matrix.shape[0]]
-            # With a float matrix, "int8" is exact too.
-            wz.linear(x, matrix, None if bias is None else bias[own], activations="int8", out=out[:, own])
+            product(x, matrix, None if bias is None else bias[own], out[:, own])
             start = own.stop
         return out
+
+
+def product(x: Array, matrix: wz.Weight, bias: Array | None, out: Array) -> None:
+    """Multiply with x rounded to 8 bits, but no more coarsely than llama.cpp would. A float matrix stays exact."""
+    # For formats with blocks of 256, llama.cpp has one scale of x per such block, which loses more than "mxint8".
+    has_long_blocks = matrix.format.endswith("_k") or (matrix.format[:2] in ("iq", "tq") and matrix.format != "iq4_nl")
+    wz.linear(x, matrix, bias, activations="mxint8" if has_long_blocks else "int8", out=out)
 
 
 def matrix(role: str, rows: int, columns: int, biased: frozenset[str] = frozenset()) -> Linear:

@@ -54,6 +54,8 @@ _QUANTIZED_TILES = [
     (13, 41, 768),
 ]
 _MODES: tuple[dict[str, Any], ...] = ({}, {"activations": "int8"})
+# Formats that differ in how their scales meet a block's integer product: by mins, groups, a zero point or a sign.
+_ONE_PER_ARITHMETIC = ("Q4_K", "Q6_K", "gptq", "Q8_0")
 _LONGEST = 14336
 _CHUNK = 1 << 18  # weights at a time, so that their float64 copies stay in the cache
 
@@ -81,6 +83,23 @@ def _linear_cases() -> Iterator[Case]:
             for rows in (1, 16):
                 x = normal((rows, shape[1]), float32)
                 yield Case("model", small=False, x=x, weight=coded(format, shape), **mode)
+    yield from _power_of_two_scales()
+
+
+def _power_of_two_scales() -> Iterator[Case]:
+    mode = {"activations": "mxint8"}
+    for turn, format in enumerate(_ONE_PER_ARITHMETIC):
+        yield from _quantized(format, mode, STORAGE[turn % 3])
+    weight = quantized(normal((19, 256), float32, 0.1, 1), "q8_0")
+    yield Case("one-sign", x=normal((3, 256), float32).then(np.abs), weight=weight, **mode)
+    yield Case("short-block", x=normal((3, 45), float32), weight=quantized(normal((19, 45), float32), "q8_0"), **mode)
+    # Even numbers with a 160 in every block have the scale 2, so rounding them changes nothing.
+    even = integers((3, 256), float32, -60, 60).then(lambda x: 2 * x).having(np.s_[:, 5::32], 160)
+    yield Case("scale-edges", x=even, weight=coded("Q8_0", (19, 256), "whole"), **mode)
+    # Each row's largest value is at an end of the range that one scale serves.
+    largest = np.array([63.5, 63.51, 64, 127, 127.01, 127.99, 128, 127 * 2.0**104, 2.0**-140])[:, None]
+    x = given(largest * np.resize(np.linspace(-1, 1, 32), 256))
+    yield Case("scale-edges", x=x, weight=quantized(normal((19, 256), float32, 0.01), "q8_0"), **mode)
 
 
 def _dense_shapes(hold: Callable[[Input], Input]) -> Iterator[Case]:
@@ -248,22 +267,28 @@ class _Activations:
         self.is_whole = is_whole(self.values)
         self.only_selects = self.is_whole and self.sizes.max(initial=0) <= 1
         self.int8_error = None
-        if isinstance(matrix, Quantized) and problem["activations"] == "int8":
-            self.int8_error = _int8_error(self.values)
+        if isinstance(matrix, Quantized) and (mode := problem["activations"]) != "exact":
+            self.int8_error = _int8_error(self.values, mode)
             if matrix.order is not None:  # the blocks may follow the stored order, which keeps groups whole
                 gathered = np.where(matrix.order >= 0, self.values[:, matrix.order], 0)
-                in_order = _int8_error(gathered)[:, stored_columns(matrix.order)]
+                in_order = _int8_error(gathered, mode)[:, stored_columns(matrix.order)]
                 self.int8_error = np.maximum(self.int8_error, in_order)
             self.is_whole = self.is_whole and not self.int8_error.any()
 
 
-def _int8_error(x: HostArray) -> HostArray:
-    """Returns how far each element moves when it is rounded to a multiple of its block's `amax / 127`."""
+def _int8_error(x: HostArray, mode: str) -> HostArray:
+    """Returns how far each element moves when it is rounded to a multiple of its block's scale.
+
+    That is `amax / 127`, or for "mxint8" the next power of two that is a normal float32.
+    """
     blocks = np.pad(x, ((0, 0), (0, whole_blocks(x.shape[1]) - x.shape[1]))).reshape(len(x), -1, BLOCK)
     scale = np.abs(blocks).max(-1, keepdims=True) / 127
+    if mode == "mxint8":
+        fraction, exponent = np.frexp(np.maximum(scale, 2.0**-126))
+        scale = np.ldexp(1.0, np.where(fraction == 0.5, exponent - 1, exponent))
     moved = np.abs(blocks - scale * np.rint(blocks / np.where(scale == 0, 1, scale)))
-    # The scale and the quotient are themselves rounded, which near a tie picks the other neighbour.
-    moved += np.where(scale == 1, 0, roundings(8) * np.abs(blocks))
+    if mode == "int8":  # the scale and the quotient are themselves rounded, which near a tie picks the other neighbour
+        moved += np.where(scale == 1, 0, roundings(8) * np.abs(blocks))
     return moved.reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -280,6 +305,8 @@ def _product(problem: Problem, x: _Activations, matrix: Matrix, bias: HostArray 
     count = np.minimum(x.nonzero, np.count_nonzero(sizes, axis=1))
     # Scales cost roundings of their own; a product with 1 costs none.
     steps = count + (4 if isinstance(matrix, Quantized) else -1 if x.only_selects else 0)
+    if isinstance(matrix, Quantized) and problem["activations"] == "mxint8":
+        steps = steps + np.minimum(count, weight.shape[1] // 16)  # a group's min may be added to the sum by itself
     if bias is not None:
         terms, steps, is_exact = terms + np.abs(bias), steps + 1, is_exact and is_whole(bias)
     steps = np.where((count == 0) | (is_exact & (terms <= LARGEST_WHOLE)), 0, steps)

@@ -1,17 +1,18 @@
 """`linear` takes two launches: one encodes x, and the other multiplies it by panels of the weight.
 
-One row streams the weight through registers. More rows keep a piece of a panel in the L1 cache, decoded if that
-pays, and run register tiles of x over it. Both add the same terms in the same order, so a row's bits do not
-depend on the batch.
+As many rows as fit one register tile stream the weight through it. More rows keep a piece of a panel in the L1 cache,
+decoded if that pays, and run register tiles of x over it. Both add the same terms in the same order, so a row's bits do
+not depend on the batch.
 """
 
+import itertools
 from typing import Any
 
 from wootz.backends.cpu import panels
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
-from wootz.backends.cpu.kernels.products import Arithmetic, Exact, Int8, Paired
+from wootz.backends.cpu.kernels.products import Arithmetic, Exact, Int8, Integer, MxInt8, Paired
 from wootz.backends.cpu.kernels.weights import (
     ROW_BLOCK,
     Block,
@@ -39,7 +40,7 @@ _BAND = 192  # rows of x that pass over a staged piece; their share of x stays i
 _GROUP = 8  # panels that use that share before the next is read
 _PITCH = _GROUP * ROWS  # from one row's sums to the next's
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-_STREAMS = TARGET.streaming.streams
+_AHEAD = 24576  # bytes by which a stream prefetches into the L2 cache
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 _DOT_TILE, _DOT_SUMS = Shape(_DOTS, ROWS), Shape(_DOT_ROWS, ROWS)
 
@@ -100,35 +101,48 @@ def _gather(x: Row, order: Row, first: int) -> Tile:
     return values.load(0, ROW_BLOCK)
 
 
+class _Streams(Record):
+    """So many panels, each from its own part of the weight, stream at once through tiles of so many rows."""
+
+    count: int
+    rows: int
+    fetches: int  # the lines of each block that they prefetch into the L2 cache
+
+    def items(self, panels: Int) -> Int:
+        return (panels + self.count - 1) // self.count
+
+    def panels(self, item: Int, panels: Int) -> tuple[Int, ...]:
+        """Returns an item's panels. A stream that has run out repeats the last panel."""
+        return tuple(minimum(item + stream * self.items(panels), panels - 1) for stream in range(self.count))
+
+    def no_sums(self) -> tuple[Tile, ...]:
+        return (zeros(Shape(self.rows, ROWS)),) * self.count
+
+    def read(self, weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Block, ...]:
+        for panel, fetch in itertools.product(chosen, range(self.fetches)):
+            weight.prefetch(panel, block + _AHEAD // weight.block_bytes, fetch)
+        return tuple(weight.block(panel, block, streamed=not self.fetches) for panel in chosen)
+
+    def spilled(self, sums: tuple[Tile, ...]) -> Pointer:
+        """Stores the sums as `[stream, row, lane]`."""
+        kept = local(Shape(self.count * self.rows, ROWS))
+        kept.store(0, stack(sums))
+        return kept
+
+
 @routine
-def _stream(first: int, last: int, x: _Encoded, weight: Panels, output: _Output, count: int) -> None:
-    """Multiplies one row of x by `count` panels. An item is a panel from each of the weight's `_STREAMS` parts."""
+def _stream(first: int, last: int, streams: _Streams, x: _Encoded, weight: Panels, output: _Output, count: int) -> None:
+    """Multiplies one tile of x by `count` panels. An item is a panel from each stream."""
     for item in range(first, last):
-        chosen = _one_per_stream(item, count)
-        sums = _no_sums()
+        chosen, sums = streams.panels(item, count), streams.no_sums()
         for block in range(x.blocks):
-            sums = x.arithmetic.accumulate(
-                sums, x.data + block * x.arithmetic.encoded_size, _read(weight, chosen, block)
-            )
-        for stream in range(_STREAMS):
-            if stream * ((count + _STREAMS - 1) // _STREAMS) + item < count:
-                output.write(x.start, chosen[stream], sums[stream])
-
-
-@traced
-def _one_per_stream(item: Int, count: Int) -> tuple[Int, ...]:
-    """Returns an item's panels. A stream that has run out repeats the last panel."""
-    return tuple(minimum(item + stream * ((count + _STREAMS - 1) // _STREAMS), count - 1) for stream in range(_STREAMS))
-
-
-@traced
-def _no_sums() -> tuple[Tile, ...]:
-    return (zeros(PAIR),) * _STREAMS
-
-
-@traced
-def _read(weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Block, ...]:
-    return tuple(weight.block(panel, block, streamed=True) for panel in chosen)
+            encoded = x.data + block * streams.rows * x.arithmetic.encoded_size
+            sums = x.arithmetic.accumulate(sums, encoded, streams.read(weight, chosen, block))
+        kept = streams.spilled(sums)
+        for panel in range(item, count, streams.items(count)):
+            for r in range(x.rows):
+                output.write(x.start + r, panel, kept.load(r * ROWS, PAIR))
+            kept += streams.rows * ROWS
 
 
 class _Scratch(Record):
@@ -268,8 +282,9 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
     output = _Output(rows(out), row(bias))
 
     arithmetic = _choose_arithmetic(x, weight.layout, m, activations)
-    is_tiled = m > (_DOT_ROWS if isinstance(matrix, Plain) else 1)
-    tile_rows = arithmetic.heights[-1] if is_tiled else 1
+    streams = _choose_streams(matrix, arithmetic, m) if isinstance(matrix, Panels) else None
+    is_tiled = m > _DOT_ROWS if isinstance(matrix, Plain) else streams is None
+    tile_rows = arithmetic.heights[-1] if is_tiled else streams.rows if streams else 1
     depth = _even_share(blocks, _STAGED // arithmetic.staged_size) if is_tiled else max(1, blocks)
 
     row_words = max(1, blocks) * arithmetic.encoded_size
@@ -296,19 +311,31 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
             band = round_up(_even_share(height, _BAND), tile_rows)
             items, cost = count * ceil_div(height, band), panel_bytes * band // 4
             program.launch(_multiply, items, cost, encoded, matrix, output, count, band, scratch)
-        elif isinstance(matrix, Plain):
-            program.launch(_dots, count, panel_bytes, encoded, matrix, output)
+        elif streams:
+            cost = streams.count * panel_bytes
+            program.launch(_stream, streams.items(count), cost, streams, encoded, matrix, output, count)
         else:
-            program.launch(_stream, ceil_div(count, _STREAMS), _STREAMS * panel_bytes, encoded, matrix, output, count)
+            program.launch(_dots, count, panel_bytes, encoded, matrix, output)
 
 
 def _choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: str) -> _Arithmetic:
     # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
-    if isinstance(layout, CodedPanels) and not layout.permuted and activations == "int8":
-        return Int8(layout.codec)
+    if isinstance(layout, CodedPanels) and not layout.permuted and activations != "exact":
+        return Int8(layout.codec) if activations == "int8" else MxInt8(layout.codec)
     if isinstance(layout, DensePanels) and layout.pairs and x.dtype == bfloat16 and rows > Paired.heights[-1]:
         return Paired()
     return Exact()
+
+
+def _choose_streams(matrix: Panels, arithmetic: _Arithmetic, rows: int) -> _Streams | None:
+    """Returns how to stream the weight, or None if x has too many rows for that."""
+    heights = arithmetic.lone_heights if isinstance(arithmetic, Integer) else (1,)
+    if rows > heights[-1]:
+        return None
+    if rows == 1:
+        return _Streams(TARGET.streaming.streams, 1, TARGET.streaming.far_lines if matrix.codec else 0)
+    # The arithmetic of several rows leaves the processor too few loads in flight to fetch ahead by itself.
+    return _Streams(1, min(height for height in heights if height >= rows), matrix.fetches)
 
 
 def _staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:

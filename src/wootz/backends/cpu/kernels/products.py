@@ -1,12 +1,13 @@
-"""`linear` has three arithmetics. Each says how one block of 32 columns of x meets one block of a panel."""
+"""`linear` has four arithmetics. Each says how one block of 32 columns of x meets one block of a panel."""
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
 from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
-from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile
+from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile, as_tile
 from wootz.backends.cpu.kernels.weights import (
     Block,
     CodedBlock,
@@ -18,7 +19,7 @@ from wootz.backends.cpu.kernels.weights import (
 )
 from wootz.backends.cpu.panels import QUADS, ROWS, TINY_BITS, Codec
 from wootz.backends.cpu.simd.arrays import Row
-from wootz.backends.cpu.simd.basics import PAIR, STEP, Int, Shape, absolute, branch, fma, to_float32, where
+from wootz.backends.cpu.simd.basics import PAIR, STEP, Int, Shape, absolute, branch, fma, maximum, to_float32, where
 from wootz.backends.cpu.simd.dot import code_offset, dot, dot_bfloat16
 from wootz.backends.cpu.simd.functions import ROUNDER
 from wootz.backends.cpu.simd.lanes import count_of, row_max, row_sum, split
@@ -173,19 +174,23 @@ def _tiny_in(x: Tile) -> Int:
     return count_of((size > 0) & (size < TINY_BITS))
 
 
-# Int8 rounds a block of x to `scale × q`, and encodes it in these words:
+# The integer arithmetics round a block of x to `scale × q`, and encode it in these words:
 #
-#     q (32 bytes) | scale | sum of q | for each group, its sum of q times minus the codec's zero
-_SCALE, _SUM, _CORRECTIONS = range(QUADS, QUADS + 3)
+#     q (32 bytes) | scale | minus the sum of q | for each group, the integer at which its dot product starts
+#
+# That start takes the codec's zero out of the product: it is the group's sum of q times minus the zero.
+_SCALE, _SUM, _STARTS = range(QUADS, QUADS + 3)
 
 
-class Int8(Record):
+class Integer(Record):
     """The sums within a block are exact integers, and a chain of float32 multiply-adds runs over the blocks."""
 
     codec: Codec
 
-    encoded_size = _CORRECTIONS + 2
+    encoded_size = _STARTS + 2
     heights = (2, 4, 6) if TARGET.registers == 32 else (2, 4)
+    # A lone tile may be taller: spilling some sums costs less than decoding the weight twice.
+    lone_heights = (1, *heights, 8) if TARGET.registers == 32 else (1, *heights)
 
     @property
     def staged_size(self) -> int:
@@ -193,20 +198,6 @@ class Int8(Record):
 
     def survey(self, x: Row) -> Int:
         return 0
-
-    def encode(self, x: Tile, to: Pointer, _: Int) -> None:
-        abs_max = row_max(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
-        boost = where(abs_max < 2.0**-100, to_float32(2.0**64), 1.0)  # else the reciprocal could overflow
-        inverse = where(abs_max > 0, 127 / (abs_max * boost), 0.0)
-        q = fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
-        words = to.cast(int32)
-        words.store(0, q.astype(I8).view(I32))
-        sums = [row_sum(group) for group in split(q, BLOCK // self.codec.groups)]
-        to[_SCALE] = abs_max / 127 + (abs_max - abs_max)  # NaN for an infinite value too, which leaves q meaningless
-        to[_SUM] = sum(sums[1:], sums[0]).astype(F32)
-        zero = 0 if self.codec.has("zeros") else self.codec.zero - code_offset(self.codec.bits)
-        for group, group_sum in enumerate(sums):
-            words[_CORRECTIONS + group] = group_sum * -zero
 
     def stage(self, block: CodedBlock, to: Pointer) -> None:
         block.unpack(to)
@@ -217,22 +208,83 @@ class Int8(Record):
     def accumulate(self, sums: tuple[Tile, ...], x: Pointer, blocks: tuple[IntegerBlock, ...]) -> tuple[Tile, ...]:
         return tuple(self._accumulate(tile, x, block) for tile, block in zip(sums, blocks, strict=True))
 
-    def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
-        codec, words, column = self.codec, x.cast(int32), Shape(sums.rows, 1)
-        quads, per_group, dots = block.quads(), QUADS // codec.groups, []
-        needs_correction = codec.zero != code_offset(codec.bits)
-        for group in range(codec.groups):
+    @abstractmethod
+    def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile: ...
+
+    @property
+    def _zero(self) -> int:
+        """This is the code that `dot` should count as 0, unless a header has one."""
+        return 0 if self.codec.has("zeros") else self.codec.zero - code_offset(self.codec.bits)
+
+    def _store_codes(self, q: Tile, to: Pointer, start: Int) -> Tile:
+        """Stores q and the groups' starts, counted from `start`. Returns minus the sum of q, in float32."""
+        words = to.cast(int32)
+        words.store(0, q.astype(I8).view(I32))
+        sums = [row_sum(group) for group in split(q, BLOCK // self.codec.groups)]
+        for group, group_sum in enumerate(sums):
+            words[_STARTS + group] = start - group_sum * self._zero
+        return -sum(sums[1:], sums[0]).astype(F32)
+
+    def _column(self, x: Pointer, word: int, rows: int) -> Tile:
+        return x.load(word, Shape(rows, 1), self.encoded_size)
+
+    def _dots(self, x: Pointer, block: IntegerBlock, rows: int, start_at_zero: bool = False) -> Iterable[Tile]:
+        """Yields each group's integer products."""
+        words, quads, per_group = x.cast(int32), block.quads(), QUADS // self.codec.groups
+        for group in range(self.codec.groups):
+            starts = as_tile(0, I32).expand(rows, 1) if start_at_zero else self._column(words, _STARTS + group, rows)
             codes = itertools.islice(quads, per_group)
-            products = dot(codes, words + group * per_group, sums.rows, self.encoded_size, codec.bits)
-            if needs_correction:
-                products += words.load(_CORRECTIONS + group, column, self.encoded_size)
-            dots.append(products.astype(F32))
-        scales, q_sum = block.scales(), x.load(_SUM, column, self.encoded_size)
+            yield dot(codes, words + group * per_group, self.encoded_size, self.codec.bits, starts)
+
+
+class Int8(Integer):
+    """A block's scale is `max|x| / 127`."""
+
+    def encode(self, x: Tile, to: Pointer, _: Int) -> None:
+        abs_max = row_max(absolute(x).view(I32)).view(F32)  # as integers, NaN is the largest, and so spreads
+        boost = where(abs_max < 2.0**-100, to_float32(2.0**64), 1.0)  # else the reciprocal could overflow
+        inverse = where(abs_max > 0, 127 / (abs_max * boost), 0.0)
+        q = fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
+        to[_SUM] = self._store_codes(q, to, 0)
+        to[_SCALE] = abs_max / 127 + (abs_max - abs_max)  # NaN for an infinite value too, which leaves q meaningless
+
+    def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
+        dots = [products.astype(F32) for products in self._dots(x, block, sums.rows, self._zero == 0)]
+        scales, minus_sum = block.scales(), self._column(x, _SUM, sums.rows)
         if scales.zeros is not None:
-            dots[0] = fma(-q_sum, scales.zeros, dots[0])
+            dots[0] = fma(minus_sum, scales.zeros, dots[0])
         value = dots[0] * scales.steps[0]
         for products, step in zip(dots[1:], scales.steps[1:], strict=True):
             value = fma(products, step, value)
         if scales.mins is not None:
-            value = fma(-q_sum, scales.mins, value)
-        return fma(value, x.load(_SCALE, column, self.encoded_size), sums)
+            value = fma(minus_sum, scales.mins, value)
+        return fma(value, self._column(x, _SCALE, sums.rows), sums)
+
+
+_EXPONENT, _ONE_EXPONENT = 0x7F800000, 1 << 23  # the bits of float32
+
+
+class MxInt8(Integer):
+    """A block's scale is the least power of two that brings it within ±127, and then costs no multiplication.
+
+    In the place of the scale stands the float `1.5 × 2^23 × scale`, whose last bit is worth one scale. A dot product
+    that starts at that float's bits is therefore, read as a float, that float plus the scaled product. The sum of q
+    is stored scaled too.
+    """
+
+    def encode(self, x: Tile, to: Pointer, _: Int) -> None:
+        abs_max = row_max(absolute(x).view(I32))  # as integers, NaN is the largest
+        # 127 is 2^6 × (2 - 2^-6), so a larger mantissa than that has to carry into the exponent.
+        exponent = (abs_max + (_ONE_EXPONENT // 64 - 1) & _EXPONENT) - 6 * _ONE_EXPONENT
+        scale = maximum(exponent, _ONE_EXPONENT)
+        rounder = scale + (23 * _ONE_EXPONENT + _ONE_EXPONENT // 2)
+        q = (x + rounder.view(F32)).view(I32) - rounder
+        to[_SUM] = self._store_codes(q, to, rounder) * scale.view(F32)
+        to[_SCALE] = where(abs_max <= to_float32(127 * 2.0**104).view(I32), rounder.view(F32), float("nan"))
+
+    def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
+        scales, minus_sum = block.scales(), self._column(x, _SUM, sums.rows)
+        for products, step in zip(self._dots(x, block, sums.rows), scales.steps, strict=True):
+            scaled = products.view(F32) - self._column(x, _SCALE, sums.rows)
+            sums = fma(scaled if scales.zeros is None else fma(minus_sum, scales.zeros, scaled), step, sums)
+        return sums if scales.mins is None else fma(minus_sum, scales.mins, sums)

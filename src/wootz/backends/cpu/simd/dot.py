@@ -1,6 +1,5 @@
 """These dot products take narrow values: int8 four to a 32-bit lane, and bfloat16 two. All paths are exact."""
 
-import collections
 from collections.abc import Iterable
 
 from llvmlite import ir
@@ -36,15 +35,15 @@ def shifted_bytes(words: Tile, left: int) -> Tile:
     return (units << left if left > 0 else units >> -left).view(I32)
 
 
-def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int) -> Tile:
+def dot(codes: Iterable[Tile], quads: Pointer, stride: int, bits: int, starts: Tile) -> Tile:
     """Returns at `[r, n]` the sum over i of the bytewise dot product of `codes[i][n]` and `quads[r * stride + i]`.
 
-    All are int32. The bytes of `quads` lie within ±127.
+    Row r's sums begin at `starts[r]`. All are int32. The bytes of `quads` lie within ±127.
     """
-    lanes = TARGET.register_lanes
+    lanes, rows = TARGET.register_lanes, starts.rows
     # `pmaddubsw` gives 16-bit sums of two products. So many of them can be added before they could overflow.
     run = max(1, 0x7FFF // (2 * 127 * (2**bits - 1)))
-    sums: dict[tuple[int, int], Tile] = collections.defaultdict(lambda: as_tile(0, I32).expand(1, lanes))
+    sums: dict[tuple[int, int], Tile] = {}
     pairs: dict[tuple[int, int], Tile] = {}
 
     def flush(r: int, v: int) -> None:
@@ -55,6 +54,8 @@ def dot(codes: Iterable[Tile], quads: Pointer, rows: int, stride: int, bits: int
         vectors = split(tile, lanes)
         for r, x in enumerate(map(next, of_rows)):
             for v, w in enumerate(vectors):
+                if i == 0:
+                    sums[r, v] = starts[r].expand(1, lanes)
                 if not _PAIRS:
                     sums[r, v] = _dot_fours(sums[r, v], w, x)
                     continue

@@ -1,6 +1,6 @@
 """This module plans linear.cu and tensor_linear.cu.
 
-They never round x to 8 bits, which `activations="int8"` only allows.
+They never round x to 8 bits, which `activations` only allows.
 """
 
 from dataclasses import replace

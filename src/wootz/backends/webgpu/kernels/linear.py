@@ -12,7 +12,7 @@ _FEW_ROWS = 16
 
 
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
-    """x is never rounded to 8 bits, which `activations="int8"` only allows."""
+    """x is never rounded to 8 bits, which `activations` only allows."""
     if order := matrix.order_of(weight):
         program.move(x, x := program.scratch((*x.shape[:-1], order.size), x.dtype), take=order)
     m = count_rows(x)
