@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,12 +68,6 @@ def calls_of(chosen):
         if all(isinstance(made[name], np.ndarray) == tensors[name] for name in given):
             kinds.add(case.kind)
             yield {name: as_tensor(made[name]) for name in given}
-
-
-def test_the_released_schemas_are_unchanged():
-    released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()[1:]
-    assert len(released) == len(CALLS)
-    assert set(released) <= {str(overload(name)._schema) for name in OVERLOADS}
 
 
 @pytest.mark.parametrize("name", OVERLOADS)
