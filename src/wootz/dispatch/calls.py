@@ -1,6 +1,7 @@
 """The path of every op call. What depends only on its signature is done once, and kept as a Plan."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class Plan:
     call: Call
     backend: Backend
     run: Runner
+    run_now: Runner  # its `__call__`, which Python calls faster than an object that has one
     guard: Callable[[Sequence[Any]], None] | None
     check_values: Callable[[Collection[str], Sequence[Any]], None] | None
     allocators: tuple[tuple[int, Callable[[], AnyArray]], ...]  # by slot, for the outputs not given
@@ -53,7 +55,7 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
     if foreign and plan.overwritten:
         _raise_versions(plan, arguments)
     try:
-        plan.run(operands)
+        plan.run_now(operands)
     except _Declined as reason:
         raise UnsupportedError(*reason.args) from None
     except Exception as error:
@@ -245,7 +247,8 @@ def _plan(op: Op, operands: Operands, options: tuple[Any, ...], chain: Any, out_
     outputs = tuple(spec.slot for spec in call.outputs.values())
     pick_outputs = operator.itemgetter(*outputs) if outputs else lambda _: ()
     overwritten = tuple(slot for slot in (*outputs, *map(op.operands.index, op.updates)) if operands[slot] is not None)
-    return Plan(call, backend, runner, guard, call.value_check(), allocators, pick_outputs, outputs, overwritten)
+    now = runner if inspect.isroutine(runner) else runner.__call__  # type: ignore[operator]
+    return Plan(call, backend, runner, now, guard, call.value_check(), allocators, pick_outputs, outputs, overwritten)
 
 
 def _allocator(spec: Spec, operands: Operands, foreign: bool) -> Callable[[], AnyArray]:

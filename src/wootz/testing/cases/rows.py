@@ -11,6 +11,9 @@ from wootz.testing.cases.case import MIXES, WIDTHS, Case, Input, blank, extreme_
 
 Arguments = Callable[[Input], dict[str, Any]]  # a call's arguments, given its first array
 
+# Shapes and axes at which a kernel can put adjacent columns in its lanes: with tails, several tiles, and long sums.
+COLUMNS = [((70, 19), 0), ((2, 3, 147), 1), ((2, 37, 3, 16), 1), ((1, 32), 0), ((4200, 9), 0)]
+
 
 def row_cases(call: Arguments, in_place: Sequence[str], model_widths: Sequence[int]) -> Iterator[Case]:
     yield from _shapes(call, model_widths)

@@ -11,8 +11,8 @@ from wootz.ops.formulas import rounded, wide
 from wootz.ops.norm import ADD_RMS_NORM, RMS_NORM
 from wootz.testing import layouts
 from wootz.testing.bounds import ELEMENTARY, LARGEST_WHOLE, Bound, U, is_whole, roundings
-from wootz.testing.cases.case import MIXES, Case, Input, blank, given, integers, normal, sweep
-from wootz.testing.cases.rows import Arguments, row_cases
+from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, integers, normal, sweep
+from wootz.testing.cases.rows import COLUMNS, Arguments, row_cases
 from wootz.testing.checker import Alternatives, Checker
 from wootz.testing.problem import Problem
 
@@ -75,6 +75,15 @@ def _shared(call: Arguments, in_place: tuple[str, ...]) -> Iterator[Case]:
         yield Case("weight-offset", **weighted(x), weight_offset=-0.3, round_normed=bfloat16)
         yield Case("round-normed", **weighted(x), round_normed=dtype)
         yield Case("round-normed", small=False, **weighted(normal((4, 4096), dtype)), round_normed=dtype)
+    for (shape, axis), dtype, small in sweep(COLUMNS):
+        x, small = normal(shape, dtype), small and shape[0] < 100
+        yield Case("columns", small=small, **call(x), weight=_weight(x, axis), axis=axis)
+    for dtype in STORAGE:
+        x = normal((70, 19), dtype)
+        options = {"weight_offset": 1.0, "round_normed": bfloat16}
+        yield Case("columns", **call(x), weight=_weight(x, 0), axis=0, **options, out=in_place[-1])
+        for scale in extreme_scales(dtype):
+            yield Case("columns", **call(normal(x.shape, dtype, scale).having(np.s_[:, 3], 1)), axis=0)
     for layout, dtype, small in sweep(layouts.FOR_INPUTS):
         x = normal((3, 45), dtype)
         yield Case("weight-strides", small=small, **call(x), weight=_weight(x).laid(layout))

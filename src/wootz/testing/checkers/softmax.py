@@ -10,7 +10,7 @@ from wootz.ops.formulas import wide
 from wootz.ops.softmax import LOG_SOFTMAX, SOFTMAX
 from wootz.testing.bounds import ELEMENTARY, EXP_FLOOR, Bound, exp_error, roundings
 from wootz.testing.cases.case import VOCABULARIES, Case, given, normal, sweep
-from wootz.testing.cases.rows import row_cases
+from wootz.testing.cases.rows import COLUMNS, row_cases
 from wootz.testing.checker import Checker
 from wootz.testing.problem import TINY, Problem
 
@@ -19,7 +19,11 @@ def _cases() -> Iterator[Case]:
     yield from row_cases(lambda x: {"x": x}, ("x",), VOCABULARIES)
     for (shape, axis), dtype, small in sweep([((37, 5), 0), ((2, 70, 3), 1), ((3, 2, 4, 2), -2), ((3, 9), 1)]):
         yield Case("axis", small=small, x=normal(shape, dtype, 3), axis=axis)
+    for (shape, axis), dtype, small in sweep(COLUMNS):
+        yield Case("columns", small=small and shape[0] < 100, x=normal(shape, dtype, 3), axis=axis)
     for dtype in STORAGE:
+        x = normal((70, 19), dtype, 3, 300)
+        yield Case("columns", x=x.having(np.s_[:66, 1], -np.inf).having(np.s_[:, 18], -np.inf), axis=0, out="x")
         for mean in (-300, 300):
             yield Case("shifted", x=normal((3, 70), dtype, 3, mean))
         x = normal((4, 150), dtype, 3)

@@ -73,7 +73,7 @@ def _launch(program: Program, function: _Function, a: Spec, b: Spec | None, out:
     b, width = second[0] if second else None, a.shape[-1]
     arrays = (rows(spec, fast=are_fast(a, b, out)) for spec in (a, b, out))
     pieces = a.size // width * ceil_div(width, _PIECE)
-    program.launch(_map, pieces, 8 * min(width, _PIECE), function, *arrays, constant)
+    program.launch(_map, pieces, 8 * width // ceil_div(width, _PIECE), function, *arrays, constant)
 
 
 def add(program: Program, a: Spec, b: Spec, out: Spec) -> None:
