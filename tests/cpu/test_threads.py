@@ -4,12 +4,16 @@ import os
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import wootz as wz
-from wootz.core import host
+from wootz.backends.cpu import arena, pool, threads, topology
+from wootz.core import arrays, host
+from wootz.dispatch import calls
+from wootz.ops.norm import RMS_NORM
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +65,67 @@ def test_each_item_of_a_launch_runs_exactly_once():
     for _ in range(500):
         graph.replay()
     assert (counters == 500 * np.arange(37, 0, -1)[:, None]).all()
+
+
+@pytest.mark.parametrize(("rows", "team"), [(1, 1), (3, 1), (4, 4), (64, 16), (1024, 64)])
+def test_a_launchs_team_grows_as_the_root_of_its_work(rows, team):
+    x = np.zeros((rows, 2048), np.float32)
+    plan, *_ = calls.bind(RMS_NORM, (x, None, None), (1e-6, -1, 0.0, None), "cpu", None, ())
+    assert plan.run.code[pool.LAUNCHES + pool.TEAM] == plan.run.needs.most_threads == team
+
+
+def test_sleepers_beyond_the_callers_own_children_are_woken():
+    wz.set_num_threads(20)
+    x, asleep = np.zeros((4096, 4096), np.float32), pool.POOL._slots[2:21, pool._ASLEEP]
+    wz.add(x, 1.0, out=x)
+    deadline = time.monotonic() + 60
+    while not asleep.all() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    reports = pool.POOL._slots[10:21, pool._DONE]
+    assert asleep.all()
+    before, added = reports.copy(), 1
+    while (reports == before).all() and time.monotonic() < deadline:
+        wz.add(x, 1.0, out=x)
+        added += 1
+    assert (reports != before).any()
+    assert (x == added).all()
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Describes cores of two threads each, half of them on each of two nodes, and allows the first `usable` threads."""
+
+    def describe(cores, usable):
+        for cpu in range(2 * cores):
+            (folder := tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
+            (folder / "thread_siblings_list").write_text(f"{cpu % cores},{cpu % cores + cores}\n")
+            (folder.parent / f"node{cpu % cores * 2 // cores}").mkdir()
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(usable)), raising=False)
+        return tmp_path
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("cores", "usable", "quota", "count", "nodes"),
+    [(4, 8, 8, 8, {0, 1}), (16, 32, 32, 16, {0, 1}), (16, 32, 3, 3, {0, 1}), (32, 12, 12, 12, {0})],
+)
+def test_a_large_machine_gets_a_thread_a_core(machine, monkeypatch, cores, usable, quota, count, nodes):
+    system = machine(cores, usable)
+    monkeypatch.setattr(topology.physical_cores, "__defaults__", (system,))
+    monkeypatch.setattr(threads, "usable_cores", lambda: quota)
+    assert (threads._default(), topology.memory_nodes(system)) == (count, nodes)
+    assert (topology.physical_cores(system / "absent"), topology.memory_nodes(system / "absent")) == (None, set())
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/numa_maps"), reason="needs Linux with NUMA")
+def test_weights_are_interleaved_on_several_nodes(monkeypatch):
+    if topology._system_call(topology._SYSTEM_CALLS[os.uname().machine][1], 0, 0, 0, 0, 0):
+        pytest.skip("this container refuses memory policies")
+    nodes = topology.memory_nodes() | {63}  # the system drops a node that it does not have
+    monkeypatch.setattr(topology, "memory_nodes", lambda: nodes)
+    memory = arena.allocate(32 << 20)
+    assert f"{arrays.address(memory):x} interleave:" in Path("/proc/self/numa_maps").read_text()
 
 
 def test_one_huge_row_takes_one_threads_scratch_and_only_for_the_call():

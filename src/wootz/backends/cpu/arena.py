@@ -2,6 +2,9 @@
 
 With small pages, a stream of weights stalls on the page tables every 4 KiB. Most matrices of a small model are
 smaller than a huge page, so they share regions. A region is freed with the last of its matrices.
+
+Any thread may read any weight, so on several NUMA nodes the pages are interleaved. Left to their first touch, they
+would all lie on the node that loaded them, and decode would have only that node's bandwidth.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import threading
 
 import numpy as np
 
+from wootz.backends.cpu import topology
 from wootz.core import arrays
 from wootz.core.arrays import ALIGNMENT, HostArray
 from wootz.core.sizes import round_up
@@ -46,4 +50,6 @@ def _region(size: int) -> HostArray:
     start = -arrays.address(memory) % _HUGE_PAGE
     with contextlib.suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    if len(nodes := topology.memory_nodes()) > 1:
+        topology.interleave(arrays.address(memory) + start, size, nodes)
     return memory[start : start + size]

@@ -3,6 +3,9 @@
 A launch's items are dealt out in equal shares, so that each thread streams through adjacent memory. A thread
 takes half of what is left of its share at a time, and then of the others'. The caller works too, and waits
 only for items, never for threads: a worker that is asleep or descheduled just loses its share.
+
+Threads cost a launch a few cache misses each, so a small launch gets only some of them. No two workers write to one
+word unless they steal, and sleepers are woken along a tree.
 """
 
 import ctypes
@@ -19,24 +22,26 @@ from wootz.core.dtypes import int64
 # A program is an array of 64-bit words: a header, its launches, and a 0.
 #
 #     header   USED  TEMP_BYTES  SCRATCH_BYTES
-#     launch   SIZE  ENTRY  ITEMS  GRAIN  ARGUMENTS...
+#     launch   SIZE  ENTRY  ITEMS  TEAM  GRAIN  ARGUMENTS...
 #
 # USED has a bit for each operand that is an array. SIZE counts the launch's words. ENTRY is the address of
 # `kernel(arguments, first, last, frame, temps, scratch)`. A negative ITEMS is `~offset` of the temp in which an
-# earlier launch has left the number. Threads take GRAIN items at least.
+# earlier launch has left the number. At most TEAM threads share them, and take GRAIN items at least.
 USED, TEMP_BYTES, SCRATCH_BYTES, LAUNCHES = range(4)
-SIZE, ENTRY, ITEMS, GRAIN, ARGUMENTS = range(5)
+SIZE, ENTRY, ITEMS, TEAM, GRAIN, ARGUMENTS = range(6)
 
 # The pool's memory is a slot for the pool and then one for each thread, on cache lines that no other slot shares.
 _SLOT = 16  # words
-# The pool's slot says whether a caller has the pool, and how many grains no worker has reported as done.
-_BUSY, _PENDING = 0, 8
+# The pool's slot says whether a caller has the pool, apart from the words that waiting workers read.
+_BUSY = 8
 _C_FUNCTIONS = _ACQUIRE, _RELEASE, _YIELD = range(1, 4)
 # A thread's share is `next << 32 | end`, in grains. The words after it are valid for whoever has taken from it.
 _SHARE, _LAUNCH, _FRAME, _TEMPS, _SCRATCH, _COUNT, _THREADS, _ASLEEP, _LOCK, _INDEX = range(10)
+_DONE = 10  # the grains that a worker has reported, in all launches so far
 
 _SPINS, _YIELDS = 1000, 3000  # about 20 µs, then about a millisecond
 _NEIGHBOURS = 8  # the shares that a worker tries to steal from; the caller tries all
+_CHILDREN = 8  # the sleepers that one thread wakes, at a system call each
 _WORD = ctypes.c_void_p
 
 
@@ -50,16 +55,16 @@ def run(pool: Words, threads: int, program: Words, frame: int, temps: int) -> No
     while launch[SIZE]:
         items = launch[ITEMS] if launch[ITEMS] >= 0 else words(temps + ~launch[ITEMS])[0]
         grains = (items + launch[GRAIN] - 1) // launch[GRAIN]
-        team = min(threads, grains)
+        team = min(threads, grains, launch[TEAM])
         if team > 1 and pool.compare_and_swap(_BUSY, 0, 1):
-            pool[_PENDING] = grains
-            for t in range(team):
+            goal = _reported(pool, team) + grains
+            for t in range(team - 1, -1, -1):  # so that whoever finds a share can wake others to theirs
                 slot = pool + _SLOT * (1 + t)
                 slot[_LAUNCH], slot[_FRAME], slot[_TEMPS] = launch.address, frame, temps
                 slot[_SCRATCH] = scratch + t * program[SCRATCH_BYTES]
                 slot[_COUNT], slot[_THREADS] = items, team
                 slot.release(_SHARE, (grains * t // team) << 32 | grains * (t + 1) // team)
-            _join_in(pool, team)
+            _join_in(pool, team, goal)
             pool.release(_BUSY, 0)
         elif items:  # too little to share, or another caller has the pool
             call(launch[ENTRY], (launch + ARGUMENTS).address, 0, items, frame, temps, scratch)
@@ -69,18 +74,34 @@ def run(pool: Words, threads: int, program: Words, frame: int, temps: int) -> No
 
 
 @routine
-def _join_in(pool: Words, team: int) -> None:
-    """Wakes the team's workers, does the caller's own share, and waits until every grain is done."""
+def _join_in(pool: Words, team: int, goal: int) -> None:
+    """Wakes the first workers, does the caller's own share, and waits until the grains done reach `goal`."""
+    own = pool + _SLOT
     fence()
+    _wake_children(pool, own)
+    done, waited = _drain(own, own) + _steal(pool, own, team - 1), 0
+    while _reported(pool, team) + done != goal:
+        _wait(pool, waited)
+        waited += 1
+
+
+@routine
+def _reported(pool: Words, team: int) -> int:
+    """Sums the workers' counts. These reads overlap, whereas updates of one shared count would queue."""
+    grains = 0
     for t in range(1, team):
+        grains += (pool + _SLOT * (1 + t)).read(_DONE)
+    return grains
+
+
+@routine
+def _wake_children(pool: Words, own: Words) -> None:
+    """Wakes this thread's part of the team. One that is missed only loses its share, and is woken the next time."""
+    first = own[_INDEX] * _CHILDREN + 1
+    for t in range(first, min(first + _CHILDREN, own.read(_THREADS))):
         slot = pool + _SLOT * (1 + t)
         if slot.read(_ASLEEP) and slot.swap(_ASLEEP, 0):
             call(pool[_RELEASE], slot[_LOCK])
-    own = pool + _SLOT
-    done, waited = _drain(own, own) + _steal(pool, own, team - 1), 0
-    while pool.read(_PENDING) != done:
-        _wait(pool, waited)
-        waited += 1
 
 
 @routine
@@ -91,21 +112,30 @@ def _work(address: int) -> None:
     set_float_mode(0)  # a thread starts with that of its creator
     idle = 0
     while True:
-        done = _drain(own, own)
-        if done:
-            # The launch cannot end before we report, so what we steal meanwhile belongs to it.
-            pool.subtract(_PENDING, done + _steal(pool, own, min(own[_THREADS] - 1, _NEIGHBOURS)))
+        if _has_work(own):
+            _wake_children(pool, own)
+            done = _drain(own, own)
+            if done:
+                # The launch cannot end before we report, so what we steal meanwhile belongs to it.
+                done += _steal(pool, own, min(own[_THREADS] - 1, _NEIGHBOURS))
+                own.release(_DONE, own[_DONE] + done)
             idle = 0
         elif idle < _SPINS + _YIELDS:
             _wait(pool, idle)
             idle += 1
         else:
             own.swap(_ASLEEP, 1)
-            state = own.read(_SHARE)
-            # If work came just now, stay up, unless its caller has seen the flag and will release the lock.
-            if state >> 32 >= state & 0xFFFFFFFF or not own.swap(_ASLEEP, 0):
+            # If work came just now, stay up, unless a waker has seen the flag and will release the lock.
+            if not _has_work(own) or not own.swap(_ASLEEP, 0):
                 call(pool[_ACQUIRE], own[_LOCK], 1)
+                _wake_children(pool, own)  # even if our share has been stolen meanwhile
             idle = 0
+
+
+@routine
+def _has_work(slot: Words) -> bool:
+    state = slot.read(_SHARE)
+    return state >> 32 < state & 0xFFFFFFFF
 
 
 @routine

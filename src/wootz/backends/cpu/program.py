@@ -4,6 +4,7 @@ An eager call and a replay run the same program. Each supplies the addresses of 
 """
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from wootz.core.spec import Spec, merge_axes
 from wootz.core.weight import Packed
 
 _GRAIN_COST = 8192  # the least work worth sharing out: about a microsecond
+# Sharing a launch takes about a microsecond, and a tenth of one more for each thread. These are worth so much cost.
+_WORTH_SHARING, _THREAD_COST = 32768, 2048
 _SLOT_BITS = 4
 MAX_OPERANDS = 1 << _SLOT_BITS
 
@@ -124,10 +127,11 @@ class Program:
         grain = ceil_div(_GRAIN_COST, max(1, cost))
         if isinstance(items, int):
             count, grain = items, max(grain, items >> 30)  # the pool counts grains in 31 bits
-            self._most_threads = max(self._most_threads, ceil_div(count, grain))
+            team = min(ceil_div(count, grain), _best_team(count * cost))
         else:
-            count, self._most_threads = ~items.address.parts[0], threads.MAX_THREADS
-        self._launches += [pool.ARGUMENTS + len(words), _entry(kernel, tree), count, grain, *words]
+            count, team = ~items.address.parts[0], threads.MAX_THREADS
+        self._most_threads = max(self._most_threads, team)
+        self._launches += [pool.ARGUMENTS + len(words), _entry(kernel, tree), count, team, grain, *words]
 
     def finish(self, specs: Sequence[Spec | None]) -> "Runner":
         """Returns the runner of the launches, for a call with these operands."""
@@ -140,6 +144,11 @@ class Program:
         code = np.array([used, temp, scratch, *self._launches, 0], int64)
         weights = tuple(spec.slot for spec in specs if spec and spec.layout)
         return Runner(code, needs, weights, gateway.run_call())
+
+
+def _best_team(work: int) -> int:
+    """Returns the n at which `work / n + n * _THREAD_COST` is least."""
+    return min(math.isqrt(work // _THREAD_COST), threads.MAX_THREADS) if work >= _WORTH_SHARING else 1
 
 
 def _argument_words(parts: Sequence[int | tuple[int, ...]]) -> list[int]:

@@ -3,16 +3,18 @@
 import numbers
 import os
 
+from wootz.backends.cpu import topology
 from wootz.core.host import usable_cores
 
 MAX_THREADS = 1024
+_ENOUGH_CORES = 8  # to fill the memory channels, after which a core's second thread only lengthens the barriers
 chosen: int | None = None  # until it is set or first needed
 
 
 def count() -> int:
     global chosen
     if chosen is None:
-        chosen = _from_environment() or min(usable_cores(), MAX_THREADS)
+        chosen = _from_environment() or min(_default(), MAX_THREADS)
     return chosen
 
 
@@ -23,6 +25,11 @@ def set_count(n: int) -> None:
     if not 1 <= n <= MAX_THREADS:
         raise ValueError(f"set_num_threads: n needs to be from 1 to {MAX_THREADS}, got {n}")
     chosen = int(n)
+
+
+def _default() -> int:
+    usable, cores = usable_cores(), topology.physical_cores()
+    return min(usable, cores) if cores and cores >= _ENOUGH_CORES else usable
 
 
 def _from_environment() -> int | None:

@@ -94,9 +94,6 @@ class Words(Pointer):
     def swap(self, index: Int, value: Int) -> Tile:
         return Tile(emit().atomic_rmw("xchg", self.llvm_pointer(index, I64), as_tile(value).value, "seq_cst"))
 
-    def subtract(self, index: Int, value: Int) -> None:
-        emit().atomic_rmw("sub", self.llvm_pointer(index, I64), value.value, "seq_cst")
-
     def compare_and_swap(self, index: Int, old: Int, new: Int) -> Tile:
         """Writes `new` if the word is `old`, and returns whether it was."""
         outcome = emit().cmpxchg(self.llvm_pointer(index, I64), old.value, new.value, "seq_cst", "seq_cst")
