@@ -20,7 +20,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run on this processor itself"),
 ]
-PACKAGES = [f"{name}=={importlib.metadata.version(name)}" for name in ("llvmlite", "ml_dtypes", "numba", "numpy")]
+_NEEDED = ("gguf", "llvmlite", "ml_dtypes", "numba", "numpy")
+PACKAGES = [f"{name}=={importlib.metadata.version(name)}" for name in _NEEDED]
 PATH = [Path(__file__).parents[1], Path(wz.__file__).parents[1]]
 TARGET = "from wootz.backends.cpu.isa import TARGET; print(TARGET)"
 CROSS = "from cpu.cross import *; from wootz.backends.cpu.isa import Target; compile_for({}); plan_small_cases({})"

@@ -85,7 +85,7 @@ def test_files_saved_on_windows_in_an_awkward_path(folder, model):
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"sliding_window": 16}, "sliding_window = 16 is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config: quant_method = 'fp8'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config: quant_method = 'hqq'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE settings .* got 'dynamic'"),
         ({"hidden_size": ...}, "has no hidden_size"),
         ({"hidden_size": "64"}, "hidden_size needs to be an integer, got '64'"),

@@ -67,7 +67,7 @@ def test_the_reader_agrees_with_the_gguf_package(tmp_path):
         writer.add_key_value(f"{name}s", [value] * 3, GGUFValueType.ARRAY, GGUFValueType[name])
     writer.add_array("nested", [[1, 2], [3]])
     random, data = np.random.default_rng(0), {}
-    for name in ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
+    for name in ("F32", "F16", *(kind.name for kind in gguf.quants._type_traits)):
         data[name] = random.integers(256, size=gguf.quant_shape_to_byte_shape((3, 512), Type[name]), dtype="u1")
         writer.add_tensor(name, data[name], raw_dtype=Type[name])
     gguf_files.finish(writer)
@@ -184,11 +184,19 @@ def test_metadata_that_cannot_run_is_refused(keys, cause, edited):
     assert_refused(edited(keys), cause)
 
 
-@pytest.mark.parametrize("kind", [Type.Q2_K, Type.IQ4_NL, Type.MXFP4])
+@pytest.mark.parametrize("kind", [Type.Q8_K, Type.Q8_1, Type.Q1_0])
 def test_an_unsupported_tensor_type_is_named(kind, edited):
     data = np.zeros(gguf.quant_shape_to_byte_shape((1, 256), kind), np.uint8)
     path = edited(tensors={"blk.0.ffn_up.weight": (data, kind)})
     assert_refused(path, f"tensor blk.0.ffn_up.weight has type {kind.name}, which is not supported")
+
+
+def test_all_unsupported_tensor_types_are_named_at_once(edited):
+    kinds = {"up": Type.Q8_K, "gate": Type.Q1_0, "down": Type.Q8_1}
+    blank = {kind: np.zeros(gguf.quant_shape_to_byte_shape((1, 256), kind), np.uint8) for kind in kinds.values()}
+    with pytest.raises(ValueError, match="not supported") as refusal:
+        wz.llm.load(edited(tensors={f"blk.0.ffn_{role}.weight": (blank[kind], kind) for role, kind in kinds.items()}))
+    assert all(kind.name in str(refusal.value) for kind in kinds.values())
 
 
 def test_a_file_without_a_tokenizer_takes_ids(llama, edited):

@@ -1,5 +1,6 @@
 """Weight formats, against the gguf package and against each checkpoint format's definition."""
 
+import hashlib
 import pickle
 from pathlib import Path
 
@@ -12,27 +13,19 @@ from numpy.testing import assert_array_equal
 
 import wootz as wz
 
-# Where the float16 fields of a block start.
-HALVES = {
-    "Q4_0": [0],
-    "Q4_1": [0, 2],
-    "Q5_0": [0],
-    "Q5_1": [0, 2],
-    "Q8_0": [0],
-    "Q4_K": [0, 2],
-    "Q5_K": [0, 2],
-    "Q6_K": [208],
-}
+# Every type that the gguf package can dequantize, but for the floats.
+GGUF_TYPES = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
 
 
 def random_blocks(name, shape, seed=0):
-    rng = np.random.default_rng(seed)
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
-    for start in HALVES[name]:
-        halves = rng.standard_normal((*blocks.shape[:2], 1)) * 10.0 ** rng.integers(-7, 3, (shape[0], 1, 1))
-        blocks[..., start : start + 2] = halves.astype("<f2").view(np.uint8)
-    return blocks.reshape(shape[0], -1)
+    """Any bytes. With them the scales take every size, and some are not finite."""
+    size = gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[name])
+    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+def gguf_values(data, name):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[name])
 
 
 def words(codes, nibble_holds=range(8)):
@@ -63,19 +56,35 @@ def assert_holds(weight, expected):
     assert_array_equal(wz.linear(np.eye(expected.shape[1], dtype=np.float32), weight), expected.T)
 
 
-@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("name", GGUF_TYPES)
 @pytest.mark.parametrize("shape", [(1, 256), (77, 768)])
 def test_gguf_values_equal_the_gguf_packages(name, shape):
     data = random_blocks(name, shape)
-    weight = wz.Weight.from_gguf(data, name, shape)
+    weight, expected = wz.Weight.from_gguf(data, name, shape), gguf_values(data, name)
     assert weight.format == name.lower()
-    assert_holds(weight, gguf.dequantize(data, gguf.GGMLQuantizationType[name]))
+    assert_array_equal(wz.dequantize(weight), expected, strict=True)
+    assert_array_equal(wz.embedding(weight, np.arange(len(expected))), expected)
+    unpickled = pickle.loads(pickle.dumps(weight))
+    assert (unpickled.format, unpickled.nbytes) == (weight.format, weight.nbytes)
+    assert_array_equal(wz.dequantize(unpickled), expected)
 
 
-@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("name", ["Q4_K", "Q2_K", "IQ4_XS", "IQ1_M"])
+def test_a_damaged_block_spoils_only_its_own_output(name):
+    data = random_blocks(name, (400, 512))
+    data[7] = 0xFF
+    values = gguf_values(data, name)
+    is_sound = np.isfinite(values).all(axis=1)
+    for mode in ("exact", "int8"):
+        y = wz.linear(np.ones(512, np.float32), wz.Weight.from_gguf(data, name, values.shape), activations=mode)
+        assert_array_equal(np.isfinite(y), is_sound)
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
 def test_a_weight_takes_little_more_than_its_file(name):
-    data = random_blocks(name, (256, 1024))
-    assert wz.Weight.from_gguf(data.tobytes(), name, (256, 1024)).nbytes <= 1.04 * data.nbytes
+    data = random_blocks(name, (64, 1024))
+    most = 1.65 if name.startswith(("IQ1", "IQ2", "IQ3")) else 1.08 if name.endswith(("FP4", "Q1_0")) else 1.04
+    assert wz.Weight.from_gguf(data.tobytes(), name, (64, 1024)).nbytes <= most * data.nbytes
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
@@ -192,9 +201,23 @@ def test_pickles_of_format_version_1_open():
         assert_array_equal(wz.dequantize(weight), np.array(expected, np.float32))
 
 
+def test_pickles_of_format_version_2_open():
+    """The file holds (Weight, the SHA-256 of its values) pairs. It must never be written again."""
+    pairs = pickle.loads((Path(__file__).parent / "weights-v2.pickle").read_bytes())
+    assert len({weight.format for weight, _ in pairs}) == 17
+    for weight, digest in pairs:
+        assert hashlib.sha256(wz.dequantize(weight) + 0).hexdigest() == digest
+
+
+@pytest.mark.parametrize(("name", "version"), [("Q4_K", 1), ("Q6_K", 1), ("Q3_K", 2), ("IQ4_NL", 2)])
+def test_a_pickle_has_the_oldest_version_that_reads_it_right(name, version):
+    state = wz.Weight.from_gguf(random_blocks(name, (1, 256)), name, (1, 256)).__getstate__()
+    assert (state["version"], "table" in state["scheme"]) == (version, version == 2)
+
+
 def test_a_pickle_from_the_future_is_refused():
-    state = wz.pack(np.ones((1, 1), np.float32)).__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match="format version 2"):
+    state = wz.pack(np.ones((1, 1), np.float32)).__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match="format version 3"):
         wz.Weight.__new__(wz.Weight).__setstate__(state)
 
 
@@ -209,9 +232,9 @@ def holding(value):
     ("make", "error", "text"),
     [
         (
-            lambda: wz.Weight.from_gguf(bytes(84), "Q2_K", (1, 256)),
+            lambda: wz.Weight.from_gguf(bytes(292), "Q8_K", (1, 256)),
             ValueError,
-            "from_gguf: type needs .* got 'Q2_K'",
+            "from_gguf: type needs .* got 'Q8_K'",
         ),
         (
             lambda: wz.Weight.from_gguf(bytes(35), "Q8_0", (1, 32)),

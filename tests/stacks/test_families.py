@@ -85,7 +85,7 @@ def test_a_null_turns_a_default_off(stated, window, cap, tmp_path):
         ("mistral", "per_layer_config", {"1": {"sliding_window": 4}}),
         ("llama", "quantization_config", {"quant_method": "bitsandbytes"}),
         ("llama", "quantization_config", {"quant_method": "gptq", "bits": 8}),
-        ("llama", "quantization_config", {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}),
+        ("llama", "quantization_config", {"quant_method": "gptq", "checkpoint_format": "marlin"}),
         ("llama", "quantization_config", {"quant_method": "awq", "version": "GEMV"}),
     ],
     ids=str,

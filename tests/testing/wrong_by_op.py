@@ -1,9 +1,13 @@
 """Faults that belong to one op or family."""
 
+from dataclasses import replace
+
 import numpy as np
 from ml_dtypes import bfloat16
 from testing.faults import through, wrong
 from testing.right_kernels import F, Plain, Tiled, f32, is_quantized
+
+from wootz.core.weight import unpacked
 
 # Norms
 
@@ -159,6 +163,53 @@ def dequantizes_in_half(right, weight):
 def swaps_the_nibbles_of_q5_1(right, weight):
     matrix = right(weight)
     return matrix[:, np.arange(matrix.shape[1]) ^ 16] if getattr(weight, "format", "") == "q5_1" else matrix
+
+
+def misread(right, weight, format, change):
+    """Gives the weight's values, but for this format those that it has after the change."""
+    if getattr(weight, "format", "") != format:
+        return right(weight)
+    return replace(matrix := unpacked(weight), **change(matrix)).values()
+
+
+@wrong("linear embedding", "matrix", kind="formats")
+def takes_one_min_for_both_groups_of_a_block(right, weight):
+    return misread(right, weight, "q2_k", lambda matrix: {"min_factors": matrix.min_factors[:, ::2].repeat(2, 1)})
+
+
+@wrong("embedding", "matrix", kind="formats")
+def spaces_a_tables_levels_evenly(right, weight):
+    return misread(right, weight, "iq4_xs", lambda m: {"scheme": m.scheme._replace(table=tuple(range(1, 256, 16)))})
+
+
+@wrong("embedding", "matrix", kind="formats")
+def shares_a_top_bit_among_16_columns(right, weight):
+    return misread(right, weight, "iq1_m", lambda m: {"codes": m.codes & 3 | m.codes[:, ::16].repeat(16, 1) & 4})
+
+
+@wrong("embedding", "matrix", kind="formats")
+def flushes_subnormal_fp8_codes(right, weight):
+    return misread(right, weight, "fp8", lambda matrix: {"codes": np.where(matrix.codes & 0x78, matrix.codes, 0)})
+
+
+@wrong("embedding", "matrix", kind="formats")
+def flushes_subnormal_factors(right, weight):
+    return misread(right, weight, "nvfp4", lambda m: {"factors": f32(m.factors) * (f32(m.factors) >= 2**-7)})
+
+
+@wrong("embedding", "matrix", kind="formats")
+def takes_8_bit_zeros_as_signed(right, weight):
+    return misread(right, weight, "compressed-int8", lambda m: {} if m.zeros is None else {"zeros": m.zeros.view("i1")})
+
+
+@wrong("linear", "operands", base=Tiled, kind="saturation")
+def saturates_pairs_of_a_tables_levels(right, x, weight, activations):
+    """Two products of an unsigned level and an int8 fit 16 bits only up to a level of 129."""
+    x, matrix = right(x, weight, activations)
+    if activations == "int8":
+        lower = lambda m: {"scheme": m.scheme._replace(table=tuple(np.minimum(m.scheme.table, 129)))}  # noqa: E731
+        matrix = misread(lambda _: matrix, weight, "iq4_xs", lower)
+    return x, matrix
 
 
 # RoPE and attention

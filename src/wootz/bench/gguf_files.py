@@ -30,7 +30,7 @@ from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Tokenizer
 from wootz.ops import require
 
-TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M")
+TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M", "Q3_K_M", "IQ4_XS")
 # Text that each pre-tokenizer cuts in its own way.
 _PROBE = "WE'LL see camelCase's 12345 (files)/\n/ \n\n  cafe\u0301?\n"
 

@@ -8,6 +8,7 @@ from wootz.core.device import HOST, Device, DeviceArray, open_device
 from wootz.core.exchange import AnyArray, on_host
 from wootz.core.op import Backend, Call, Operands, Runner
 from wootz.core.quantized import Quantized
+from wootz.core.stored import Stored
 from wootz.core.weight import Layout, Packed, unpacked
 from wootz.dispatch.choice import CPU
 
@@ -17,9 +18,9 @@ def device_of(operand: AnyArray | Packed) -> Device | None:
     return data._device if isinstance(data, DeviceArray) else None
 
 
-def pack_on(device: Device | None, matrix: AnyArray | Quantized) -> tuple[Layout, AnyArray]:
+def pack_on(device: Device | None, matrix: AnyArray | Quantized | Stored) -> tuple[Layout, AnyArray]:
     if device is not None:
-        return device.pack(matrix)
+        return device.pack(matrix.read() if isinstance(matrix, Stored) else matrix)
     return CPU.pack(on_host(matrix) if isinstance(matrix, DeviceArray) else matrix)
 
 

@@ -9,6 +9,7 @@ from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import FLOATS, STORAGE, DType, float32, one_of
 from wootz.core.errors import prefixed
 from wootz.core.exchange import AnyArray, as_array, on_host
+from wootz.core.stored import Stored
 from wootz.core.weight import Packed, unpacked, values
 from wootz.dispatch.choice import CPU
 from wootz.dispatch.graph import require_filled
@@ -31,7 +32,8 @@ class Weight(Packed):
     def from_gguf(cls, data: Any, type: str, shape: Sequence[int]) -> Self:
         """Make one from the raw blocks of a GGUF tensor of `shape` (N, K), as bytes or an array of them.
 
-        `type` is "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K" or "Q6_K", or an enum member so named.
+        `type` is any quantized type that the `gguf` package dequantizes, such as "Q4_K", "IQ4_XS" or "MXFP4", by its
+        name or as that package's enum member.
         """
         with prefixed("from_gguf"):
             name = getattr(type, "name", type)
@@ -40,8 +42,8 @@ class Weight(Packed):
                 raise ValueError(f"shape needs to be (N, K), got {shape!r}")
             rows, columns = (require.integer("shape", size, minimum=0) for size in shape)
             blocks = _bytes(data)
-            matrix = ggml.read(on_host(blocks).ravel().view(np.uint8), name, (rows, columns))
-            return cls(*pack_on(device_of(blocks), matrix))
+            matrix = ggml.as_rows(on_host(blocks).ravel().view(np.uint8), name, (rows, columns))
+            return cls(*pack_on(device_of(blocks), Stored((matrix,), ggml.TYPES[name])))
 
     @classmethod
     def from_gptq(cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None) -> Self:
@@ -72,7 +74,7 @@ class Weight(Packed):
 
     @property
     def format(self) -> str:
-        """The format is a float type's name, a GGUF type's in lower case, "int4", "gptq" or "awq"."""
+        """The format is a float type's name, a GGUF type's in lower case, "int4", or a checkpoint's, such as "gptq"."""
         return self._layout.format
 
     @property
@@ -119,7 +121,7 @@ def quantize(weight: Array | Weight, format: str) -> Weight:
         name = require.choice("format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS))
         source = weight if isinstance(weight, Weight) else _matrix(weight, FLOATS)
         matrix = values(source) if isinstance(source, Weight) else on_host(source)
-        return Weight(*pack_on(device_of(source), rounding.quantize(matrix, name)))
+        return Weight(*pack_on(device_of(source), Stored((matrix,), quantizer=rounding.quantizer(name))))
 
 
 def dequantize(weight: Weight) -> HostArray:

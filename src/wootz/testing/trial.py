@@ -12,7 +12,7 @@ import numpy as np
 from wootz.core import dlpack, exchange
 from wootz.core.arrays import HostArray, as_numpy, is_tensor
 from wootz.core.device import Device, DeviceArray
-from wootz.core.errors import BackendError
+from wootz.core.errors import BackendError, UnsupportedError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
 from wootz.dispatch.devices import named
@@ -110,7 +110,10 @@ def _packed_for(weight: Packed, device: Device | None) -> tuple[Any, HostArray]:
     """Its layout on that device, and those bytes on the host. A trial runs several times, so they are kept."""
     known = _packings.setdefault(weight, {})
     if device not in known:
-        there = moved(weight, device)
+        try:
+            there = moved(weight, device)
+        except UnsupportedError as error:  # of its format
+            raise Declined(str(error)) from None
         known[device] = there._layout, exchange.on_host(there._data)
     return known[device]
 

@@ -8,6 +8,7 @@ from wootz.backends.planners import PlanningBackend, planner_of
 from wootz.core.arrays import HostArray
 from wootz.core.op import Call, Operands, Runner
 from wootz.core.quantized import Quantized
+from wootz.core.stored import Stored
 from wootz.core.weight import Layout
 
 
@@ -29,8 +30,8 @@ class CpuBackend(PlanningBackend):
 
         return Recording(steps)
 
-    def pack(self, matrix: HostArray | Quantized) -> tuple[Layout, HostArray]:
-        shelter.import_module(f"{__name__}.panels")
-        from wootz.backends.cpu import panels
+    def pack(self, matrix: HostArray | Quantized | Stored) -> tuple[Layout, HostArray]:
+        shelter.import_module(f"{__name__}.packing")
+        from wootz.backends.cpu import packing
 
-        return panels.pack(matrix)
+        return packing.pack(matrix)

@@ -15,23 +15,24 @@ with zeros to whole panels, and columns to whole blocks. `Codec` draws a quantiz
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from wootz.backends.cpu import arena
-from wootz.backends.cpu.isa import LANES, LINE, TARGET
+from wootz.backends.cpu.isa import LANES, LINE
 from wootz.backends.cpu.jit import Record
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import DType, bfloat16, float16, float32, int32
-from wootz.core.quantized import BLOCK, Quantized, Scheme, whole_blocks
+from wootz.core.blocks import EACH_BYTE, Word, from_trits, trits
+from wootz.core.dtypes import DType, float32, int32
+from wootz.core.quantized import BLOCK, Coding, Quantized, Scheme, whole_blocks
 from wootz.core.sizes import ceil_div
 
 ROWS = 2 * LANES  # of the matrix in a panel
 QUADS = BLOCK // 4  # in a block
 # 2^-55 as float32. No sum of products of bfloat16 values that are zero or at least this large is subnormal.
 TINY_BITS = (127 - 55) << 23
-_CHUNK = 1 << 18  # values to repack at a time, so that the intermediates stay in the cache
+_TRITS = 5  # in a byte
 _BYTE, _INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
 
@@ -71,7 +72,11 @@ class BitField(NamedTuple):
     @property
     def mask(self) -> int:
         """This selects the lowest `bits` bits of each byte of a word."""
-        return (2**self.bits - 1) * 0x01010101
+        return (2**self.bits - 1) * EACH_BYTE
+
+
+def _shifted(word: Word, left: int) -> Word:
+    return word << left if left > 0 else word >> -left
 
 
 class Codec(Record):
@@ -80,31 +85,58 @@ class Codec(Record):
         panel    span | span | ...                     the last span may have fewer blocks
         span     header | block | block | ...
         header   [scale] [min] [zero]                  those that the format has
-        block    [factor]... [min factor]... [word]... a factor per group, if any; `bits` words of 32 bits
+        block    [factor]... [min factor]... [extra]... [word]...    bytes, and then words of 32 bits
 
-    A quad is the codes of four adjacent columns, one in each byte of a word. The first `bits` quads of a block lie in
-    the low bits of its words, so that a single `and` decodes them. The others fill the high bits that are left, in
-    order. Each byte of a word is divided alike, here with its highest bits on the left:
+    A quad is the codes of four adjacent columns, one in each byte of a word. A block has a word for each bit of a
+    code. Its first quads lie in their low bits, so that a single `and` decodes them. The others fill the high bits that
+    are left, in order. Each byte of a word is divided alike, here with its highest bits on the left:
 
                  word 0   word 1   word 2   word 3   word 4   word 5
         4 bits   44440000 55551111 66662222 77773333                      the digits number the quads
         6 bits   66000000 66111111 66222222 77333333 77444444 77555555
+
+    A factor and a min factor of 4 bits share a byte. Two codings have extra bytes:
+
+        shared top bit   one holds the block's four top bits, and the words hold the other bits
+        ternary          one word holds five quads in base 3, and each of the other three quads has a byte
     """
 
-    bits: int
-    zero: int  # the code of 0, unless the header has one
+    bits: int  # of a level
+    zero: int  # the level of 0, unless the header has one
     span_blocks: int
     groups: int  # in a block
     header: tuple[tuple[str, DType], ...]  # the fields of the Quantized that a header holds
     per_group: tuple[str, ...]  # and those that a block holds besides the codes
+    code_bits: int
+    table: tuple[int, ...]  # this and the next three are as in the Scheme
+    unit: float
+    factor_bits: int
+    coding: Coding
+    factor_type: DType
+
+    @property
+    def has_integers(self) -> bool:
+        """Tells whether the levels are integers, which the int8 product needs."""
+        return self.coding != "e4m3"
+
+    @property
+    def words(self) -> int:
+        return {"ternary": 1, "shared top bit": self.code_bits - 1}.get(self.coding, self.code_bits)
+
+    @property
+    def extras(self) -> int:
+        return {"ternary": QUADS - _TRITS, "shared top bit": 1}.get(self.coding, 0)
 
     def has(self, field: str) -> bool:
         return field in self.per_group or field in dict(self.header)
 
     def offset(self, field: str) -> int:
         """Returns where a field starts within its header or block, in bytes."""
-        if field in self.per_group or field == "codes":
-            return ROWS * self.groups * (*self.per_group, "codes").index(field)
+        if field in self.per_group:
+            return ROWS * self.groups * (self.per_group.index(field) * self.factor_bits // 8)
+        if field in ("extras", "codes"):
+            factors = self.groups * len(self.per_group) * self.factor_bits // 8
+            return ROWS * (factors if field == "extras" else factors + self.extras)
         earlier = self.header[: list(dict(self.header)).index(field)]
         return ROWS * sum(dtype.itemsize for _, dtype in earlier)
 
@@ -114,7 +146,7 @@ class Codec(Record):
 
     @property
     def block_bytes(self) -> int:
-        return self.offset("codes") + 4 * ROWS * self.bits
+        return self.offset("codes") + 4 * ROWS * self.words
 
     @property
     def span_bytes(self) -> int:
@@ -133,15 +165,66 @@ class Codec(Record):
 
     def bit_fields(self, quad: int) -> list[BitField]:
         """Lists where the bits of a quad's codes are stored, from the lowest up."""
-        if quad < self.bits:
-            return [BitField(word=quad, in_byte=0, in_code=0, bits=self.bits)]
-        fields, spare, done = [], 8 - self.bits, 0
-        while done < self.bits:
-            word, used = divmod((quad - self.bits) * self.bits + done, spare)
-            bits = min(spare - used, self.bits - done)
-            fields.append(BitField(word, in_byte=self.bits + used, in_code=done, bits=bits))
+        width = self.words
+        if quad < width:
+            return [BitField(word=quad, in_byte=0, in_code=0, bits=width)]
+        fields, spare, done = [], 8 - width, 0
+        while done < width:
+            word, used = divmod((quad - width) * width + done, spare)
+            bits = min(spare - used, width - done)
+            fields.append(BitField(word, in_byte=width + used, in_code=done, bits=bits))
             done += bits
         return fields
+
+    # NumPy and the kernels share the next three methods.
+
+    def encode(self, quads: Sequence[Word], *factors: Sequence[Word]) -> tuple[list[Word], list[Word]]:
+        """Returns a block's bytes and its words, from its quads and each group's entry of the fields `per_group`."""
+        if self.factor_bits == 4:
+            single_bytes = [factor | min_factor << 4 for factor, min_factor in zip(*factors, strict=True)]
+        else:
+            single_bytes = [entry for field in factors for entry in field]
+        if self.coding == "ternary":
+            single_bytes += [quad | quad >> 6 | quad >> 12 | quad >> 18 for quad in quads[_TRITS:]]
+            return single_bytes, [from_trits(quads[:_TRITS])]
+        if self.coding == "shared top bit":
+            single_bytes.append(sum((quad >> self.words & 1) << i for i, quad in enumerate(quads[::2])))
+        words: list[Word] = [0] * self.words
+        for quad, codes in enumerate(quads):
+            for part in self.bit_fields(quad):
+                words[part.word] |= (codes >> part.in_code & part.mask) << part.in_byte if part.bits < 8 else codes
+        return single_bytes, words
+
+    def quad(
+        self,
+        quad: int,
+        word: Callable[[int], Word],
+        byte: Callable[[int], Word],
+        shifted: Callable[[Word, int], Word] = _shifted,
+        trits: Callable[[Word, int], Word] = trits,
+    ) -> Word:
+        """Decodes a quad's codes. `word` reads a block's word by its number, and `byte` a byte by its offset.
+
+        A kernel passes faster forms of the last two functions, which work on single bytes.
+        """
+        if self.coding == "ternary":
+            if quad < _TRITS:
+                return trits(word(0), quad)
+            four = byte(self.offset("extras") + (quad - _TRITS) * ROWS)
+            four = four | four << 12
+            return (four | four << 6) & 3 * EACH_BYTE
+        codes: Word = 0
+        for part in self.bit_fields(quad):
+            moved = shifted(word(part.word), part.in_code - part.in_byte)
+            codes |= moved & part.mask << part.in_code if part.bits < 8 else moved
+        if self.coding == "shared top bit":
+            codes |= 0 - (byte(self.offset("extras")) >> quad // 2 & 1) & EACH_BYTE << self.words
+        return codes
+
+    def factor(self, field: str, group: int, byte: Callable[[int], Word]) -> Word:
+        """Returns the bits of a group's factor or min factor."""
+        bits = byte(self.offset(field) + group * ROWS)
+        return bits if self.factor_bits == 8 else bits >> 4 * self.per_group.index(field) & 15
 
 
 class CodedPanels(NamedTuple):
@@ -155,6 +238,26 @@ class CodedPanels(NamedTuple):
     codec: Codec
     stored: int  # columns, with padding
     permuted: bool
+
+    @classmethod
+    def of(cls, matrix: Quantized) -> Self:
+        scheme, fields = matrix.scheme, matrix.arrays()
+        codec = Codec(
+            bits=max(scheme.table).bit_length() if scheme.table else scheme.bits,
+            zero=scheme.zero,
+            # Longer and odd spans repeat their scales, so that few codecs need kernels.
+            span_blocks=math.gcd(scheme.span, 256) // BLOCK,
+            groups=BLOCK // scheme.group,
+            header=tuple((name, fields[name].dtype) for name in ("scales", "mins", "zeros") if name in fields),
+            per_group=tuple(name for name in ("factors", "min_factors") if name in fields),
+            code_bits=scheme.bits,
+            table=scheme.table,
+            unit=scheme.unit,
+            factor_bits=scheme.factor_bits,
+            coding=scheme.coding,
+            factor_type=_INT8 if matrix.factors is None else matrix.factors.dtype,
+        )
+        return cls(matrix.shape, scheme.format, codec, matrix.codes.shape[1], matrix.order is not None)
 
     @property
     def dtype(self) -> DType:
@@ -177,100 +280,29 @@ class CodedPanels(NamedTuple):
         every = codec.spans(blocks) * codec.span_blocks
         bodies = spans[..., codec.header_bytes :].reshape(panels, every, codec.block_bytes)[:, :blocks]
 
-        def field(source: HostArray, name: str, dtype: DType, entries: int) -> HostArray:
-            values = source[..., codec.offset(name) :][..., : entries * ROWS * dtype.itemsize].copy().view(dtype)
-            return _from_panels(values.reshape(panels, source.shape[1] * entries, ROWS), rows)
+        def read(records: HostArray, offset: int, dtype: DType) -> HostArray:
+            return records[..., offset : offset + ROWS * dtype.itemsize].view(dtype)
 
-        fields = {name: field(spans, name, dtype, 1) for name, dtype in codec.header}
-        fields |= {name: field(bodies, name, _INT8, codec.groups) for name in codec.per_group}
-        words = field(bodies, "codes", np.dtype(np.uint32), codec.bits).reshape(rows, blocks, codec.bits)
-        quads = np.zeros((rows, blocks, QUADS), np.uint32)
-        for quad in range(QUADS):
-            for part in codec.bit_fields(quad):
-                quads[..., quad] |= (words[..., part.word] >> part.in_byte & part.mask) << part.in_code
+        def byte(offset: int) -> HostArray:
+            return read(bodies, offset, _BYTE).astype(np.uint32)
+
+        def word(index: int) -> HostArray:
+            return read(bodies, codec.offset("codes") + 4 * ROWS * index, np.dtype(np.uint32))
+
+        def by_row(entries: list[HostArray]) -> HostArray:
+            """Joins the entries of each block, which are `[panel, block, row]`."""
+            return _from_panels(np.stack(entries, axis=2).reshape(panels, blocks * len(entries), ROWS), rows)
+
+        fields = {name: _from_panels(read(spans, codec.offset(name), dtype), rows) for name, dtype in codec.header}
+        for name in codec.per_group:
+            bits = by_row([codec.factor(name, group, byte) for group in range(codec.groups)]).astype(_BYTE)
+            fields[name] = bits.view(codec.factor_type if name == "factors" else _INT8)
+        quads = by_row([codec.quad(quad, word, byte) for quad in range(QUADS)])
         if self.permuted:
             fields["order"] = data[self.order_offset :].view(int32).copy()
-        scheme = Scheme(self.format, codec.bits, codec.zero, codec.span_blocks * BLOCK, BLOCK // codec.groups)
+        sizes = codec.code_bits, codec.zero, codec.span_blocks * BLOCK, BLOCK // codec.groups
+        scheme = Scheme(self.format, *sizes, codec.table, codec.unit, codec.factor_bits, codec.coding)
         return Quantized(scheme, columns, quads.view(_BYTE).reshape(rows, self.stored), **fields)
-
-
-def pack(matrix: HostArray | Quantized) -> tuple[DensePanels | CodedPanels, HostArray]:
-    return _pack_coded(matrix) if isinstance(matrix, Quantized) else _pack_dense(matrix)
-
-
-def _has_tiny_values(matrix: HostArray) -> bool:
-    """Tells whether a bfloat16 matrix has a value between 0 and TINY_BITS."""
-    step, one = max(1, _CHUNK // max(1, matrix.shape[1])), np.uint16(1)
-    parts = (matrix[first : first + step].view(np.uint16) for first in range(0, len(matrix), step))
-    return any((((part & 0x7FFF) - one) < (TINY_BITS >> 16) - 1).any() for part in parts)  # zero wraps around
-
-
-def _pack_dense(matrix: HostArray) -> tuple[DensePanels, HostArray]:
-    (rows, columns), raw = matrix.shape, np.dtype(f"u{matrix.itemsize}")
-    pairs = TARGET.multiplies_pairs and matrix.dtype == bfloat16 and not _has_tiny_values(matrix)
-    layout = DensePanels((rows, columns), matrix.dtype, pairs)
-    data = arena.allocate(count(rows) * layout.stored * ROWS * raw.itemsize)
-    panels = data.view(raw).reshape(count(rows), layout.stored, ROWS)
-    whole = rows // ROWS
-    panels[:whole, :columns] = _to_panels(matrix.view(raw)[: whole * ROWS])
-    panels[whole:, :columns] = _to_panels(matrix.view(raw)[whole * ROWS :])
-    return layout, data
-
-
-def _pack_coded(matrix: Quantized) -> tuple[CodedPanels, HostArray]:
-    scheme, fields, stored = matrix.scheme, matrix.arrays(), matrix.codes.shape[1]
-    # Longer and odd spans repeat their scales, so that few codecs need kernels.
-    span = math.gcd(scheme.span, 256)
-    dtypes = {"scales": matrix.scales.dtype, "mins": float16, "zeros": _INT8}
-    header = tuple((name, dtype) for name, dtype in dtypes.items() if name in fields)
-    per_group = tuple(name for name in ("factors", "min_factors") if name in fields)
-    codec = Codec(scheme.bits, scheme.zero, span // BLOCK, BLOCK // scheme.group, header, per_group)
-    layout = CodedPanels(matrix.shape, scheme.format, codec, stored, matrix.order is not None)
-    data = arena.allocate(layout.order_offset + (stored * int32.itemsize if layout.permuted else 0))
-    if matrix.order is not None:
-        data[layout.order_offset :].view(int32)[:] = matrix.order
-    panels = data[: layout.order_offset].reshape(count(matrix.shape[0]), layout.panel_bytes)
-    source_spans, step = np.arange(0, stored, span) // scheme.span, max(1, _CHUNK // max(1, ROWS * stored))
-    for first in range(0, len(panels) if stored else 0, step):
-        these = np.s_[first * ROWS : (first + step) * ROWS]
-        headers = [fields[name][these][:, source_spans] for name, _ in header]
-        bodies = [*(fields[name][these] for name in per_group), _words(codec, matrix.codes[these])]
-        panels[first : first + step] = _spans(codec, headers, bodies)[:, : layout.panel_bytes]
-    return layout, data
-
-
-def _words(codec: Codec, codes: HostArray) -> HostArray:
-    """Packs codes into their blocks' words, as `[row, block × word]`."""
-    quads = np.ascontiguousarray(codes).view(np.uint32)
-    if codec.bits == 8:
-        return quads
-    words = np.zeros((quads.size // QUADS, codec.bits), np.uint32)
-    for quad, values in enumerate(quads.reshape(-1, QUADS).T):
-        for part in codec.bit_fields(quad):
-            words[:, part.word] |= (values >> part.in_code & part.mask) << part.in_byte
-    return words.reshape(len(codes), -1)
-
-
-def _spans(codec: Codec, headers: list[HostArray], bodies: list[HostArray]) -> HostArray:
-    """Returns the bytes of whole spans, `[panel, byte]`, from the fields of their headers and of their blocks."""
-    panels, spans, blocks = count(len(headers[0])), headers[0].shape[1], bodies[-1].shape[1] // codec.bits
-
-    def records(fields: list[HostArray], number: int) -> HostArray:
-        as_bytes = [np.ascontiguousarray(_to_panels(f)).view(_BYTE).reshape(panels, number, -1) for f in fields]
-        return np.concatenate(as_bytes, axis=2) if len(fields) > 1 else as_bytes[0]
-
-    body = records(bodies, blocks)
-    if missing := spans * codec.span_blocks - blocks:
-        body = np.pad(body, ((0, 0), (0, missing), (0, 0)))
-    return np.concatenate([records(headers, spans), body.reshape(panels, spans, -1)], axis=2).reshape(panels, -1)
-
-
-def _to_panels(matrix: HostArray) -> HostArray:
-    """Views a matrix as `[panel, column, row]`, after padding it with rows of zeros if it must."""
-    rows, columns = matrix.shape
-    if rows % ROWS:
-        matrix = np.concatenate([matrix, np.zeros((-rows % ROWS, columns), matrix.dtype)])
-    return matrix.reshape(count(rows), ROWS, columns).swapaxes(1, 2)
 
 
 def _from_panels(panels: HostArray, rows: int) -> HostArray:

@@ -1,5 +1,6 @@
 """On a GPU a Weight is stored row by row, in one of two layouts."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType, float16, float32
+from wootz.core.errors import UnsupportedError
 from wootz.core.quantized import Quantized, Scheme
 from wootz.core.sizes import round_up
 from wootz.core.spec import Shape, Spec
@@ -71,7 +73,13 @@ class CodedRows(NamedTuple):
         return Quantized(self.scheme, self.shape[1], **arrays)
 
 
+def lacks_formats(formats: Iterable[str]) -> str:
+    return f"cuda and webgpu have no kernels for weights in {', '.join(formats)}, which run on cpu"
+
+
 def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
+    if not matrix.is_basic:
+        raise UnsupportedError(lacks_formats([matrix.scheme.format]))
     arrays, bits = matrix.arrays(), matrix.scheme.bits
     arrays["scales"] = matrix.scales if matrix.scales.dtype == float16 else matrix.scales.astype(float32)
     codes = _permuted(matrix.codes)

@@ -19,13 +19,12 @@ from wootz.core.dtypes import STORAGE, DType, float32
 from wootz.core.quantized import Quantized
 from wootz.core.weight import unpacked
 from wootz.dispatch.choice import CPU
-from wootz.ops.formats import ggml
 from wootz.testing import assert_matches
-from wootz.testing.cases.weights import coded, fitted
+from wootz.testing.cases.weights import FURTHER_FORMATS, coded, fitted
 from wootz.testing.matrices import Matrix, rows_of
 
 SHAPES = ((2560, 960), (4096, 4096), (14336, 4096))  # N, K
-_FORMATS = (*ggml.TYPES, "int4", "gptq", "awq")
+_FORMATS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "int4", "gptq", "awq")
 _PREVIEW_ROWS = 128  # of the weight
 
 
@@ -39,6 +38,9 @@ def cases() -> Iterator[Case]:
         if fitted(format, n, k) == (n, k):
             build = partial(_quantized, rows, (n, k), format)
             yield Case("linear", "linear", f"{n}×{k}", rows, format.lower(), build)
+    for format, rows in itertools.product(FURTHER_FORMATS, (ROWS[0], ROWS[-1])):
+        build = partial(_quantized, rows, (4096, 4096), format)
+        yield Case("linear", "linear", "4096×4096", rows, format.lower(), build)
 
 
 def _dense(rows: int, shape: tuple[int, int], dtype: DType, rotate: bool = True) -> Setup:
@@ -92,7 +94,7 @@ def _setup(
 def _matmul_n_bits(x: HostArray, matrix: Quantized, sessions: int) -> Call:
     """The same codes and scales, with int8 activations too (`accuracy_level` 4)."""
     (n, k), scheme = matrix.shape, matrix.scheme
-    if matrix.arrays().keys() != {"codes", "scales"} or scheme.bits not in (4, 8):
+    if matrix.arrays().keys() != {"codes", "scales"} or not matrix.is_basic or scheme.bits not in (4, 8):
         raise Lacks("compared only on symmetric formats of 4 or 8 bits")
     padding = (0, 0), (0, -matrix.codes.shape[1] % scheme.span)
     codes = np.pad(matrix.codes, padding, constant_values=scheme.zero).reshape(n, -1, scheme.span)

@@ -1,6 +1,5 @@
 """The GGUF container: metadata, and where each tensor lies. No count or offset in it is trusted."""
 
-import functools
 import itertools
 import math
 import mmap
@@ -10,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from wootz.core.arrays import HostArray
-from wootz.core.dtypes import DType, one_of
+from wootz.core.dtypes import one_of
 from wootz.core.sizes import round_up
+from wootz.core.stored import FileArray, OpenFile
 from wootz.llm.formats.files import require_content
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
@@ -27,6 +26,7 @@ _TENSOR_TYPES = {
 # By value type id: its code in `struct`.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 _MAX_NESTING, _MAX_AXES = 8, 4
 # A damaged count may still lie within a large file. The largest vocabularies need a fifth of these.
 _MAX_HEADER_BYTES, _MAX_ENTRIES = 100 * 2**20, 2**23
@@ -69,6 +69,18 @@ class _Header:
     def string(self) -> str:
         return self.take(self.integer(8)).decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """Read as `string` would, but faster: a vocabulary has up to a million."""
+        data, end, limit = self.data, self.position, min(len(self.data), _MAX_HEADER_BYTES)
+        strings: list[str] = []
+        while len(strings) < count and (start := end + 8) <= limit:
+            if (stop := start + _LENGTH.unpack_from(data, end)[0]) > limit:
+                break
+            strings.append(data[start:stop].decode("utf-8", "replace"))
+            end = stop
+        self.position = end
+        return strings + [self.string() for _ in range(count - len(strings))]  # which names the fault
+
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
             return self.string()
@@ -78,6 +90,8 @@ class _Header:
             raise ValueError(f"is damaged: the metadata before byte {self.position} has type {kind}")
         if (kind := self.integer(4)) in _NUMBERS:
             return self.numbers(_NUMBERS[kind], self.count(1))
+        if kind == _STRING:
+            return self.strings(self.count())
         return [self.value(kind, depth + 1) for _ in range(self.count())]
 
     def metadata(self, count: int) -> Settings:
@@ -111,14 +125,27 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
             metadata = header.metadata(key_count)
             entries = [header.tensor() for _ in range(tensor_count)]
     start = round_up(header.position, alignment := metadata.size("general.alignment", 32))
-    tensors, spans = {}, []
+    _require_known_types(entries)
+    tensors, spans, opened = {}, [], OpenFile(path)
     for name, sizes, type_id, offset in entries:
         if name in tensors:
             raise ValueError(f"has two tensors named {name}")
-        tensors[name], end = _tensor(path, file_size, name, tuple(reversed(sizes)), type_id, start + offset)
+        tensors[name], end = _tensor(opened, file_size, name, tuple(reversed(sizes)), type_id, start + offset)
         spans.append((start + offset, end, name))
     _require_end_to_end(start, sorted(spans), alignment)
     return metadata, tensors
+
+
+def _require_known_types(entries: list[tuple[str, list[int], int, int]]) -> None:
+    """Name every type that cannot be read, each with its first tensor."""
+    first: dict[str, str] = {}
+    for name, _, type_id, _ in entries:
+        if (kind := _TENSOR_TYPES.get(type_id, f"number {type_id}")) not in FLOAT_TYPES and kind not in ggml.TYPES:
+            first.setdefault(kind, name)
+    if first:
+        (kind, name), *others = first.items()
+        more = f"; nor are its other tensors of type {one_of([other for other, _ in others])}" if others else ""
+        raise ValueError(f"tensor {name} has type {kind}, which is not supported{more}")
 
 
 def _require_end_to_end(start: int, spans: list[tuple[int, int, str]], alignment: int) -> None:
@@ -129,17 +156,13 @@ def _require_end_to_end(start: int, spans: list[tuple[int, int, str]], alignment
 
 
 def _tensor(
-    path: Path, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
+    file: OpenFile, file_size: int, name: str, shape: tuple[int, ...], type_id: int, start: int
 ) -> tuple[Tensor, int]:
     """Give the tensor, and the byte at which it ends."""
-    kind = _TENSOR_TYPES.get(type_id, f"number {type_id}")
-    if kind in FLOAT_TYPES:
+    if (kind := _TENSOR_TYPES[type_id]) in FLOAT_TYPES:
         block, block_bytes = 1, FLOAT_TYPES[kind].itemsize
-    elif kind in ggml.TYPES:
-        block, block_bytes = ggml.TYPES[kind].scheme.span, np.dtype(ggml.TYPES[kind].fields).itemsize
     else:
-        supported = one_of([*FLOAT_TYPES, *ggml.TYPES])
-        raise ValueError(f"tensor {name} has type {kind}, which is not supported (only {supported})")
+        block, block_bytes = ggml.TYPES[kind].scheme.span, ggml.TYPES[kind].size
     if shape[-1] % block:
         raise ValueError(f"tensor {name} needs rows of whole {kind} blocks of {block}, got shape {shape}")
     row_bytes = shape[-1] // block * block_bytes
@@ -147,11 +170,4 @@ def _tensor(
         raise ValueError(f"is cut short: tensor {name} ends at byte {end}, and the file at {file_size}")
     dtype = FLOAT_TYPES.get(kind, np.dtype(np.uint8))
     stored = (*shape[:-1], row_bytes // dtype.itemsize)
-    return Tensor(name, kind, shape, functools.partial(_read_array, path, start, stored, dtype)), end
-
-
-def _read_array(path: Path, start: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
-    values = np.fromfile(path, dtype, math.prod(shape), offset=start)
-    if values.size < math.prod(shape):
-        raise ValueError("was cut short while it was being read")
-    return values.reshape(shape)
+    return Tensor(name, kind, shape, FileArray(file, start, stored, dtype)), end

@@ -9,14 +9,16 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import bfloat16, float16, float32
 
 FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
-FOUR_BIT_TYPES = ("GPTQ", "AWQ")
+# The types of matrices that a checkpoint stores as several tensors, with the bits of their codes.
+CHECKPOINT_TYPES = {"GPTQ": 4, "AWQ": 4, "COMPRESSED-INT4": 4, "COMPRESSED-INT8": 8, "FP8": 8}
 
 
 class Tensor(NamedTuple):
     name: str
-    type: str  # a key of FLOAT_TYPES, a type of `Weight.from_gguf`, or one of FOUR_BIT_TYPES
+    type: str  # a key of FLOAT_TYPES, a type of `Weight.from_gguf`, or one of CHECKPOINT_TYPES
     shape: tuple[int, ...]
-    read: Callable[[], Any]  # floats of that shape, a row of bytes for each row, or a Weight
+    # It gives floats of that shape, a row of bytes for each row, or a Quantized. A FileArray loads without a copy.
+    read: Callable[[], Any]
 
     def floats(self) -> HostArray:
         return np.asarray(self.read(), float32)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.errors import naming
-from wootz.llm.formats import four_bit, gguf_file, safetensors_files
+from wootz.llm.formats import gguf_file, quantization, safetensors_files
 from wootz.llm.formats.files import Files, Folder, Repository
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import Tensor
@@ -72,7 +72,7 @@ def _open_folder(files: Files) -> Checkpoint:
         family, config, wrapper = _text_model(outer)
         architecture = family.from_config(config)
         config_json.refuse_unread(config, len(architecture.layers))
-        eos_ids, method = outer.ids("eos_token_id") | config.ids("eos_token_id"), four_bit.method_of(outer)
+        eos_ids, method = outer.ids("eos_token_id") | config.ids("eos_token_id"), quantization.method_of(outer)
         tied = any(settings.get("tie_word_embeddings", bool, False) for settings in (outer, config))
     with naming(generation := files.optional("generation_config.json")):
         eos_ids |= Settings.from_json(generation).ids("eos_token_id")

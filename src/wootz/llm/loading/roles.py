@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Table, Vector
-from wootz.llm.formats.tensor import FLOAT_TYPES, FOUR_BIT_TYPES, Tensor
+from wootz.llm.formats.tensor import CHECKPOINT_TYPES, FLOAT_TYPES, Tensor
+from wootz.ops.formats import ggml
 
 
 class Container(NamedTuple):
@@ -67,7 +68,7 @@ class _Taker:
         bias = self._unused.get(name := self._bias_name(role))
         if is_stated or (bias and not self._states_biases):
             self._take(f"{role}_bias", name, (rows,))
-        elif bias and self._taken[role].type in FOUR_BIT_TYPES and not bias.read().any():
+        elif bias and self._taken[role].type in CHECKPOINT_TYPES and not bias.read().any():
             del self._unused[name]  # some quantizers store zeros as the bias of every matrix
 
     def _bias_name(self, role: str) -> str:
@@ -78,6 +79,7 @@ class _Taker:
             raise ValueError(f"has no tensor {name}")
         if tensor.shape != shape:
             raise ValueError(f"tensor {tensor.name} needs shape {shape} to match the config, got {tensor.shape}")
-        if tensor.type not in FLOAT_TYPES and (len(shape) == 1 or tensor.type == "I32"):
+        is_quantized_matrix = len(shape) > 1 and (tensor.type in ggml.TYPES or tensor.type in CHECKPOINT_TYPES)
+        if tensor.type not in FLOAT_TYPES and not is_quantized_matrix:
             raise ValueError(f"tensor {tensor.name} needs a float type, got {tensor.type}")
         self._taken[role] = tensor

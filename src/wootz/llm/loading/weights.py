@@ -8,22 +8,28 @@ from typing import Any
 import numpy as np
 
 import wootz as wz
+from wootz.backends.gpu.layouts import lacks_formats
 from wootz.core.arrays import Array
 from wootz.core.dtypes import float32
-from wootz.core.errors import prefixed
+from wootz.core.errors import UnsupportedError, prefixed
 from wootz.core.memory import require_memory
+from wootz.core.stored import FileArray, Stored
+from wootz.dispatch.devices import named
+from wootz.dispatch.transfer import pack_on
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.decoder import ModelWeights
 from wootz.llm.blocks.tensors import ByPosition, Declaration, Ignored, Linear, Projection, Table, Vector, Weights
-from wootz.llm.formats.tensor import FLOAT_TYPES, FOUR_BIT_TYPES, Tensor
+from wootz.llm.formats.tensor import CHECKPOINT_TYPES, FLOAT_TYPES, Tensor
 from wootz.llm.loading.roles import Tensors
-from wootz.ops.formats import ggml
+from wootz.ops.formats import ggml, rounding
 
 
 def load_weights(architecture: Architecture, tensors: Tensors, device: str, quantize: str | None) -> ModelWeights:
     least_bytes = _least_bytes(tensors, quantize)
     if device == "cpu":
         require_memory("the model", least_bytes)
+    else:
+        _require_gpu_formats(tensors, quantize)
     loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0)
     # The largest go first, while there is room for their temporaries.
     outer = loader.load(architecture.tensors(), tensors.outer)
@@ -57,14 +63,14 @@ class _Loader:
         if tensor.name not in self._tables:
             # At 4 bits, the embedding and the head would cost far more accuracy than any other matrix.
             format = "q8_0" if self._quantize and tensor.type in FLOAT_TYPES else None
-            self._tables[tensor.name] = wz.to_device(_matrix([tensor], format), self._device)
+            self._tables[tensor.name] = _matrix([tensor], format, self._device)
         return self._tables[tensor.name]
 
     def _projection(self, roles: list[str], stored: dict[str, Tensor]) -> Projection:
         parts, biases = [stored[role] for role in roles], [stored.get(f"{role}_bias") for role in roles]
-        # Each GPTQ matrix may order its columns in its own way, so those are never joined.
-        runs = itertools.groupby(parts, key=lambda part: part.name if part.type in FOUR_BIT_TYPES else part.type)
-        matrices = tuple(wz.to_device(_matrix(list(run), self._quantize), self._device) for _, run in runs)
+        # Each matrix of a quantized checkpoint may group its columns in its own way, so those are never joined.
+        runs = itertools.groupby(parts, key=lambda part: part.name if part.type in CHECKPOINT_TYPES else part.type)
+        matrices = tuple(_matrix(list(run), self._quantize, self._device) for _, run in runs)
         if not any(biases):
             return Projection(matrices, None)
         filled = [
@@ -91,19 +97,30 @@ def _least_bytes(tensors: Tensors, quantize: str | None) -> int:
     def bits(type: str) -> int:
         if type in FLOAT_TYPES:
             return 8 * FLOAT_TYPES[type].itemsize
-        return ggml.TYPES[type].scheme.bits if type in ggml.TYPES else 4
+        return ggml.TYPES[type].scheme.bits if type in ggml.TYPES else CHECKPOINT_TYPES[type]
 
-    most = bits(quantize.upper() if quantize else "F32")
+    most = rounding.FORMATS[quantize][0].bits if quantize else 32
     stored = {tensor.name: tensor for roles in (tensors.outer, *tensors.layers) for tensor in roles.values()}
     return sum(math.prod(tensor.shape) * min(bits(tensor.type), most) for tensor in stored.values()) // 8
 
 
-def _matrix(parts: list[Tensor], format: str | None) -> wz.Weight:
+def _require_gpu_formats(tensors: Tensors, quantize: str | None) -> None:
+    """Name all the formats that a GPU would refuse, before any is read. Quantized tables stay as they are."""
+    kept = (tensors.outer,) if quantize else (tensors.outer, *tensors.layers)
+    types = {tensor.type for roles in kept for tensor in roles.values()}
+    if lacked := {
+        type for type in types if type == "FP8" or (type in ggml.TYPES and not ggml.TYPES[type].empty().is_basic)
+    }:
+        raise UnsupportedError(lacks_formats(sorted(type.lower() for type in lacked)))
+
+
+def _matrix(parts: list[Tensor], format: str | None, device: str) -> wz.Weight:
     """Join the rows of tensors of one type into one Weight, in `format` or else as they are stored."""
-    kind, columns = parts[0].type, parts[0].shape[1]
-    rows = parts[0].read() if len(parts) == 1 else np.concatenate([part.read() for part in parts])
-    stored = wz.Weight.from_gguf(rows, kind, (len(rows), columns)) if kind in ggml.TYPES else rows
-    if format is None or format == kind.lower():
-        return wz.pack(stored)
+    kind = parts[0].type
+    quantizer = rounding.quantizer(format) if format and format != kind.lower() else None
+    rows: Any = tuple(part.read if isinstance(part.read, FileArray) else part.read() for part in parts)
+    matrix: Any = rows[0] if kind in CHECKPOINT_TYPES else Stored(rows, ggml.TYPES.get(kind))
     with prefixed(" + ".join(part.name for part in parts)):
-        return wz.quantize(stored, format)
+        if quantizer and kind not in FLOAT_TYPES:
+            rows = ((matrix if kind in CHECKPOINT_TYPES else matrix.read()).values(),)
+        return wz.Weight(*pack_on(named(device), Stored(rows, quantizer=quantizer) if quantizer else matrix))

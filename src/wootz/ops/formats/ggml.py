@@ -1,97 +1,164 @@
-"""This module reads the block types of GGUF files."""
+"""These are the block types of GGUF files. The comment on each lists its fields, with their bytes."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from wootz.core.arrays import HostArray
-from wootz.core.quantized import Quantized, Scheme
+from wootz.core.blocks import EACH_BYTE, Block, BlockType, Word, trits
+from wootz.core.dtypes import bfloat16
+from wootz.core.quantized import Scheme
+from wootz.ops.formats import grids
+from wootz.ops.formats.bit_fields import bits, half_at, runs, spread, with_table
 
-_Parts = dict[str, HostArray]  # fields of a Quantized, with a row per block
-
-
-class _Type(NamedTuple):
-    scheme: Scheme  # its span is the number of values in a block
-    fields: list[Any]  # of one block, as a NumPy record
-    decode: Callable[[HostArray], _Parts]
-
-
-def _split(packed: HostArray, bits: int, run: int) -> HostArray:
-    """Unpacks bytes in runs: a run's lowest bit fields come first, then its next higher ones, and so on."""
-    blocks, size = packed.shape
-    words = np.ascontiguousarray(packed).view(np.uint64).reshape(blocks, size // run, run // 8)
-    mask = np.uint64(((1 << bits) - 1) * 0x0101010101010101)  # eight bytes at a time
-    fields = np.stack([words >> np.uint64(shift) & mask for shift in range(0, 8, bits)], axis=2)
-    return fields.view(np.uint8).reshape(blocks, size * 8 // bits)
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_HALF_SIGN, _HALF_ONE = 0x8000, 0x3C00
 
 
-def _small(blocks: HostArray) -> _Parts:
-    """Decodes Q4_0, Q4_1, Q5_0 and Q5_1."""
-    names = blocks.dtype.names or ()
-    parts = {"codes": _split(blocks["low"], 4, 16), "scales": blocks["scale"]}
-    if "high" in names:
-        parts["codes"] |= np.unpackbits(blocks["high"], axis=1, bitorder="little") * np.uint8(16)
-    if "offset" in names:
-        parts["mins"] = -blocks["offset"]
-    return parts
+def _five_bits(start: int) -> Callable[[Block, int], Word]:
+    return lambda b, quad: runs(b, start + 4, 4, 16, quad) | spread(b.read(start) >> 4 * quad) << 4
 
 
-def _q8_0(blocks: HostArray) -> _Parts:
-    return {"codes": blocks["signed"] ^ np.uint8(0x80), "scales": blocks["scale"]}
+def _negated_offset(block: Block) -> Word:
+    return block.read(2, 2) ^ _HALF_SIGN
 
 
-def _q4_k_or_q5_k(blocks: HostArray) -> _Parts:
-    codes = _split(blocks["low"], 4, 32)
-    if "high" in (blocks.dtype.names or ()):
-        codes |= _split(blocks["high"], 1, 32) * np.uint8(16)
-    # Eight factors and eight min factors of 6 bits. The first four of each have a byte to themselves; the
-    # last four have a nibble, and the top two bits of those bytes.
-    first, nibbles = blocks["factors"][:, :2], blocks["factors"][:, 2:]
-    last = np.concatenate([nibbles & 15, nibbles >> 4], axis=1) | first >> 6 << 4
-    both = np.concatenate([first & 63, last], axis=2).view(np.int8)
-    return {
-        "codes": codes,
-        "scales": blocks["scale"],
-        "factors": both[:, 0],
-        "mins": blocks["min"],
-        "min_factors": both[:, 1],
-    }
+def _six_bits(start: int, nibble: int) -> Callable[[Block, int], Word]:
+    """The first four factors have a byte each. The last four have a nibble, and the top two bits of those bytes."""
+
+    def factor(block: Block, group: int) -> Word:
+        own = block.read(start + group % 4, 1)
+        return own & 63 if group < 4 else block.read(8 + group, 1) >> 4 * nibble & 15 | own >> 6 << 4
+
+    return factor
 
 
-def _q6_k(blocks: HostArray) -> _Parts:
-    codes = _split(blocks["low"], 4, 64) | _split(blocks["high"], 2, 32) * np.uint8(16)
-    return {"codes": codes, "scales": blocks["scale"], "factors": blocks["factors"]}
+def _q3_k_factor(block: Block, group: int) -> Word:
+    low, high = block.read(96 + group % 8, 1) >> group // 8 * 4, block.read(104 + group % 4, 1) >> group // 4 * 2
+    return (low & 15 | (high & 3) << 4) - 32
 
 
-_SCALE, _OFFSET, _MIN = (("scale", "<f2", (1,)), ("offset", "<f2", (1,)), ("min", "<f2", (1,)))
-_LOW, _HIGH = ("low", "u1", 16), ("high", "u1", 4)
-_K_HEAD = [_SCALE, _MIN, ("factors", "u1", (3, 4))]
-TYPES = {
-    "Q4_0": _Type(Scheme("q4_0", 4, 8), [_SCALE, _LOW], _small),
-    "Q4_1": _Type(Scheme("q4_1", 4, 0), [_SCALE, _OFFSET, _LOW], _small),
-    "Q5_0": _Type(Scheme("q5_0", 5, 16), [_SCALE, _HIGH, _LOW], _small),
-    "Q5_1": _Type(Scheme("q5_1", 5, 0), [_SCALE, _OFFSET, _HIGH, _LOW], _small),
-    "Q8_0": _Type(Scheme("q8_0", 8, 128), [_SCALE, ("signed", "u1", 32)], _q8_0),
-    "Q4_K": _Type(Scheme("q4_k", 4, 0, 256), [*_K_HEAD, ("low", "u1", 128)], _q4_k_or_q5_k),
-    "Q5_K": _Type(Scheme("q5_k", 5, 0, 256), [*_K_HEAD, ("high", "u1", 32), ("low", "u1", 128)], _q4_k_or_q5_k),
-    "Q6_K": _Type(
-        Scheme("q6_k", 6, 32, 256, 16),
-        [("low", "u1", 128), ("high", "u1", 64), ("factors", "i1", 16), _SCALE],
-        _q6_k,
+def _tq1_0_quad(block: Block, quad: int) -> Word:
+    """Runs of 32, 16 and 4 bytes hold 5, 5 and 4 places in base 3."""
+    start, words, first = (0, 8, 0) if quad < 40 else (32, 4, 40) if quad < 60 else (48, 1, 60)
+    place, word = divmod(quad - first, words)
+    return trits(block.read(start + 4 * word), place)
+
+
+@functools.cache
+def _halved_powers() -> HostArray:
+    """Returns the bfloat16 bits of half of each E8M0 number. Like ggml, it takes 255 for a power too."""
+    return np.ldexp(1.0, np.arange(256) - 128).astype(bfloat16).view(np.uint16).astype(np.uint32)
+
+
+def _nvfp4_factor(block: Block, group: int) -> Word:
+    """As E4M3 with a bias of 8, the byte is half of its value. ggml ignores the sign, but takes 0x7F for 0."""
+    byte = block.read(group, 1)
+    return (byte & 0x7F) * (((byte ^ 0x7F) + 255) >> 8)
+
+
+_TYPES = (
+    # scale 2 | codes 16
+    BlockType(Scheme("q4_0", 4, 8), 18, lambda b, quad: runs(b, 2, 4, 16, quad), half_at(0)),
+    # scale 2 | offset 2 | codes 16
+    BlockType(Scheme("q4_1", 4, 0), 20, lambda b, quad: runs(b, 4, 4, 16, quad), half_at(0), min=_negated_offset),
+    # scale 2 | high bits 4 | low bits 16
+    BlockType(Scheme("q5_0", 5, 16), 22, _five_bits(2), half_at(0)),
+    # scale 2 | offset 2 | high bits 4 | low bits 16
+    BlockType(Scheme("q5_1", 5, 0), 24, _five_bits(4), half_at(0), min=_negated_offset),
+    # scale 2 | signed codes 32
+    BlockType(Scheme("q8_0", 8, 128), 34, lambda b, quad: b.read(2 + 4 * quad) ^ 0x80 * EACH_BYTE, half_at(0)),
+    # factors and min factors 16 | codes 64 | scale 2 | min 2
+    BlockType(
+        Scheme("q2_k", 2, 0, 256, 16, factor_bits=4),
+        84,
+        quad=lambda b, quad: runs(b, 16, 2, 32, quad),
+        scale=half_at(80),
+        factor=lambda b, group: b.read(group, 1) & 15,
+        min=half_at(82),
+        min_factor=lambda b, group: b.read(group, 1) >> 4,
     ),
-}
+    # high bits 32 | low bits 64 | factors 12 | scale 2
+    BlockType(
+        Scheme("q3_k", 3, 4, 256, 16),
+        110,
+        quad=lambda b, quad: runs(b, 32, 2, 32, quad) | runs(b, 0, 1, 32, quad) << 2,
+        scale=half_at(108),
+        factor=_q3_k_factor,
+    ),
+    # scale 2 | min 2 | factors and min factors 12 | codes 128
+    BlockType(
+        Scheme("q4_k", 4, 0, 256),
+        144,
+        quad=lambda b, quad: runs(b, 16, 4, 32, quad),
+        scale=half_at(0),
+        factor=_six_bits(4, nibble=0),
+        min=half_at(2),
+        min_factor=_six_bits(8, nibble=1),
+    ),
+    # scale 2 | min 2 | factors and min factors 12 | high bits 32 | low bits 128
+    BlockType(
+        Scheme("q5_k", 5, 0, 256),
+        176,
+        quad=lambda b, quad: runs(b, 48, 4, 32, quad) | runs(b, 16, 1, 32, quad) << 4,
+        scale=half_at(0),
+        factor=_six_bits(4, nibble=0),
+        min=half_at(2),
+        min_factor=_six_bits(8, nibble=1),
+    ),
+    # low bits 128 | high bits 64 | factors 16 | scale 2
+    BlockType(
+        Scheme("q6_k", 6, 32, 256, 16),
+        210,
+        quad=lambda b, quad: runs(b, 0, 4, 64, quad) | runs(b, 128, 2, 32, quad) << 4,
+        scale=half_at(208),
+        factor=lambda b, group: b.read(192 + group, 1),
+    ),
+    # scale 2 | codes 16
+    BlockType(with_table("iq4_nl", _NON_LINEAR), 18, lambda b, quad: runs(b, 2, 4, 16, quad), half_at(0)),
+    # scale 2 | factors' high bits 2 | their low bits 4 | codes 128
+    BlockType(
+        with_table("iq4_xs", _NON_LINEAR, span=256),
+        136,
+        quad=lambda b, quad: runs(b, 8, 4, 16, quad),
+        scale=half_at(0),
+        factor=lambda b, group: (bits(b, 4, 4, group) | bits(b, 2, 2, group) << 4) - 32,
+    ),
+    # exponent 1 | codes 16
+    BlockType(
+        with_table("mxfp4", _TWICE_E2M1),
+        17,
+        quad=lambda b, quad: runs(b, 1, 4, 16, quad),
+        scale=lambda b: b.lookup(b.read(0, 1)),
+        table=_halved_powers,
+        scale_type=bfloat16,
+    ),
+    # factors 4 | codes 32
+    BlockType(
+        with_table("nvfp4", _TWICE_E2M1, span=64, group=16),
+        36,
+        quad=lambda b, quad: runs(b, 4, 4, 8, quad),
+        scale=lambda b: b.read(0) & 0 | _HALF_ONE,
+        factor=_nvfp4_factor,
+        factor_type=np.dtype(ml_dtypes.float8_e4m3fnuz),
+    ),
+    # codes 52 | scale 2
+    BlockType(Scheme("tq1_0", 2, 1, 256, coding="ternary"), 54, _tq1_0_quad, half_at(52)),
+    # codes 64 | scale 2
+    BlockType(Scheme("tq2_0", 2, 1, 256), 66, lambda b, quad: runs(b, 0, 2, 32, quad), half_at(64)),
+    *grids.TYPES,
+)
+TYPES = {type.scheme.format.upper(): type for type in _TYPES}
 
 
-def read(data: HostArray, name: str, shape: tuple[int, int]) -> Quantized:
-    """Reads the matrix in `data`, a flat array of bytes."""
-    scheme, fields, decode = TYPES[name]
-    rows, columns = shape
-    if columns % scheme.span:
-        raise ValueError(f"shape needs a K that is a multiple of {scheme.span} for {name}, got {shape}")
-    record, per_row = np.dtype(fields), columns // scheme.span
-    if len(data) != (size := rows * per_row * record.itemsize):
+def as_rows(data: HostArray, name: str, shape: tuple[int, int]) -> HostArray:
+    """Cuts a flat array of bytes into the rows of a matrix of this type and shape."""
+    type, (rows, columns) = TYPES[name], shape
+    if columns % type.scheme.span:
+        raise ValueError(f"shape needs a K that is a multiple of {type.scheme.span} for {name}, got {shape}")
+    if len(data) != (size := rows * type.row_bytes(columns)):
         raise ValueError(f"data needs {size} bytes for {name} of shape {shape}, got {len(data)}")
-    decoded = decode(data.view(record))
-    parts = {key: part.reshape(rows, per_row * part.shape[1]) for key, part in decoded.items()}
-    return Quantized(scheme, columns, **parts)
+    return data.reshape(rows, type.row_bytes(columns))

@@ -5,26 +5,27 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import HostArray
-from wootz.core.quantized import Quantized, Scheme
+from wootz.core.quantized import BASIC_FIELDS, Quantized, Scheme
 
-VERSION = 1
+VERSION = 2  # what version 1 can hold is still written in it, so that the first release opens it
 
 
 def write(matrix: HostArray | Quantized) -> dict[str, Any]:
     if not isinstance(matrix, Quantized):
-        return {"version": VERSION, "values": _plain(matrix)}
+        return {"version": 1, "values": _plain(matrix)}
     planes = [np.packbits(matrix.codes & (1 << bit), axis=1) for bit in range(matrix.scheme.bits)]
     arrays = matrix.arrays() | {"codes": np.stack(planes)}
+    scheme = list(matrix.scheme._asdict().items())
     return {
-        "version": VERSION,
-        "scheme": matrix.scheme._asdict(),
+        "version": 1 if matrix.is_basic else VERSION,
+        "scheme": dict(scheme[:BASIC_FIELDS] if matrix.is_basic else scheme),
         "columns": matrix.columns,
         "arrays": {name: _plain(array) for name, array in arrays.items()},
     }
 
 
 def read(state: dict[str, Any]) -> HostArray | Quantized:
-    if state["version"] != VERSION:
+    if state["version"] not in range(1, VERSION + 1):
         raise ValueError(f"this Weight was pickled in format version {state['version']}, by a newer wootz")
     if "values" in state:
         return _array(*state["values"])

@@ -1,4 +1,4 @@
-"""These quantizers round each weight to the nearest code."""
+"""These quantizers round each weight to the nearest code. The CPU's `Rounder` gives the same bits."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ from wootz.core.arrays import HostArray
 from wootz.core.dtypes import float16, float32
 from wootz.core.quantized import Quantized, Scheme, whole_blocks
 from wootz.core.sizes import ceil_div
+from wootz.core.stored import Quantizer
 from wootz.ops.formats import ggml
 
 _CHUNK = 1 << 17  # values at a time, so that the float32 intermediates stay in the cache
@@ -45,7 +46,11 @@ FORMATS: dict[str, tuple[Scheme, Callable[[HostArray], tuple[HostArray, HostArra
 }
 
 
-def quantize(matrix: HostArray, format: str) -> Quantized:
+def quantizer(format: str) -> Quantizer:
+    return lambda matrix: _quantize(matrix, format)
+
+
+def _quantize(matrix: HostArray, format: str) -> Quantized:
     """A short last span is quantized as if zeros filled it."""
     scheme, encode = FORMATS[format]
     rows, columns = matrix.shape

@@ -30,7 +30,16 @@ from wootz.testing.cases.case import (
     outliers,
     sweep,
 )
-from wootz.testing.cases.weights import FORMATS, QUANTIZERS, coded, fitted, packed, quantized
+from wootz.testing.cases.weights import (
+    COVERING_FORMATS,
+    FORMATS,
+    FURTHER_FORMATS,
+    QUANTIZERS,
+    coded,
+    fitted,
+    packed,
+    quantized,
+)
 from wootz.testing.checker import Alternatives, Checker
 from wootz.testing.matrices import Matrix, rows_of, values_of
 from wootz.testing.problem import Problem
@@ -79,6 +88,8 @@ def _linear_cases() -> Iterator[Case]:
         yield from _quantizers(mode)
         for turn, format in enumerate(FORMATS):
             yield from _quantized(format, mode, STORAGE[turn % 3])
+        for format in FURTHER_FORMATS:
+            yield from _further(format, mode)
         for format, shape in (("Q4_0", (2560, 960)), ("Q8_0", (960, 2560)), ("Q4_K", (512, 4096))):
             for rows in (1, 16):
                 x = normal((rows, shape[1]), float32)
@@ -90,6 +101,8 @@ def _power_of_two_scales() -> Iterator[Case]:
     mode = {"activations": "mxint8"}
     for turn, format in enumerate(_ONE_PER_ARITHMETIC):
         yield from _quantized(format, mode, STORAGE[turn % 3])
+    for format in ("Q2_K", "IQ4_XS"):  # a min for each group, and the widest levels
+        yield Case("formats", small=False, x=normal((1, 768), float32), weight=coded(format, (41, 768)), **mode)
     weight = quantized(normal((19, 256), float32, 0.1, 1), "q8_0")
     yield Case("one-sign", x=normal((3, 256), float32).then(np.abs), weight=weight, **mode)
     yield Case("short-block", x=normal((3, 45), float32), weight=quantized(normal((19, 45), float32), "q8_0"), **mode)
@@ -198,6 +211,23 @@ def _quantized(format: str, mode: dict[str, Any], rare_type: DType) -> Iterator[
     yield case("batch", normal((67, 512), float32), small=False)
 
 
+def _further(format: str, mode: dict[str, Any]) -> Iterator[Case]:
+    """One row meets the blocks where they lie. Many rows meet them decoded, by the same code for every format."""
+    is_covering, is_int8 = format in COVERING_FORMATS, bool(mode)
+
+    def case(kind: str, x: Input, fill: weights.Fill = "random") -> Case:
+        # In exact mode, `embedding` reads the blocks as `linear` does.
+        small = is_covering and is_int8 and (x.shape[0] == 1 or format in ("Q2_K", "compressed-int8-zeros"))
+        return Case(kind, x=x, weight=coded(format, (41, x.shape[1]), fill), small=small, **mode)
+
+    if is_int8 or is_covering:
+        yield case("formats", normal((1, 768), float32))
+        yield case("saturation", given(127, float32, (1, 256)), "highest")
+        yield case("integers", integers((1, 512), float32, -9, 9).having(np.s_[:, 5::32], 127), "whole")
+    if is_int8 and is_covering:
+        yield case("formats", normal((67, 512), float32))
+
+
 def _spoiled(shape: tuple[int, int], dtype: DType) -> Input:
     return normal(shape, dtype).having(np.s_[[1, 2, 5], [0, -1, 20]], [np.nan, np.nan, np.inf])
 
@@ -236,6 +266,8 @@ def _embedding_cases() -> Iterator[Case]:
             yield Case("formats", table=coded(format, fitted(format, 37, columns)), ids=ids)
         for dtype in (float16, bfloat16):
             yield Case("formats", small=False, table=coded(format, fitted(format, 37, 256)), ids=ids, out_dtype=dtype)
+    for format in FURTHER_FORMATS:
+        yield Case("formats", small=format in COVERING_FORMATS, table=coded(format, (37, 768)), ids=ids)
     for format, width in itertools.product(QUANTIZERS, (7, 45, 300)):
         table = quantized(normal((37, width), float32).having(15, 0), format)
         yield Case("short-block", table=table, ids=ids)

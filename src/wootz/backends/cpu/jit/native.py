@@ -104,5 +104,6 @@ def _fingerprint() -> str:
     """Names all that machine code depends on, besides its variant."""
     core = Path(philox.__file__).parent
     sources = [*sorted(Path(__file__).parents[1].rglob("*.py")), *sorted(core.glob("*.py"))]
+    sources += sorted(core.parent.glob("ops/formats/*.py"))  # kernels trace the block types' functions
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return f"{digest} {TARGET} {llvm.llvm_version_info} {importlib.metadata.version('numba')}"

@@ -320,7 +320,7 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
 
 def _choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: str) -> _Arithmetic:
     # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
-    if isinstance(layout, CodedPanels) and not layout.permuted and activations != "exact":
+    if isinstance(layout, CodedPanels) and layout.codec.has_integers and not layout.permuted and activations != "exact":
         return Int8(layout.codec) if activations == "int8" else MxInt8(layout.codec)
     if isinstance(layout, DensePanels) and layout.pairs and x.dtype == bfloat16 and rows > Paired.heights[-1]:
         return Paired()

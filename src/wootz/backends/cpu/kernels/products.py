@@ -178,7 +178,8 @@ def _tiny_in(x: Tile) -> Int:
 #
 #     q (32 bytes) | scale | minus the sum of q | for each group, the integer at which its dot product starts
 #
-# That start takes the codec's zero out of the product: it is the group's sum of q times minus the zero.
+# That start takes the codec's zero out of the product: it is the group's sum of q times minus the zero. If
+# each of two groups has a min, the sum is the first group's, and the second's follows the starts.
 _SCALE, _SUM, _STARTS = range(QUADS, QUADS + 3)
 
 
@@ -187,10 +188,17 @@ class Integer(Record):
 
     codec: Codec
 
-    encoded_size = _STARTS + 2
     heights = (2, 4, 6) if TARGET.registers == 32 else (2, 4)
     # A lone tile may be taller: spilling some sums costs less than decoding the weight twice.
     lone_heights = (1, *heights, 8) if TARGET.registers == 32 else (1, *heights)
+
+    @property
+    def _sum_words(self) -> tuple[int, ...]:
+        return (_SUM, _STARTS + 2) if self.codec.has("mins") and self.codec.groups == 2 else (_SUM,)
+
+    @property
+    def encoded_size(self) -> int:
+        return _STARTS + 1 + len(self._sum_words)
 
     @property
     def staged_size(self) -> int:
@@ -216,14 +224,21 @@ class Integer(Record):
         """This is the code that `dot` should count as 0, unless a header has one."""
         return 0 if self.codec.has("zeros") else self.codec.zero - code_offset(self.codec.bits)
 
-    def _store_codes(self, q: Tile, to: Pointer, start: Int) -> Tile:
-        """Stores q and the groups' starts, counted from `start`. Returns minus the sum of q, in float32."""
+    def _store_codes(self, q: Tile, to: Pointer, start: Int, sum_scale: Tile | float = 1.0) -> None:
+        """Stores q, the groups' starts counted from `start`, and minus the sums of q times `sum_scale`."""
         words = to.cast(int32)
         words.store(0, q.astype(I8).view(I32))
         sums = [row_sum(group) for group in split(q, BLOCK // self.codec.groups)]
         for group, group_sum in enumerate(sums):
             words[_STARTS + group] = start - group_sum * self._zero
-        return -sum(sums[1:], sums[0]).astype(F32)
+        totals = sums if len(self._sum_words) == 2 else [sum(sums[1:], sums[0])]
+        for word, total in zip(self._sum_words, totals, strict=True):
+            to[word] = -total.astype(F32) * sum_scale
+
+    def _less_mins(self, values: Tile, x: Pointer, mins: tuple[Tile, ...]) -> Tile:
+        for word, group_min in zip(self._sum_words, mins, strict=False):
+            values = fma(self._column(x, word, values.rows), group_min, values)
+        return values
 
     def _column(self, x: Pointer, word: int, rows: int) -> Tile:
         return x.load(word, Shape(rows, 1), self.encoded_size)
@@ -245,7 +260,7 @@ class Int8(Integer):
         boost = where(abs_max < 2.0**-100, to_float32(2.0**64), 1.0)  # else the reciprocal could overflow
         inverse = where(abs_max > 0, 127 / (abs_max * boost), 0.0)
         q = fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
-        to[_SUM] = self._store_codes(q, to, 0)
+        self._store_codes(q, to, 0)
         to[_SCALE] = abs_max / 127 + (abs_max - abs_max)  # NaN for an infinite value too, which leaves q meaningless
 
     def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
@@ -256,9 +271,7 @@ class Int8(Integer):
         value = dots[0] * scales.steps[0]
         for products, step in zip(dots[1:], scales.steps[1:], strict=True):
             value = fma(products, step, value)
-        if scales.mins is not None:
-            value = fma(minus_sum, scales.mins, value)
-        return fma(value, self._column(x, _SCALE, sums.rows), sums)
+        return fma(self._less_mins(value, x, scales.mins), self._column(x, _SCALE, sums.rows), sums)
 
 
 _EXPONENT, _ONE_EXPONENT = 0x7F800000, 1 << 23  # the bits of float32
@@ -279,7 +292,7 @@ class MxInt8(Integer):
         scale = maximum(exponent, _ONE_EXPONENT)
         rounder = scale + (23 * _ONE_EXPONENT + _ONE_EXPONENT // 2)
         q = (x + rounder.view(F32)).view(I32) - rounder
-        to[_SUM] = self._store_codes(q, to, rounder) * scale.view(F32)
+        self._store_codes(q, to, rounder, scale.view(F32))
         to[_SCALE] = where(abs_max <= to_float32(127 * 2.0**104).view(I32), rounder.view(F32), float("nan"))
 
     def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
@@ -287,4 +300,4 @@ class MxInt8(Integer):
         for products, step in zip(self._dots(x, block, sums.rows), scales.steps, strict=True):
             scaled = products.view(F32) - self._column(x, _SCALE, sums.rows)
             sums = fma(scaled if scales.zeros is None else fma(minus_sum, scales.zeros, scaled), step, sums)
-        return sums if scales.mins is None else fma(minus_sum, scales.mins, sums)
+        return self._less_mins(sums, x, scales.mins)

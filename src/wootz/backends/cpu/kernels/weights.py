@@ -11,15 +11,16 @@ import numpy as np
 
 from wootz.backends.cpu.isa import LANES, LINE, TARGET
 from wootz.backends.cpu.jit import Record, routine
-from wootz.backends.cpu.jit.tile import F32, I8, I32, Tile, stack
+from wootz.backends.cpu.jit.tile import F32, I8, I16, I32, Tile, stack
 from wootz.backends.cpu.panels import QUADS, ROWS, Codec, CodedPanels, DensePanels
 from wootz.backends.cpu.program import pointer, row, variable
 from wootz.backends.cpu.simd.arrays import BYTE, Row
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, minimum
-from wootz.backends.cpu.simd.dot import code_offset, shifted_bytes
+from wootz.backends.cpu.simd.dot import code_offset, looked_up, shifted_bytes
 from wootz.backends.cpu.simd.lanes import transposed
 from wootz.backends.cpu.simd.memory import Pointer, local
-from wootz.core.dtypes import int32
+from wootz.backends.cpu.simd.storage import widened
+from wootz.core.dtypes import float16, int32
 from wootz.core.quantized import BLOCK, whole_blocks
 from wootz.core.spec import Spec
 
@@ -31,11 +32,11 @@ ROW_BLOCK, _PANEL_BLOCK, _SQUARE = Shape(1, BLOCK), Shape(ROWS, BLOCK), Shape(LA
 
 
 class Scales(Record):
-    """A block's values are `step * (code - zero) - min`, with a step for each of its groups."""
+    """A block's values are `step * (level - zero) - min`, with a step and a min for each of its groups."""
 
     steps: tuple[Tile, ...]
-    zeros: Tile | None  # where the codec has no single zero
-    mins: Tile | None
+    zeros: Tile | None  # less `code_offset`, where the codec has no single zero
+    mins: tuple[Tile, ...]  # empty if the codec has none
 
 
 class Block(Protocol):
@@ -56,7 +57,7 @@ class IntegerBlock(Protocol):
     """Such a block can be multiplied as integers."""
 
     def quads(self) -> Iterator[Tile]:
-        """Yields the codes of each four columns, less `code_offset`, as `dot` takes them."""
+        """Yields the levels of each four columns, less `code_offset`, as `dot` takes them."""
 
     def scales(self) -> Scales: ...
 
@@ -98,44 +99,58 @@ class CodedBlock(Record):
     body: Pointer
     prefetches: bool
 
-    def _codes(self) -> Iterator[Tile]:
-        words = (self.body + self.codec.offset("codes")).cast(int32)
-        lines = self.codec.lines if self.prefetches else 0
+    def _byte(self, offset: int) -> Tile:
+        return self.body.load(offset, PAIR).astype(I32, signed=False)
+
+    def _word(self, index: int) -> Tile:
+        return (self.body + self.codec.offset("codes")).cast(int32).load(index * ROWS, PAIR)
+
+    def _levels(self, offset: int = 0) -> Iterator[Tile]:
+        """Yields the levels of each quad, less an offset of 0 or 128."""
+        codec, lines = self.codec, self.codec.lines if self.prefetches else 0
         for quad in range(QUADS):
             for line in range(quad * lines // QUADS, (quad + 1) * lines // QUADS):
                 self.body.prefetch(_AHEAD + line * LINE, level=1)
-            codes: Int = 0
-            for part in self.codec.bit_fields(quad):
-                shifted = shifted_bytes(words.load(part.word * ROWS, PAIR), part.in_code - part.in_byte)
-                codes |= (shifted & (part.mask << part.in_code)) if part.bits < 8 else shifted
-            yield codes
+            codes = codec.quad(quad, self._word, self._byte, shifted_bytes, _trits)
+            if codec.table:
+                yield looked_up([level ^ offset for level in codec.table], codes)
+            else:
+                yield (codes.view(I8) ^ -offset).view(I32)
 
     def quads(self) -> Iterator[Tile]:
-        return ((codes.view(I8) ^ -code_offset(self.codec.bits)).view(I32) for codes in self._codes())
+        return self._levels(code_offset(self.codec.bits))
+
+    def _times(self, value: Tile, factors: str, group: int) -> Tile:
+        if not self.codec.has(factors):
+            return value
+        bits = self.codec.factor(factors, group, self._byte)
+        if factors == "factors" and self.codec.factor_type != _INT8:
+            return value * 2.0**7 * widened(bits.astype(I16) << 7, float16)  # their exponents' biases are 8 and 15
+        return value * bits.astype(I8).astype(F32)
 
     def scales(self) -> Scales:
-        codec = self.codec
+        codec, groups = self.codec, range(self.codec.groups)
         header = {
-            name: (self.header + codec.offset(name)).cast(dtype).load(0, PAIR).astype(F32)
+            name: (self.header + codec.offset(name)).cast(dtype).load(0, PAIR).astype(F32, signed=dtype != BYTE)
             for name, dtype in codec.header
         }
-
-        def times(value: Tile, factors: str, group: int) -> Tile:
-            if not codec.has(factors):
-                return value
-            return value * self.body.cast(_INT8).load(codec.offset(factors) + group * ROWS, PAIR).astype(F32)
-
-        steps = tuple(times(header["scales"], "factors", group) for group in range(codec.groups))
-        return Scales(steps, header.get("zeros"), times(header["mins"], "min_factors", 0) if "mins" in header else None)
+        return Scales(
+            steps=tuple(self._times(header["scales"] * codec.unit, "factors", group) for group in groups),
+            zeros=header["zeros"] - code_offset(codec.bits) if "zeros" in header else None,
+            mins=tuple(self._times(header["mins"], "min_factors", group) for group in groups if "mins" in header),
+        )
 
     def columns(self) -> Iterator[Tile]:
-        scales = self.scales()
-        zero = self.codec.zero if scales.zeros is None else scales.zeros
-        for quad, codes in enumerate(self._codes()):
-            step = scales.steps[quad * self.codec.groups // QUADS]
+        codec, scales = self.codec, self.scales()
+        zero = codec.zero if scales.zeros is None else scales.zeros + code_offset(codec.bits)
+        for quad, levels in enumerate(self._levels()):
+            group = quad * codec.groups // QUADS
+            if not codec.has_integers:
+                yield from (column * (scales.steps[group] * 2.0**8) for column in _e4m3_over_256(levels))
+                continue
             for shift in range(0, 32, 8):
-                values = ((codes >> shift & 255).astype(F32) - zero) * step
-                yield values if scales.mins is None else values - scales.mins
+                values = ((levels >> shift & 255).astype(F32) - zero) * scales.steps[group]
+                yield values - scales.mins[group] if scales.mins else values
 
     def widen(self, to: Pointer) -> None:
         _store_columns(self, to)
@@ -143,10 +158,26 @@ class CodedBlock(Record):
     def unpack(self, to: Pointer) -> None:
         """Stores it as an UnpackedBlock."""
         scales = self.scales()
-        extras = [tile for tile in (scales.zeros, scales.mins) if tile is not None]
+        extras = scales.mins if scales.zeros is None else (*scales.mins, scales.zeros)
         for index, codes in enumerate(self.quads()):
             to.cast(int32).store(index * ROWS, codes)
         to.store(QUADS * ROWS, stack([*scales.steps, *extras]))
+
+
+def _trits(word: Tile, place: int) -> Tile:
+    """Does what `core.blocks.trits` does, by comparing each fraction with 1/3 and 2/3."""
+    fractions = word.view(I8) ^ -128  # comparisons are signed, and tripling keeps this offset
+    for _ in range(place):
+        fractions = fractions + fractions + fractions
+    return ((fractions > 85 - 128).astype(I8) + (fractions > 170 - 128).astype(I8)).view(I32)
+
+
+def _e4m3_over_256(quad: Tile) -> Iterator[Tile]:
+    """Yields a quad's four columns. In float16's places, an E4M3's bits are its value over 256, even if subnormal."""
+    pairs = quad.view(I16)
+    halves = [(high.astype(I32) >> 1).astype(I16) & -0x4080 for high in (pairs << 8, pairs)]
+    for column in range(4):
+        yield widened(halves[column % 2].take(range(column // 2, 2 * ROWS, 2)), float16)
 
 
 class UnpackedBlock(Record):
@@ -161,12 +192,14 @@ class UnpackedBlock(Record):
     def scales(self) -> Scales:
         tiles = (self.values.load(index * ROWS, PAIR) for index in range(QUADS, unpacked_size(self.codec) // ROWS))
         steps = tuple(next(tiles) for _ in range(self.codec.groups))
-        return Scales(steps, *(next(tiles) if self.codec.has(name) else None for name in ("zeros", "mins")))
+        mins = tuple(next(tiles) for _ in steps if self.codec.has("mins"))
+        return Scales(steps, next(tiles, None), mins)
 
 
 def unpacked_size(codec: Codec) -> int:
     """Returns the float32 words of an UnpackedBlock."""
-    return ROWS * (QUADS + codec.groups + len(codec.header) - 1)
+    per_group = 2 if codec.has("mins") else 1
+    return ROWS * (QUADS + per_group * codec.groups + (1 if codec.has("zeros") else 0))
 
 
 class Panels(Record):

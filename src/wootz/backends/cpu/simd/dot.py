@@ -1,6 +1,6 @@
 """These dot products take narrow values: int8 four to a 32-bit lane, and bfloat16 two. All paths are exact."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from llvmlite import ir
 
@@ -8,7 +8,7 @@ from wootz.backends.cpu.isa import TARGET
 from wootz.backends.cpu.jit import traced
 from wootz.backends.cpu.jit.tile import BOOL, F32, I8, I16, I32, Tile, as_tile, intrinsic, row_type, stack
 from wootz.backends.cpu.jit.tracing import emit
-from wootz.backends.cpu.simd.basics import Shape
+from wootz.backends.cpu.simd.basics import Shape, where
 from wootz.backends.cpu.simd.lanes import join, split
 from wootz.backends.cpu.simd.memory import Pointer
 
@@ -33,6 +33,21 @@ def shifted_bytes(words: Tile, left: int) -> Tile:
     """
     units = words.view(I8) if TARGET.path == "neon" else words
     return (units << left if left > 0 else units >> -left).view(I32)
+
+
+def looked_up(table: Sequence[int], codes: Tile) -> Tile:
+    """Replaces each byte of the words by that entry of a table of 4, 8 or 16 bytes."""
+    if TARGET.path == "portable":  # each bit of a code chooses between two halves of what is left
+        choices = [as_tile(entry, I8).expand(1, 4 * codes.width) for entry in table]
+        for bit in range(len(table).bit_length() - 1):
+            is_set = codes.view(I8) & 1 << bit != 0
+            choices = [where(is_set, yes, no) for no, yes in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0].view(I32)
+    names = {"avx512": "x86.avx512.pshuf.b.512", "avx2": "x86.avx2.pshuf.b", "neon": "aarch64.neon.tbl1.v16i8"}
+    kind = row_type(I8, _BITS // 8)
+    entries = kind(list(table) * (_BITS // 8 // len(table)))
+    vectors = split(codes.view(I8), _BITS // 8)
+    return join([Tile(intrinsic(f"llvm.{names[TARGET.path]}", kind, entries, v.value)) for v in vectors]).view(I32)
 
 
 def dot(codes: Iterable[Tile], quads: Pointer, stride: int, bits: int, starts: Tile) -> Tile:
