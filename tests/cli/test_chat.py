@@ -99,6 +99,16 @@ def test_where_an_answer_ends(flags, answer, notices, tmp_path, monkeypatch, cap
     assert (out, re.findall("^wootz: (.*)", err, re.MULTILINE)) == (f"{answer}\n", notices)
 
 
+@pytest.mark.parametrize("command", ["chat", "generate"])
+@pytest.mark.parametrize(("flags", "answer"), [([], "bcd"), (["--no-think"], "d")])
+def test_no_think_reaches_the_template(command, flags, answer, tmp_path, monkeypatch, capsys):
+    save(reciting_llama([*letters(":bcd"), 2]), tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ 'c' if enable_thinking is false else ':' }}")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    assert main([command, "-m", str(tmp_path), *flags]) == 0
+    assert capsys.readouterr().out == f"{answer}\n"
+
+
 def test_a_terminal_has_line_editing_and_history(tmp_path):
     def read_to_the_prompt():
         shown = b""

@@ -108,6 +108,7 @@ def test_a_model_cannot_command_the_terminal(tmp_path, capsys):
         (["--stop", ""], 2, "needs at least one character"),
         (["--threads", "0"], 2, "'--threads': needs to be from 1 to 1024"),
         (["--raw", "--system", "Be brief"], 2, "'--system': needs the chat template"),
+        (["--raw", "--no-think"], 2, "'--no-think': needs the chat template"),
         (["--quantize", "q3"], 2, "q8_0"),
         (["--colour"], 2, "--colour"),
         (["--device", "tpu"], 2, "no backend runs on device 'tpu'"),

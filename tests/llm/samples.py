@@ -4,11 +4,15 @@ import functools
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import tokenizers
 import torch
 import transformers
+from hypothesis import strategies
 from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from wootz.bench.gguf_files import finish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = {path.stem: path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("texts/*.txt"))}
@@ -86,6 +90,29 @@ def save(llama, folder, **options):
     settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": {"content": "</s>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def split_gguf(whole, target, extra=None, **options):
+    """Writes a Llama file again in parts, with `extra` tensors as `(data, type)`, and gives their paths."""
+    reader, writer = gguf.GGUFReader(whole), gguf.GGUFWriter(target, "llama", **options)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, (data, kind) in (tensors | (extra or {})).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    finish(writer)
+    return sorted(target.parent.glob(f"{target.stem}-*-of-*.gguf"))
+
+
+def generated_texts(*tokens):
+    """Gives a strategy for texts of these tokens, of what patterns turn on, and of any other character."""
+    marks = [*" \n\r\t'sS\u017féÉaZ09./-~▁\0\v\x1c\x85\xa0\u3000\u0301\u200d東は한。½", "'LL", "'re", " the", *tokens]
+    runs = strategies.builds(str.__mul__, strategies.sampled_from(" \n1a"), strategies.integers(2, 40))
+    # Libraries differ on the characters that their Unicode does not have yet.
+    others = strategies.characters(exclude_categories=["Cn", "Cs"], max_codepoint=0x2FFF)
+    pieces = strategies.one_of(strategies.sampled_from(marks), strategies.sampled_from(AWKWARD), runs, others)
+    return strategies.lists(pieces, max_size=12).map("".join)
 
 
 def edit_json(path, **changes):

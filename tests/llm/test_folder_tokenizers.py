@@ -5,9 +5,12 @@ import json
 import pytest
 import tokenizers
 import transformers
-from llm.samples import AWKWARD, TEMPLATE, TEXTS, edit_json, tiny_tokenizer
+from hypothesis import given, settings
+from llm.samples import AWKWARD, TEMPLATE, TEXTS, TINY, edit_json, generated_texts, tiny_tokenizer
+from tokenizers import AddedToken, models, normalizers, trainers
 
 from wootz.llm.formats.files import Folder, Repository
+from wootz.llm.loading.checkpoint import open_checkpoint
 from wootz.llm.text import from_folder
 
 CHAT = [
@@ -35,6 +38,17 @@ def their_ids(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
+def assert_as_transformers(ours, theirs, *tokens):
+    @settings(max_examples=40)
+    @given(generated_texts(*tokens))
+    def compare(text):
+        assert (ids := ours.encode(text)) == theirs.encode(text)
+        assert ours.decode(ids) == theirs.decode(ids)
+
+    assert ours.encode(text := "hi".join(["", *tokens, ""])) == theirs.encode(text)
+    compare()
+
+
 def in_parts(message):
     halves = message["content"][:3], message["content"][3:]
     return message | {"content": [{"type": "text", "text": half} for half in halves]}
@@ -49,6 +63,7 @@ def test_a_published_tokenizer(name):
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
     assert ours.encode(CHAT) == ours.encode(list(map(in_parts, CHAT))) == their_ids(theirs, CHAT)
     assert ours.eos_ids == {theirs.eos_token_id}
+    assert_as_transformers(ours, theirs, "<think>", theirs.eos_token)
 
 
 def test_the_config_declares_tokens_and_their_flags(files):
@@ -72,7 +87,66 @@ def test_the_config_declares_tokens_and_their_flags(files):
 
 
 @pytest.mark.parametrize(
-    ("token", "ids"), [("<s>", {1}), ({"content": "<pad>"}, {0}), ("<absent>", set()), (..., set())]
+    "declarations",
+    [
+        {"tokenizer_config": {"additional_special_tokens": ["<b>", "<a>"], "pad_token": "<c>"}},
+        {"tokenizer_config": {"extra_special_tokens": ["<a>", " the"], "turn_token": "<c>", "unk_token": "<b>"}},
+        {"tokenizer_config": {"eos_token": {"__type": "AddedToken", "content": "<a>", "rstrip": True}}},
+        {"tokenizer_config": {"split_special_tokens": True}},
+        {"special_tokens_map": {"eos_token": {"content": "<b>", "lstrip": True}, "additional_special_tokens": ["<a>"]}},
+        {"added_tokens": {"<b>": 401, "<a>": 400}, "special_tokens_map": {"eos_token": "<b>"}},
+        {"added_tokens": {"<a>": 400}, "tokenizer_config": {"added_tokens_decoder": {"400": {"content": "<b>"}}}},
+    ],
+    ids=str,
+)
+def test_tokens_in_the_files_beside_the_tokenizer(declarations, files):
+    for name, values in declarations.items():
+        if name != "tokenizer_config":
+            (files / f"{name}.json").write_text(json.dumps(values))
+    ours = read(files, **declarations.get("tokenizer_config", {}))
+    theirs = transformers.AutoTokenizer.from_pretrained(files)
+    assert_as_transformers(ours, theirs, "<a>", "<b>", "<c>", "</s>", " <b>", "<a> ")
+    assert (ours.encode(CHAT), ours.eos_ids) == (their_ids(theirs, CHAT), {theirs.eos_token_id})
+
+
+def test_a_special_token_that_the_model_has_no_row_for_is_spelled_out(files):
+    edit_json(files / "tokenizer_config.json", pad_token="[PAD]")
+    assert from_folder.read(Folder(files), 400).encode("[PAD]") == tiny_tokenizer().encode("[PAD]").ids
+
+
+def save_llama2_tokenizer(folder, normalized=False):
+    codec = tokenizers.Tokenizer(models.BPE(byte_fallback=True, fuse_unk=True))
+    codec.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    special = ["<unk>", "<s>", "</s>"]
+    first = special + [f"<0x{byte:02X}>" for byte in range(256)]
+    codec.train_from_iterator(
+        TEXTS.values(), trainers.BpeTrainer(vocab_size=400, special_tokens=first, show_progress=False)
+    )
+    codec = tokenizers.Tokenizer.from_str(json.dumps(json.loads(codec.to_str()) | {"added_tokens": []}))
+    codec.add_tokens([AddedToken(token, special=True, normalized=normalized) for token in special])
+    codec.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("config", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_where_a_llama_tokenizer_puts_spaces(config, normalized, files):
+    save_llama2_tokenizer(files, normalized)
+    ours = read(files, tokenizer_class="LlamaTokenizer", **config)
+    assert_as_transformers(ours, transformers.AutoTokenizer.from_pretrained(files), "</s>", "<s> ")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3", "granite"])
+def test_the_family_decides_whether_the_class_counts(model_type, files):
+    save_llama2_tokenizer(files)
+    edit_json(files / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=False)
+    config = transformers.AutoConfig.for_model(model_type, **TINY, pad_token_id=0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(files)
+    theirs = transformers.AutoTokenizer.from_pretrained(files)
+    assert open_checkpoint(files).tokenizer.encode("hi</s>hi") == theirs.encode("hi</s>hi")
+
+
+@pytest.mark.parametrize(
+    ("token", "ids"), [("<s>", {1}), ({"content": "<pad>"}, {0}), ("<absent>", {400}), (..., set())]
 )
 def test_the_eos_token_is_an_end_of_text(token, ids, files):
     assert read(files, eos_token=token).eos_ids == ids

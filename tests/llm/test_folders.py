@@ -48,6 +48,17 @@ def test_config_spellings_give_the_same_model(spelling, tmp_path):
     assert_close(wz.llm.load(tmp_path, kv_dtype="float32").logits(IDS), oracle_logits(llama, IDS))
 
 
+@pytest.mark.parametrize("original", [{}, {"original_max_position_embeddings": 16}], ids=str)
+def test_yarn_reaches_past_the_stated_context(original, tmp_path):
+    yarn, ids = {"rope_type": "yarn", "factor": 4.0, **original}, random_ids(64)
+    llama = random_llama(max_position_embeddings=16, rope_parameters=dict(yarn))
+    edit_json(save(llama, tmp_path) / "config.json", rope_parameters=..., rope_scaling=yarn)
+    assert_close(wz.llm.load(tmp_path, kv_dtype="float32", max_context=64).logits(ids), oracle_logits(llama, ids))
+    assert wz.llm.load(tmp_path).max_context == 16
+    with pytest.raises(ValueError, match="max_context needs to fit in the context of 64 tokens"):
+        wz.llm.load(tmp_path, max_context=65)
+
+
 @pytest.mark.parametrize("flag", [False, ...])
 def test_a_missing_head_is_the_embedding_only_if_tied(flag, tmp_path):
     llama = random_llama(tie_word_embeddings=True)
@@ -80,6 +91,7 @@ def test_files_saved_on_windows_in_an_awkward_path(folder, model):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, r"model_type = 'gpt2' is not supported \(only 'llama' or 'mistral'"),
+        ({"model_type": "gpt2", "quantization_config": {"quant_method": "hqq"}}, "'gpt2' is not supported; .*'hqq'"),
         ({"model_type": ...}, "has no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),

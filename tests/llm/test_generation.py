@@ -122,6 +122,13 @@ def test_the_generation_config_adds_ends_of_text(tmp_path):
     assert model.generate(["A", "d"], temperature=0) == ["bc", "e"]
 
 
+def test_an_end_of_turn_that_only_the_tokenizer_names_stops_the_answer(tmp_path):
+    folder = save(reciting_llama([*letters("Abc"), 0, *letters("de"), 2]), tmp_path)
+    assert wz.llm.load(folder).generate("A", temperature=0) == "bc<pad>de"
+    edit_json(folder / "tokenizer_config.json", eos_token="<pad>")
+    assert wz.llm.load(folder).generate("A", temperature=0) == "bc"
+
+
 def test_text_ends_when_the_context_is_full(tmp_path):
     model = wz.llm.load(save(reciting_llama(letters("Abcdefg")), tmp_path), max_context=5)
     assert model.max_context == 5

@@ -1,5 +1,6 @@
 """GGUF files of a small model, written and read by the `gguf` package as the format's oracle."""
 
+import math
 import re
 import struct
 
@@ -42,7 +43,8 @@ def edited(original, tmp_path):
             if key == "general.alignment":
                 writer.add_custom_alignment(value)
             elif value is not None:
-                writer.add_key_value(key, value, GGUFValueType.get_type(value))
+                kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)  # for llama.cpp
+                writer.add_key_value(key, value, kind)
         old_tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
         for name, tensor in (old_tensors | (tensors or {})).items():
             if tensor is not None:
@@ -100,6 +102,61 @@ def test_rope_scaling(kind, edited):
     keys = {"type": kind, "factor": 4.0, "original_context_length": 320}
     path = edited({f"llama.rope.scaling.{key}": value for key, value in keys.items()})
     assert_close(wz.llm.load(path, kv_dtype="float32").logits(IDS), oracle_logits(llama, IDS))
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 320}
+NEUTRAL = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0, "yarn_ext_factor": -1.0, "yarn_attn_factor": 1.0}
+NEUTRAL |= {"yarn_log_multiplier": 0.0, "attn_factor": 1.0, "finetuned": True}
+
+
+def with_scaling(edited, keys):
+    own = {f"llama.rope.{key}" if key == "scale_linear" else f"llama.rope.scaling.{key}": keys[key] for key in keys}
+    return edited(own)
+
+
+@pytest.mark.parametrize(
+    ("keys", "theirs"),
+    [
+        (YARN | NEUTRAL, {}),
+        (YARN | {"yarn_ext_factor": 1.0, "yarn_attn_factor": 0.878, "yarn_beta_fast": 32}, {}),
+        (YARN | {"factor": None, "scale_linear": 4.0}, {}),
+        (YARN | {"original_context_length": 0}, {"original_max_position_embeddings": 1280}),
+        (YARN | {"original_context_length": None}, {"original_max_position_embeddings": 1280}),
+        (YARN | {"yarn_beta_fast": 4.0, "yarn_beta_slow": 2.0}, {"beta_fast": 4.0, "beta_slow": 2.0}),
+        (YARN | {"yarn_truncate": False}, {"truncate": False}),
+        (YARN | {"yarn_log_multiplier": 0.5}, {"mscale": 1.0, "mscale_all_dim": 0.5}),
+        (YARN | {"attn_factor": 1.25}, {"attention_factor": 1.25 * (1 + 0.1 * math.log(4))}),
+        (YARN | NEUTRAL | {"factor": 0.0}, {"factor": 1.0}),
+        (YARN | NEUTRAL | {"type": "none"}, {"factor": 1.0}),
+        (NEUTRAL | {"attn_factor": 1.25}, {"factor": 1.0, "attention_factor": 1.25}),
+    ],
+)
+def test_each_form_of_yarns_keys(keys, theirs, edited):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 320}
+    expected = oracle_logits(random_llama(rope_parameters=yarn | theirs), IDS)
+    assert_close(wz.llm.load(with_scaling(edited, keys), kv_dtype="float32").logits(IDS), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+def test_the_attention_factor_is_llama_cpps(kind, edited):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    path = with_scaling(edited, YARN | {"type": kind, "attn_factor": 1.25, "yarn_attn_factor": 2.0})
+    unset = dict.fromkeys(["yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"], -1.0)
+    peer = llama_cpp.Llama(str(path), logits_all=True, n_threads=1, n_threads_batch=1, verbose=False, **unset)
+    peer.eval(IDS)
+    assert_close(wz.llm.load(path).logits(IDS), peer.scores[: len(IDS)], share=0.01)  # both cache in float16
+
+
+def test_a_files_yarn_reaches_past_its_stated_context(edited):
+    llama = random_llama(max_position_embeddings=16, rope_parameters={"rope_type": "yarn", "factor": 4.0})
+    path = edited({"llama.context_length": 16, "llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0})
+    assert_close(wz.llm.load(path, kv_dtype="float32", max_context=64).logits(IDS[:64]), oracle_logits(llama, IDS[:64]))
+
+
+def test_a_file_may_have_a_template_for_tools(edited):
+    model = wz.llm.load(edited({"tokenizer.chat_template.tool_use": "{{ tools[0].name }}"}))
+    assert model.decode(model.encode([{"role": "user", "content": "Hi"}], tools=[{"name": "add"}])) == "add"
 
 
 def test_llama3_scaling_comes_as_a_tensor(llama, edited):
@@ -162,7 +219,7 @@ def test_gguf_file_is_cached_until_its_folder_changes(tmp_path, monkeypatch):
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8 is not supported"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
         ({"llama.logit_scale": 2.0}, "llama.logit_scale = 2.0 is not supported"),
-        ({"split.count": 3}, "split.count = 3 is not supported"),
+        ({"split.count": 3}, "is one of 3 parts"),
         ({"llama.block_count": None}, "has no llama.block_count"),
         ({"llama.block_count": 2**30}, "block_count needs to be at most 10000"),
         ({"llama.block_count": 9000}, "has no tensor blk.2.attn_norm.weight"),

@@ -115,7 +115,7 @@ def test_a_file_has_the_ids_of_the_hubs_tokenizer(from_file, smol):
         assert from_file.decode(from_file.encode(text)) == text
     assert from_file.encode(CHAT) == smol.encode(CHAT)
     # A GGUF file also stops at the end-of-turn tokens of its vocabulary, as in llama.cpp.
-    assert from_file.eos_ids == smol.eos_ids | {hub.token_to_id("<|endoftext|>")}
+    assert from_file.eos_ids == smol.eos_ids | {hub.token_to_id(end) for end in ("<|endoftext|>", "<reponame>")}
 
 
 def test_a_file_is_as_accurate_as_in_llama_cpp(file, from_file, truth):

@@ -25,9 +25,9 @@ from wootz.llm.loading.checkpoint import Checkpoint, open_checkpoint
 from wootz.llm.models import llama
 from wootz.llm.models.family import NAMES
 from wootz.llm.models.sizes import Sizes
-from wootz.llm.text.from_gguf import TokenType
 from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Tokenizer
+from wootz.llm.text.vocabulary import TokenType
 from wootz.ops import require
 
 TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M", "Q3_K_M", "IQ4_XS")

@@ -24,14 +24,16 @@ def chat(
     min_p: options.MinP = 0.0,
     repetition_penalty: options.RepetitionPenalty = 1.0,
     seed: options.Seed = None,
+    no_think: options.NoThink = False,
 ) -> None:
     """Talk with a model, a line a turn. Ctrl-C stops an answer, and Ctrl-D ends the conversation."""
     from wootz.llm.conversation import Conversation, turns_that_fit
 
     opening = [{"role": "system", "content": system}] if system else []
+    variables = options.WITHOUT_THINKING if no_think else None
     with compile_progress():
         loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context)
-        conversation = Conversation(loaded)
+        conversation = Conversation(loaded, variables)
         loaded.encode([*opening, {"role": "user", "content": ""}])  # a model without a template fails now
         loaded.stream("warm up", max_tokens=2).prepare()
     write_anything()
@@ -42,7 +44,7 @@ def chat(
         if not line.strip():
             continue
         try:
-            fitting = turns_that_fit(loaded, opening, [*turns, {"role": "user", "content": line}])
+            fitting = turns_that_fit(loaded, opening, [*turns, {"role": "user", "content": line}], variables)
         except KeyboardInterrupt:
             continue
         except ValueError as error:  # nor is a line that the model cannot take

@@ -38,10 +38,12 @@ def generate(
     stdin: Annotated[
         bool | None, Option("--stdin/--no-stdin", help="Wait for stdin however long it takes, or leave it unread.")
     ] = None,
+    no_think: options.NoThink = False,
 ) -> None:
     """Stream a model's answer, then report its speed."""
-    if raw and system is not None:
-        raise BadParameter("needs the chat template, which --raw leaves out", context, param_hint="'--system'")
+    if raw and (system is not None or no_think):
+        flag = "'--no-think'" if no_think else "'--system'"
+        raise BadParameter("needs the chat template, which --raw leaves out", context, param_hint=flag)
     if (text := _with_piped_text(prompt, stdin)) is None:
         raise BadParameter("needs to be given, as an argument or on stdin", context, param_hint="'PROMPT'")
     opening = [{"role": "system", "content": system}] if system else []
@@ -52,6 +54,7 @@ def generate(
             request,
             max_tokens=max_tokens,
             stop=stop,
+            chat_template_kwargs=options.WITHOUT_THINKING if no_think else None,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,

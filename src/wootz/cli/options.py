@@ -8,6 +8,7 @@ from typer import BadParameter, Option
 import wootz as wz
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITHOUT_THINKING = {"enable_thinking": False}  # what --no-think tells the chat template
 
 
 def _finite(value: float) -> float:
@@ -46,13 +47,13 @@ def _usable(device: str) -> str:
 
 
 ModelName = Annotated[
-    str, Option("--model", "-m", help="A folder, a .gguf file, or on the hub owner/repo or owner/repo/file.gguf.")
+    str, Option("--model", "-m", help="A folder, a .gguf file, or on the hub owner/repo, with /file.gguf or :Q4_K_M.")
 ]
 Quantize = Annotated[
     Literal["q8_0", "q4_0", "int4"] | None, Option(case_sensitive=False, help="Quantize the weights as they load.")
 ]
 Device = Annotated[str, Option(callback=_usable, help="Where it runs: cpu, cuda, cuda:1 or webgpu.")]
-MaxContext = Annotated[int | None, Option(min=2, help="A shorter context than the model's.")]
+MaxContext = Annotated[int | None, Option(min=2, help="A shorter context than the model's, or with YaRN a longer one.")]
 MaxTokens = Annotated[int, Option(min=0, help="The most tokens in an answer.")]
 Temperature = Annotated[
     float, Option(min=0, callback=_finite, help="0 takes the likeliest token; above 0, tokens are drawn.")
@@ -68,4 +69,5 @@ MinP = Annotated[
 RepetitionPenalty = Annotated[float, Option(callback=_positive, help="Above 1, tokens that have come are less likely.")]
 Stop = Annotated[list[str] | None, Option(callback=_not_empty, help="End an answer before this text. May be repeated.")]
 System = Annotated[str | None, Option(help="A system message to start with.")]
+NoThink = Annotated[bool, Option("--no-think", help="Ask a reasoning model to answer at once.")]
 Threads = Annotated[int | None, Option(callback=_use_threads, help="How many threads the CPU uses.")]

@@ -10,11 +10,14 @@ import wootz as wz
 from wootz.llm.engine.sampler import Sampling
 from wootz.llm.model import Model
 from wootz.llm.stream import FinishReason
+from wootz.llm.text.messages import Variables
 from wootz.llm.text.tokenizer import TooLongError
 from wootz.llm.text.transcript import Transcript
 
 
-def turns_that_fit(model: Model, opening: list[dict[str, str]], turns: list[dict[str, str]]) -> list[dict[str, str]]:
+def turns_that_fit(
+    model: Model, opening: list[dict[str, str]], turns: list[dict[str, str]], variables: Variables | None = None
+) -> list[dict[str, str]]:
     """Gives the turns, without the oldest exchanges if they leave less than an eighth of the context for an answer.
 
     Forgetting moves every later token, so the whole context runs again. To make that rare, it frees half at once.
@@ -22,7 +25,7 @@ def turns_that_fit(model: Model, opening: list[dict[str, str]], turns: list[dict
 
     def fits(first: int, max_tokens: int) -> bool:
         try:
-            model._tokenizer.encode([*opening, *turns[first:]], max_tokens)
+            model._tokenizer.encode([*opening, *turns[first:]], max_tokens, variables)
         except TooLongError:
             return False
         return True
@@ -39,8 +42,8 @@ def turns_that_fit(model: Model, opening: list[dict[str, str]], turns: list[dict
 class Conversation:
     """An answer may be interrupted at any point, and the next one still starts from a right cache."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._sequence = model, model.sequence()
+    def __init__(self, model: Model, variables: Variables | None = None) -> None:
+        self._model, self._sequence, self._variables = model, model.sequence(), variables
         self._ids: list[int] = []  # of which the sequence holds a prefix
         # These describe the latest answer. An interrupted one has no `finish_reason`.
         self.reused = self.new_tokens = 0
@@ -55,7 +58,8 @@ class Conversation:
     ) -> Iterator[str]:
         """Yields its text, piece by piece. A draw's step is its position, so that turns do not repeat their draws."""
         self.new_tokens, self.finish_reason = 0, None
-        model, sequence, ids = self._model, self._sequence, self._model.encode(messages)
+        model, sequence = self._model, self._sequence
+        ids = model.encode(messages, chat_template_kwargs=self._variables)
         # A template may rewrite earlier turns, so the ids decide. The last one is fed anew, for its logits.
         pairs = zip(self._ids[: len(sequence)], ids[:-1], strict=False)
         self.reused = next((n for n, (old, new) in enumerate(pairs) if old != new), min(len(sequence), len(ids) - 1))

@@ -17,8 +17,10 @@ from wootz.llm.engine.passes import Engine, require_fit
 from wootz.llm.engine.sampler import Sampling, per_prompt
 from wootz.llm.loading.checkpoint import open_checkpoint
 from wootz.llm.loading.weights import load_weights
+from wootz.llm.models.sizes import longest_context
 from wootz.llm.sequence import Sequence, as_ids, require_room
 from wootz.llm.stream import Stream, pieces
+from wootz.llm.text.messages import Tools, Variables, as_variables
 from wootz.llm.text.tokenizer import Prompt, Tokenizer
 from wootz.llm.text.transcript import Transcript
 from wootz.ops import require
@@ -36,12 +38,12 @@ def load(
     kv_dtype: Any = None,
     max_context: int | None = None,
 ) -> "Model":
-    """A model from a folder, a `.gguf` file, or the hub: `owner/repo` or `owner/repo/file.gguf`.
+    """A model from a folder, a `.gguf` file, or the hub: `owner/repo`, `owner/repo/file.gguf` or `owner/repo:Q4_K_M`.
 
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
     the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
     float16, but on CUDA both bfloat16 for bfloat16 weights and for Gemma, and else float16. `max_context`
-    may shorten the model's own context.
+    may shorten the model's own context, or lengthen it as far as its YaRN reaches.
     """
     with prefixed("load"):
         dtype = None if dtype is None else as_dtype("dtype", dtype, STORAGE)
@@ -53,7 +55,7 @@ def load(
         quantize = None if quantize is None else wz.quantize(empty, quantize).format
     architecture, tensors, eos_ids, tokenizer = open_checkpoint(source)
     if max_context is not None:
-        require_room("load: max_context", max_context, architecture.max_context)
+        require_room("load: max_context", max_context, longest_context(architecture))
         architecture = replace(architecture, max_context=max_context)
     with prefixed(os.fspath(source)):
         weights = load_weights(architecture, tensors, device, quantize)
@@ -79,7 +81,8 @@ class Model:
     """Made by `load`. Each call has its own KV cache, so threads can share a model.
 
     A prompt is a string, continued as it is, or a list of `{"role", "content"}` messages, which go through
-    the model's chat template.
+    the model's chat template. That also gets `tools`, a list of JSON schemas, and the variables in
+    `chat_template_kwargs`, such as `enable_thinking`.
     """
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer | str, eos_ids: frozenset[int]) -> None:
@@ -94,10 +97,12 @@ class Model:
     def max_context(self) -> int:
         return self._decoder.architecture.max_context
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, tools: Tools | None = None, chat_template_kwargs: Variables | None = None
+    ) -> list[int]:
         """The token ids that `generate` would continue."""
         with prefixed("encode"):
-            return self._tokenizer.encode(prompt)
+            return self._tokenizer.encode(prompt, None, as_variables(tools, chat_template_kwargs))
 
     def decode(self, ids: Any) -> str:
         """The text of token ids, special tokens included."""
@@ -125,6 +130,8 @@ class Model:
         *,
         max_tokens: int = ...,
         stop: Stop = ...,
+        tools: Tools | None = ...,
+        chat_template_kwargs: Variables | None = ...,
         **options: Unpack[Sampling],
     ) -> str: ...
 
@@ -135,11 +142,20 @@ class Model:
         *,
         max_tokens: int = ...,
         stop: Stop = ...,
+        tools: Tools | None = ...,
+        chat_template_kwargs: Variables | None = ...,
         **options: Unpack[Sampling],
     ) -> list[str]: ...
 
     def generate(
-        self, prompt_or_prompts: Any, *, max_tokens: int = 256, stop: Stop = None, **options: Unpack[Sampling]
+        self,
+        prompt_or_prompts: Any,
+        *,
+        max_tokens: int = 256,
+        stop: Stop = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Variables | None = None,
+        **options: Unpack[Sampling],
     ) -> str | list[str]:
         """The new text of a prompt, or of each in a list: on the CPU, what it gives alone with that seed.
 
@@ -150,7 +166,8 @@ class Model:
         given = prompt_or_prompts
         is_batch = isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given)
         with prefixed("generate"):
-            prompts, transcripts, settings = self._request(given if is_batch else [given], stop, options)
+            variables = as_variables(tools, chat_template_kwargs)
+            prompts, transcripts, settings = self._request(given if is_batch else [given], variables, stop, options)
             max_tokens = require.integer("max_tokens", max_tokens, minimum=0)
         texts = [""] * len(prompts)
         for first in range(0, len(prompts), MAX_BATCH):
@@ -163,11 +180,20 @@ class Model:
         return texts if is_batch else texts[0]
 
     def stream(
-        self, prompt: Prompt, *, max_tokens: int = 256, stop: Stop = None, **options: Unpack[Sampling]
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 256,
+        stop: Stop = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Variables | None = None,
+        **options: Unpack[Sampling],
     ) -> Stream:
         """The text of `generate` for one prompt, piece by piece. No piece splits a character."""
         with prefixed("stream"):
-            [ids], [transcript], settings = self._request([prompt], stop, options)
+            [ids], [transcript], settings = self._request(
+                [prompt], as_variables(tools, chat_template_kwargs), stop, options
+            )
             max_tokens = require.integer("max_tokens", max_tokens, minimum=0)
             generation = Generation(self._decoder, [ids], max_tokens, settings)
         return Stream(generation, transcript, self.eos_ids, len(ids))
@@ -177,7 +203,7 @@ class Model:
         return Generation(self._decoder, prompts, max_tokens, per_prompt(options, len(prompts)))
 
     def _request(
-        self, prompts: list[Prompt], stop: Stop, options: Sampling
+        self, prompts: list[Prompt], variables: Variables, stop: Stop, options: Sampling
     ) -> tuple[list[list[int]], list[Transcript], dict[str, HostArray]]:
         stops = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
         if not all(isinstance(text, str) for text in stops):
@@ -185,7 +211,7 @@ class Model:
         if "" in stops:
             raise ValueError("stop needs at least one character, got an empty string")
         room = self.max_context - 1
-        encoded = [as_ids(self._tokenizer.encode(prompt, room), self.vocab_size) for prompt in prompts]
+        encoded = [as_ids(self._tokenizer.encode(prompt, room, variables), self.vocab_size) for prompt in prompts]
         if not all(encoded):
             raise ValueError(f"prompt needs 1 to {room} tokens, to leave room in the context of {room + 1}, got 0")
         transcripts = [Transcript(self._tokenizer, ids, stops) for ids in encoded]

@@ -1,9 +1,12 @@
 """Where a model's files lie: in a folder, or in a repository of the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
 
 from wootz.backends import shelter
@@ -86,6 +89,26 @@ class Repository(Files):
     def optional(self, *names: str) -> Path | None:
         return self._find(names, is_optional=True)
 
+    def names(self) -> list[str]:
+        """Asks the hub for the names of all files."""
+        from huggingface_hub import list_repo_files
+
+        with self._asking("list its files on"):
+            return list_repo_files(self.name)
+
+    def choose_cached(self, choose: Callable[[list[str]], str | None]) -> str | None:
+        """Offers the names of each cached commit's files, the newest first, and keeps to the commit of a choice."""
+        from huggingface_hub import constants
+
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}").glob("snapshots/*")
+        for snapshot in sorted(snapshots, key=os.path.getmtime, reverse=True):
+            if name := choose(
+                [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+            ):
+                self._snapshot = snapshot
+                return name
+        return None
+
     def _find(self, names: tuple[str, ...], is_optional: bool) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
@@ -126,10 +149,25 @@ class Repository(Files):
     def _download(self, name: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
 
+        with self._asking(f"download {name} from"):
+            try:
+                return hf_hub_download(self.name, name, revision=self._commit)
+            except errors.RemoteEntryNotFoundError:
+                pass
+            except errors.LocalEntryNotFoundError as error:
+                # A mirror may not say what it has not found. After a first file, it is not the repository.
+                cause = error.__cause__
+                status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+                if not (self._snapshot and status == HTTPStatus.NOT_FOUND):
+                    raise
+        return None
+
+    @contextlib.contextmanager
+    def _asking(self, action: str) -> Iterator[None]:
+        from huggingface_hub import errors
+
         try:
-            return hf_hub_download(self.name, name, revision=self._commit)
-        except errors.RemoteEntryNotFoundError:
-            return None
+            yield
         except errors.GatedRepoError:
             advice = "accept its terms on the hub, then run `hf auth login`"
             raise PermissionError(f"{self.name}: is a gated model: {advice}") from None
@@ -137,4 +175,4 @@ class Repository(Files):
             raise FileNotFoundError(f"{self.name}: no such folder, and no such model on the hub") from None
         except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it has
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise ConnectionError(f"{self.name}: cannot download {name} from the hub: {cause}") from None
+            raise ConnectionError(f"{self.name}: cannot {action} the hub: {cause}") from None

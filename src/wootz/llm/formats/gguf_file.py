@@ -5,7 +5,7 @@ import math
 import mmap
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -110,8 +110,17 @@ class _Header:
         return name, self.numbers("Q", axes), self.integer(4), self.integer(8)
 
 
-def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
-    """The file's metadata, and its tensors by name."""
+class Contents(NamedTuple):
+    """What a file's header says, before its tensors are checked."""
+
+    path: Path
+    metadata: Settings
+    entries: list[tuple[str, list[int], int, int]]
+    position: int  # where the header ends
+    file_size: int
+
+
+def scan(path: Path) -> Contents:
     require_content(path)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
@@ -124,6 +133,16 @@ def read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
             tensor_count, key_count = header.count(), header.count()
             metadata = header.metadata(key_count)
             entries = [header.tensor() for _ in range(tensor_count)]
+    return Contents(path, metadata, entries, header.position, file_size)
+
+
+def require_supported(files: list[Contents]) -> None:
+    _require_known_types([entry for contents in files for entry in contents.entries])
+
+
+def read(file: Path | Contents) -> tuple[Settings, dict[str, Tensor]]:
+    """The file's metadata, and its tensors by name."""
+    path, metadata, entries, _, file_size = header = file if isinstance(file, Contents) else scan(file)
     start = round_up(header.position, alignment := metadata.size("general.alignment", 32))
     _require_known_types(entries)
     tensors, spans, opened = {}, [], OpenFile(path)

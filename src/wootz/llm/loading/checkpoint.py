@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
-from wootz.llm.errors import naming
-from wootz.llm.formats import gguf_file, quantization, safetensors_files
+from wootz.llm.errors import naming, require_all
+from wootz.llm.formats import gguf_file, gguf_parts, quantization, safetensors_files
 from wootz.llm.formats.files import Files, Folder, Repository
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import Tensor
@@ -18,9 +18,10 @@ from wootz.llm.models.gguf_metadata import Metadata
 from wootz.llm.text import from_folder, from_gguf
 from wootz.llm.text.tokenizer import Origin, Tokenizer
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf)|:(?P<tag>[\w.-]+))?", re.ASCII)
 # What stands before a tensor's name depends on the class and the release of transformers that saved it.
 _OWNERS = re.compile(r"^((model|language_model)\.)*")
+_GGUF_FAMILIES = {family.gguf_name: family for family in FAMILIES if family.gguf_name}
 
 
 class Checkpoint(NamedTuple):
@@ -31,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Open a folder, a GGUF file, or on the hub `owner/repo` or `owner/repo/file.gguf`."""
+    """Open a folder, a GGUF file, or on the hub `owner/repo`, `owner/repo/file.gguf` or `owner/repo:type`."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source needs to be a hub name or a path, got {source!r:.60}")
     if source == "":
@@ -40,43 +41,60 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     if path.is_dir():
         return _open_folder(Folder(path))
     if path.exists():
-        return _open_gguf(path)
+        return _open_gguf(Folder(path.parent), path, path.name)
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or name["repository"].endswith(".gguf"):
         raise FileNotFoundError(f"{source}: no such file or folder, and not a hub name like owner/repo")
     repository = Repository(name["repository"])
-    return _open_gguf(repository.require(name["file"])) if name["file"] else _open_folder(repository)
+    file = gguf_parts.tagged(repository, name["tag"]) if name["tag"] else name["file"]
+    return _open_gguf(repository, repository.require(file), file) if file else _open_folder(repository)
 
 
-def _open_gguf(path: Path) -> Checkpoint:
+def _open_gguf(files: Files, given: Path, file: str) -> Checkpoint:
+    parts: list[gguf_file.Contents] = []
+    for part in gguf_parts.parts(files, given, file):
+        parts.append(part)
+        if isinstance(files, Repository):  # before the next part downloads
+            _require_supported(parts)
+    _require_supported(parts)
+    path, header, stored = parts[0].path, parts[0].metadata, gguf_parts.join(parts)
     with naming(path):
-        header, stored = gguf_file.read(path)
-        header.allow("split.count", 0, 1)
-        families = {family.gguf_name: family for family in FAMILIES if family.gguf_name}
-        header.allow("general.architecture", *families)
-        family = families[name := header.get("general.architecture", str)]
+        family = _GGUF_FAMILIES[name := header.get("general.architecture", str)]
         assert family.from_gguf
         architecture = family.from_gguf(metadata := Metadata(header, name, stored))
         metadata.refuse_unasked()
         names = {role: name.gguf for role, name in family.names.items()}
         tensors = assign_roles(architecture, stored, Container(names, "blk.{}.", tied=True, states_biases=False))
         origin = Origin(f"{path}", f"{path}", architecture.vocab_size)
-        tokenizer = from_gguf.read(header, origin) or f"{path}: has no tokenizer"
-        return Checkpoint(architecture, tensors, from_gguf.eos_ids(header), tokenizer)
+        tokenizer = from_gguf.read(header, origin)
+        eos_ids = tokenizer.eos_ids if tokenizer else from_gguf.stated_eos_ids(header)
+        return Checkpoint(architecture, tensors, eos_ids, tokenizer or f"{path}: has no tokenizer")
+
+
+def _require_supported(parts: list[gguf_file.Contents]) -> None:
+    header = parts[0].metadata
+    with naming(parts[0].path):
+        require_all(
+            lambda: header.allow("general.architecture", *_GGUF_FAMILIES),
+            lambda: from_gguf.require_supported(header),
+            lambda: gguf_file.require_supported(parts),
+        )
 
 
 def _open_folder(files: Files) -> Checkpoint:
     # The small files come first, so that a model that cannot run is refused before its weights download.
-    with naming(path := files.require("config.json")):
+    with naming(path := files.require("config.json", hint=" (for GGUF, name the file, or owner/repo:Q4_K_M)")):
         outer = Settings.from_json(path)
-        family, config, wrapper = _text_model(outer)
+        (family, config, wrapper), method = require_all(
+            lambda: _text_model(outer), lambda: quantization.method_of(outer)
+        )
         architecture = family.from_config(config)
         config_json.refuse_unread(config, len(architecture.layers))
-        eos_ids, method = outer.ids("eos_token_id") | config.ids("eos_token_id"), quantization.method_of(outer)
+        eos_ids = outer.ids("eos_token_id") | config.ids("eos_token_id")
         tied = any(settings.get("tie_word_embeddings", bool, False) for settings in (outer, config))
     with naming(generation := files.optional("generation_config.json")):
         eos_ids |= Settings.from_json(generation).ids("eos_token_id")
-    tokenizer = from_folder.read(files, architecture.vocab_size)
+    tokenizer = from_folder.read(files, architecture.vocab_size, family.follows_tokenizer_class)
     if isinstance(tokenizer, Tokenizer):
         eos_ids |= tokenizer.eos_ids
 

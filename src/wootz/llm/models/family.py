@@ -53,3 +53,4 @@ class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}  # of transformers, for the keys that a config.json leaves out
     names: Mapping[str, Name] = NAMES
     wrapper: Wrapper | None = None
+    follows_tokenizer_class: bool = True  # if not, transformers takes tokenizer.json as it is, whatever class is named

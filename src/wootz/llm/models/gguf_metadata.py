@@ -1,5 +1,6 @@
 """The keys that families share in a GGUF file, read as llama.cpp's converter means them."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from wootz.llm.blocks.positions import Rope
@@ -54,7 +55,7 @@ class Metadata(Settings):
         return self.size("attention.sliding_window", 0, least=0) or None
 
     def original_context(self, sizes: Sizes) -> int:
-        return self.size("rope.scaling.original_context_length", sizes.max_context)
+        return self.size("rope.scaling.original_context_length", 0, least=0) or sizes.max_context
 
     def rope(self, sizes: Sizes, *, interleaved: bool = False) -> Rope:
         """Read the RoPE of whole heads. It is `interleaved` where the converter reorders the rows of q and k."""
@@ -69,18 +70,20 @@ class Metadata(Settings):
             "factor": factor,
             "original_max_position_embeddings": self.original_context(sizes),
         }
-        if kind == "yarn":
-            scaling |= self._yarn()
+        yarn, amplitude = self._yarn(), self.positive("rope.scaling.attn_factor", 1)
+        if scaling["rope_type"] == "yarn":
+            scaling |= yarn
         if "rope_freqs.weight" in self.tensors:  # how a file stores any scaling that llama.cpp has no name for
             if scaling["rope_type"] != "default":
                 raise ValueError(f"tensor rope_freqs.weight together with {kind} RoPE scaling is not supported")
-            factors = self.take_factors("rope_freqs.weight", sizes.head_dim)
-            scaling |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1}
-        return Rope(sizes.head_dim, scaling, interleaved)
+            scaling |= _divided(self.take_factors("rope_freqs.weight", sizes.head_dim))
+        rope = Rope(sizes.head_dim, scaling, interleaved)
+        return rope if amplitude == 1 else _amplified(rope, amplitude)
 
     def sliding_rope(self, sizes: Sizes) -> Rope:
         """Read the RoPE of a family whose sliding layers have their own."""
         self.allow("rope.dimension_count_swa", sizes.head_dim)
+        self.allow("rope.scaling.attn_factor", 1)
         return Rope(sizes.head_dim, {"rope_theta": self.positive("rope.freq_base_swa", 10000)})
 
     def take_factors(self, name: str, rotary_dim: int) -> list[float]:
@@ -94,11 +97,26 @@ class Metadata(Settings):
         return factors.tolist()
 
     def _yarn(self) -> dict[str, Any]:
-        self.allow("rope.scaling.yarn_ext_factor", 1)
+        """Read YaRN's keys, which a file may have without using it."""
+        # llama.cpp reads these two for none of our families, and converters have filled them in several senses.
+        self.ignore("rope.scaling.yarn_ext_factor", "rope.scaling.yarn_attn_factor")
         return {
-            "beta_fast": self.positive("rope.scaling.yarn_beta_fast", 32),
-            "beta_slow": self.positive("rope.scaling.yarn_beta_slow", 1),
+            "beta_fast": self.number("rope.scaling.yarn_beta_fast", 0) or 32,
+            "beta_slow": self.number("rope.scaling.yarn_beta_slow", 0) or 1,
             "truncate": self.get("rope.scaling.yarn_truncate", bool, True),
             "mscale": 1,
             "mscale_all_dim": self.number("rope.scaling.yarn_log_multiplier", 0),
         }
+
+
+def _divided(factors: list[float]) -> dict[str, Any]:
+    """Give the settings that divide each frequency by its own factor."""
+    return {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1}
+
+
+def _amplified(rope: Rope, amplitude: float) -> Rope:
+    """Multiply the tables, on top of what the scaling does to them."""
+    scaling, [cos, _] = dict(rope.scaling), rope.tables(1)
+    if scaling["rope_type"] in ("default", "linear"):  # which take no attention factor
+        scaling |= _divided([scaling["factor"] if scaling["rope_type"] == "linear" else 1] * (rope.dim // 2))
+    return replace(rope, scaling=scaling | {"attention_factor": amplitude * float(cos[0, 0])})

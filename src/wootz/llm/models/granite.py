@@ -44,4 +44,11 @@ def _build(sizes: Sizes, rope: Rope | None, multipliers: Multipliers, biased: fr
     return sizes.architecture(layers, embedding_scale=multipliers.embedding, logit_scale=1 / multipliers.logits)
 
 
-GRANITE = Family("granite", ("GraniteForCausalLM",), from_config, "granite", from_gguf)
+GRANITE = Family(
+    "granite",
+    ("GraniteForCausalLM",),
+    from_config,
+    "granite",
+    from_gguf,
+    follows_tokenizer_class=False,
+)

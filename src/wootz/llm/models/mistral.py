@@ -17,4 +17,5 @@ MISTRAL = Family(
     from_config,
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     wrapper=Wrapper("mistral3", "Mistral3ForConditionalGeneration", ("vision_tower.", "multi_modal_projector.")),
+    follows_tokenizer_class=False,
 )

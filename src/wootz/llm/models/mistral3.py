@@ -40,4 +40,5 @@ MINISTRAL3 = Family(
         "rope_parameters": _YARN | {config_json.ORIGINAL_CONTEXT: 16384, "llama_4_scaling_beta": 0.1},
     },
     wrapper=MISTRAL.wrapper,
+    follows_tokenizer_class=False,
 )

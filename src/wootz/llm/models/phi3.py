@@ -49,4 +49,5 @@ PHI3 = Family(
     from_gguf,
     defaults={"max_position_embeddings": 4096, config_json.ORIGINAL_CONTEXT: 4096, "rms_norm_eps": 1e-5},
     names=_NAMES,
+    follows_tokenizer_class=False,
 )

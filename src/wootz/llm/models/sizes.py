@@ -47,6 +47,18 @@ class Sizes(NamedTuple):
         return Architecture(self.vocab_size, self.width, self.max_context, tuple(layers), final_norm, **options)
 
 
+def longest_context(architecture: Architecture) -> int:
+    """Give the most tokens that a model can take. Those who turn YaRN on often leave the stated context as it was."""
+    blocks = [branch.block for layer in architecture.layers for branch in layer.branches]
+    scalings = [block.rope.scaling for block in blocks if isinstance(block, Attention) and block.rope]
+    reaches = [
+        int(min(scaling["factor"] * scaling["original_max_position_embeddings"], MAX_CONTEXT))
+        for scaling in scalings
+        if scaling.get("rope_type", scaling.get("type")) == "yarn"
+    ]
+    return max([architecture.max_context, *reaches])
+
+
 def all_but_each(period: int, layers: int) -> list[bool]:
     """Say for each layer whether it is not the last of a period."""
     return [(layer + 1) % period != 0 for layer in range(layers)]

@@ -1,171 +1,143 @@
-"""The tokenizer that GGUF metadata describes: byte-level BPE, SentencePiece, or Gemma 4's BPE."""
+"""The tokenizer that GGUF metadata describes, with llama.cpp's ids and bytes."""
 
-from enum import IntEnum
-from typing import Any
+import re
+from collections.abc import Iterator
 
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken
 
 from wootz.llm.formats.settings import Settings
-from wootz.llm.text.splittings import SPLITTINGS, Splitting
+from wootz.llm.text import spellings
+from wootz.llm.text.splittings import SPLITTINGS
 from wootz.llm.text.tokenizer import Origin, Tokenizer
+from wootz.llm.text.vocabulary import LITERAL_TYPES, TokenType, Vocabulary
 
-
-class TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
-# A file names one end of text, but a chat model ends its turn with any of these.
-_ENDS_OF_TURN = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",  # Gemma 4 has called a tool, and waits for its answer
-}
+_MODEL, _PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
+_NO_MODELS = ("none", "no_vocab")
 # These pre-tokenizers stand for BPE over characters, not bytes.
 _GEMMA4_NAMES = ("gemma4", "granite-embed-multi-311m")
 _CHARACTER_LEVEL_NAMES = (*_GEMMA4_NAMES, "sarvam-moe", "domyn-small")
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
-_LONGEST_PIECE = 1024  # twice what SentencePiece can train. Finding its merges takes the square of its length.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_WHITE_SPACE = " \t\n\v\f\r"
+
+
+def require_supported(metadata: Settings) -> None:
+    metadata.allow(_MODEL, "gpt2", "llama", "gemma4", *_NO_MODELS)
+    if metadata.values.get(_MODEL) != "gpt2":
+        return
+    if (name := metadata.get(_PRE, str)) not in (*SPLITTINGS, *_CHARACTER_LEVEL_NAMES):
+        raise ValueError(f"{_PRE} = {name!r:.60} is not supported")
 
 
 def read(metadata: Settings, origin: Origin) -> Tokenizer | None:
-    metadata.allow("tokenizer.ggml.model", "gpt2", "llama", "gemma4", "none", "no_vocab")
-    kind = metadata.get("tokenizer.ggml.model", str, "none")
-    if kind in ("none", "no_vocab"):
-        return None
-    tokens = _list(metadata, "tokens", str)
-    types = _list(metadata, "token_type", int, [int(TokenType.NORMAL)] * len(tokens))
-    if kind == "llama":
-        codec, adds_bos = _sentencepiece(metadata, tokens, types), _adds(metadata, "bos", True)
-    elif (name := "gemma4" if kind == "gemma4" else metadata.get("tokenizer.ggml.pre", str)) in SPLITTINGS:
-        codec = _byte_level(metadata, tokens, SPLITTINGS[name])
-        adds_bos = _adds(metadata, "bos", SPLITTINGS[name].adds_bos)
-    elif name in _CHARACTER_LEVEL_NAMES:
+    require_supported(metadata)
+    return None if metadata.get(_MODEL, str, "none") in _NO_MODELS else _GgufTokenizer(metadata, origin)
+
+
+def stated_eos_ids(metadata: Settings) -> frozenset[int]:
+    """Gives the ends of text that a file without a tokenizer may still name."""
+    return frozenset().union(*(metadata.ids(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")))
+
+
+class _GgufTokenizer(Tokenizer):
+    """The codec spells only the text between literal tokens: llama.cpp finds those, and decodes, by its own rules."""
+
+    def __init__(self, metadata: Settings, origin: Origin) -> None:
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        kind = metadata.get(_MODEL, str)
+        name = metadata.get(_PRE, str) if kind == "gpt2" else kind
+        if kind == "llama":
+            self._spelling = spellings.sentencepiece(metadata, vocabulary)
+        elif name in SPLITTINGS:
+            self._spelling = spellings.byte_level(metadata, vocabulary, SPLITTINGS[name])
+        else:
+            self._spelling = spellings.character_level(metadata, vocabulary, name in _GEMMA4_NAMES)
+        self._literals = _literals(metadata, vocabulary)
+        self._spelling.codec.add_tokens(list(self._literals.values()))  # for estimates of a long text's length
+        # Without its id, SentencePiece has the start of text at 1 and the end at 2.
+        ids = _frame_ids(metadata, {"bos": 1, "eos": 2} if kind == "llama" else {}, len(vocabulary.tokens))
         # Gemma 4 needs its start of text, and llama.cpp adds it even where a file says otherwise.
-        codec, adds_bos = _character_level(metadata, tokens), name in _GEMMA4_NAMES or _adds(metadata, "bos", False)
-    else:
-        raise ValueError(f"tokenizer.ggml.pre = {name!r:.60} is not supported")
-    codec.add_tokens(_added_tokens(metadata, tokens, types))
-    # Without its id, SentencePiece has the start of text at 1 and the end at 2.
-    ids = {"bos": 1, "eos": 2} if kind == "llama" else {}
+        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, self._spelling.adds_bos) or name in _GEMMA4_NAMES
+        adds_eos = metadata.get("tokenizer.ggml.add_eos_token", bool, False)
+        for role, is_added in (("bos", adds_bos), ("eos", adds_eos)):
+            if is_added and role not in ids:
+                raise ValueError(f"has no tokenizer.ggml.{role}_token_id")
+        self._before, self._after = [ids["bos"]] if adds_bos else [], [ids["eos"]] if adds_eos else []
+        super().__init__(
+            self._spelling.codec,
+            metadata.get("tokenizer.chat_template", str, ""),
+            {f"{role}_token": vocabulary.tokens[token] for role, token in ids.items()},
+            origin,
+            vocabulary.ends,
+            tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        pieces = [self._bytes(token) for token in ids]
+        if pieces and self._spelling.space_prefix:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        return b"".join(pieces).decode(errors="replace")
+
+    def _bytes(self, token: int) -> bytes:
+        if token >= len(self._vocabulary.tokens):  # a row that only pads the model's table
+            return b""
+        text, kind = self._vocabulary.tokens[token], self._vocabulary.types[token]
+        if kind == TokenType.NORMAL:
+            return self._spelling.to_bytes(text)
+        if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
+            return bytes.fromhex(byte[1])
+        return text.encode() if kind in LITERAL_TYPES else b""
+
+    def _ids(self, text: str, is_framed: bool) -> list[int]:
+        parts: list[str | int] = [text]
+        for literal in [literal for literal in self._literals if literal in text]:
+            parts = [cut for part in parts for cut in self._cut_out(literal, part)]
+        ids = [token for part in parts for token in ([part] if isinstance(part, int) else self._spell(part))]
+        return self._before + ids + self._after if is_framed else ids
+
+    def _cut_out(self, literal: str, part: str | int) -> Iterator[str | int]:
+        if isinstance(part, int):
+            yield part
+            return
+        first, *others = part.split(literal)
+        yield first
+        for text in others:
+            yield self._vocabulary.ids[literal]
+            yield text.lstrip(_WHITE_SPACE) if self._literals[literal].rstrip else text
+
+    def _spell(self, text: str) -> Iterator[int]:
+        known, count = self._vocabulary.ids, len(self._vocabulary.tokens)
+        for run in re.split(r"(\n+)", text) if self._spelling.whole_newlines else [text]:
+            if self._spelling.whole_newlines and run.startswith("\n") and run in known:
+                yield known[run]
+            elif run:
+                yield from (token for token in self.codec.encode(run).ids if token < count)
+
+
+def _frame_ids(metadata: Settings, defaults: dict[str, int], count: int) -> dict[str, int]:
+    """Gives the ids of the start and the end of text, by role."""
+    ids = dict(defaults)
     for role in ("bos", "eos"):
-        if (key := f"tokenizer.ggml.{role}_token_id") in metadata.values:
+        if (key := f"tokenizer.ggml.{role}_token_id") in metadata:
             ids[role] = metadata.get(key, int)
-        if not 0 <= ids.get(role, 0) < len(tokens):
-            raise ValueError(f"{key} needs to be from 0 to {len(tokens) - 1}, got {ids[role]}")
-    before = ["bos"] if adds_bos else []
-    after = ["eos"] if _adds(metadata, "eos", False) else []
-    if missing := {*before, *after} - ids.keys():
-        raise ValueError(f"has no tokenizer.ggml.{min(missing)}_token_id")
-    codec.post_processor = processors.TemplateProcessing(
-        single=" ".join([*before, "$A", *after]), special_tokens=list(ids.items())
-    )
-    special = {f"{role}_token": tokens[token] for role, token in ids.items()}
-    return Tokenizer(codec, metadata.get("tokenizer.chat_template", str, ""), special, origin, eos_ids(metadata))
+        if not 0 <= ids.get(role, 0) < count:
+            raise ValueError(f"{key} needs to be from 0 to {count - 1}, got {ids.get(role, 0)}")
+    return ids
 
 
-def eos_ids(metadata: Settings) -> frozenset[int]:
-    named = [metadata.ids(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-    tokens = _list(metadata, "tokens", str) if "tokenizer.ggml.tokens" in metadata.values else []
-    return frozenset(index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN).union(*named)
-
-
-def _adds(metadata: Settings, role: str, default: bool) -> bool:
-    return metadata.get(f"tokenizer.ggml.add_{role}_token", bool, default)
-
-
-def _added_tokens(metadata: Settings, tokens: list[str], types: list[int]) -> list[AddedToken]:
-    """Lists the tokens that are found in a text before it is cut into words."""
+def _literals(metadata: Settings, vocabulary: Vocabulary) -> dict[str, AddedToken]:
+    """Gives the tokens that are found before a text is cut into words. Of two that overlap, the first here wins."""
     # Phi-3's tokens swallow the white space after them. A file does not say so: llama.cpp goes by the model's name.
     name = str(metadata.values.get("general.name")).lower()
     is_phi3 = "phi-3" in name or "phi3" in name
-    return [
-        AddedToken(
+    types = {
+        token: kind for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if kind in LITERAL_TYPES
+    }
+    return {
+        token: AddedToken(
             token,
-            special=code != TokenType.USER_DEFINED,
+            special=types[token] != TokenType.USER_DEFINED,
             normalized=False,
             rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
-        for token, code in zip(tokens, types, strict=True)
-        if code in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED) or token in _ENDS_OF_TURN
-    ]
-
-
-def _list(metadata: Settings, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
-    """A list of `kind`. With a default, it has one entry for each token."""
-    values = metadata.get(key := f"tokenizer.ggml.{name}", list, default)
-    if values and type(values[0]) is not kind:  # a GGUF list has one type
-        raise ValueError(f"{key} needs entries of type {kind.__name__}, got {values[0]!r:.60}")
-    if default is not None and len(values) != len(default):
-        raise ValueError(f"{key} needs {len(default)} entries, one for each token, got {len(values)}")
-    return values
-
-
-def _bpe(tokens: list[str], merges: list[Any], **options: Any) -> tokenizers.Tokenizer:
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    for pair in merges:
-        if len(pair) != 2 or not vocabulary.keys() >= {*pair, pair[0] + pair[1]}:
-            raise ValueError(f"tokenizer.ggml.merges needs pairs that join tokens into a token, got {pair}")
-    return tokenizers.Tokenizer(models.BPE(vocabulary, merges, **options))
-
-
-def _merges(metadata: Settings) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ")) for merge in _list(metadata, "merges", str)]
-
-
-def _byte_level(metadata: Settings, tokens: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
-    metadata.allow("tokenizer.ggml.add_space_prefix", False)
-    codec = _bpe(tokens, _merges(metadata), ignore_merges=splitting.whole_words)
-    codec.pre_tokenizer, codec.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
-    return codec
-
-
-def _character_level(metadata: Settings, tokens: list[str]) -> tokenizers.Tokenizer:
-    """Gemma 4 spells text as SentencePiece does, but lists its merges. A whole line is one word."""
-    metadata.allow("tokenizer.ggml.add_space_prefix", False)
-    metadata.allow("tokenizer.ggml.metaspace.prepend_scheme", "never")
-    codec = _bpe(tokens, _merges(metadata), byte_fallback=True)
-    codec.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
-    _spell_as_pieces(codec, space_prefix=False)
-    return codec
-
-
-def _sentencepiece(metadata: Settings, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours whose union scores best: BPE, with merges in the order of scores."""
-    metadata.allow("tokenizer.ggml.remove_extra_whitespaces", False)
-    scores = _list(metadata, "scores", float, [0.0] * len(tokens))
-    score_of = {t: score for t, score, code in zip(tokens, scores, types, strict=True) if code == TokenType.NORMAL}
-    if (longest := max(map(len, score_of), default=0)) > _LONGEST_PIECE:
-        raise ValueError(f"tokenizer.ggml.tokens needs at most {_LONGEST_PIECE} characters in a token, got {longest}")
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(score_of, key=lambda piece: -score_of[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in score_of and piece[cut:] in score_of
-    ]
-    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
-    codec = _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    _spell_as_pieces(codec, metadata.get("tokenizer.ggml.add_space_prefix", bool, True))
-    return codec
-
-
-def _spell_as_pieces(codec: tokenizers.Tokenizer, space_prefix: bool) -> None:
-    """A space gets a sign of its own, and a character without a token is spelled in bytes."""
-    to_pieces: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    to_text: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if space_prefix:
-        to_pieces.append(normalizers.Prepend(_SPACE))
-        to_text.append(decoders.Strip(" ", left=1))
-    codec.normalizer, codec.decoder = normalizers.Sequence(to_pieces), decoders.Sequence(to_text)
+        for token in sorted(types, key=lambda token: -len(token.encode()))
+    }

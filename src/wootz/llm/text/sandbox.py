@@ -5,6 +5,7 @@ One process starts at the first need and is kept. Threads take turns with it, an
 
 import atexit
 import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -15,6 +16,8 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 _COPIES = 32  # bytes of memory for each byte of a job: as Python's objects, JSON takes up to ten times its size
 _LARGE_JOB = 2**20  # bytes. The process ends after a larger one, which gives its memory back.
@@ -45,7 +48,13 @@ def run(job: str, arguments: Mapping[str, Any], *, seconds: float, memory: int |
 
 
 def _as_json(value: object) -> object:
-    """A message may carry any object under keys of its own."""
+    """A message may carry any object under keys of its own, such as a tool call from an API's client."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if callable(dump := getattr(value, "model_dump", None)):  # pydantic's
+        return dump()
+    if isinstance(value, np.generic):
+        return value.item()
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 

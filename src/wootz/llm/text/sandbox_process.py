@@ -23,13 +23,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # These tags of transformers only mark what the assistant wrote.
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
-_OWN_TEXT = 2**20  # characters, beyond a few copies of the messages
+_OWN_TEXT = 2**20  # characters, beyond a few copies of the messages and the tools
 
 
 def render(template: str, variables: dict[str, Any], now: str) -> str:
     text = _compile(template).render(variables, strftime_now=datetime.fromisoformat(now).strftime)
     # The caller has to hold the text, and is under no limit.
-    if len(text) > _OWN_TEXT and len(text) > (longest := _OWN_TEXT + 8 * len(repr(variables["messages"]))):
+    if len(text) > _OWN_TEXT and len(text) > (longest := _OWN_TEXT + 8 * len(repr(variables))):
         raise ValueError(f"it made a text longer than {longest} characters")
     return text
 

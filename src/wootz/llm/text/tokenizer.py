@@ -9,7 +9,7 @@ import tokenizers
 from wootz.llm.errors import naming
 from wootz.llm.text import chat
 from wootz.llm.text.length import surely_exceeds
-from wootz.llm.text.messages import TEXT_ONLY, as_messages, require_unicode
+from wootz.llm.text.messages import TEXT_ONLY, Variables, as_messages, require_unicode
 
 Prompt = str | Sequence[Mapping[str, Any]]
 # A processor would put an encoder's output in the place of these special tokens.
@@ -55,28 +55,32 @@ class Tokenizer:
         special: Mapping[str, str],
         origin: Origin,
         eos_ids: frozenset[int] = frozenset(),
+        tool_template: str = "",
     ) -> None:
         """`special` gives the text of "bos_token" and its like, which chat templates use.
 
         `eos_ids` are the ends of text that the tokenizer's own files name. A model's config may name more.
+        A `tool_template` takes the place of the chat template where there are tools.
         """
         codec.no_truncation()
         codec.no_padding()
         self.codec, self.chat_template, self.special = codec, chat_template, special
-        self.eos_ids, self._origin = eos_ids, origin
+        self.eos_ids, self._origin, self._tool_template = eos_ids, origin, tool_template
         self._placeholders = {
             index: token.content
             for index, token in codec.get_added_tokens_decoder().items()
             if token.special and token.content in _PLACEHOLDERS
         }
 
-    def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, max_tokens: int | None = None, variables: Variables | None = None) -> list[int]:
         """Gives a prompt's ids. One that is far past `max_tokens` is refused before it is tokenized whole."""
-        text = require_unicode(prompt) if isinstance(prompt, str) else self._chat_text(prompt)
+        if variables and isinstance(prompt, str):
+            raise ValueError("tools and chat_template_kwargs need a list of messages as the prompt, got a string")
+        text = require_unicode(prompt) if isinstance(prompt, str) else self._chat_text(prompt, variables or {})
         with naming(self._origin.codec_file), codec_errors("cannot encode the prompt"):
             is_far_too_long = max_tokens is not None and surely_exceeds(self.codec, text, max_tokens)
             # A chat template writes the start of text itself.
-            ids = [] if is_far_too_long else self.codec.encode(text, add_special_tokens=isinstance(prompt, str)).ids
+            ids = [] if is_far_too_long else self._ids(text, is_framed=isinstance(prompt, str))
         if max_tokens is not None and (is_far_too_long or len(ids) > max_tokens):
             raise TooLongError(max_tokens, f"more, in {len(text)} characters" if is_far_too_long else len(ids))
         if placeholder := next((self._placeholders[index] for index in ids if index in self._placeholders), None):
@@ -90,7 +94,12 @@ class Tokenizer:
         with naming(self._origin.codec_file), codec_errors("cannot decode the tokens"):
             return self.codec.decode(ids, skip_special_tokens=False)
 
-    def _chat_text(self, prompt: Prompt) -> str:
+    def _ids(self, text: str, is_framed: bool) -> list[int]:
+        """A framed text gets the start and the end that the tokenizer adds."""
+        return self.codec.encode(text, add_special_tokens=is_framed).ids
+
+    def _chat_text(self, prompt: Prompt, variables: Variables) -> str:
         messages = as_messages(prompt)
+        template = self._tool_template if self._tool_template and "tools" in variables else self.chat_template
         with naming(self._origin.template_file):
-            return chat.render(self.chat_template, messages, self.special)
+            return chat.render(template, messages, {**self.special, **variables})
