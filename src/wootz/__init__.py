@@ -12,9 +12,23 @@ from wootz.dispatch.choice import BackendInfo, Choice, list_backends, register_b
 from wootz.dispatch.devices import get_num_threads, set_num_threads, synchronize, to_device, to_numpy, zeros
 from wootz.dispatch.graph import Graph, capture
 from wootz.ops.attention import attention, paged_attention, write_kv
-from wootz.ops.elementwise import add, copy, gelu, gelu_mul, mul, silu, silu_mul, softcap
+from wootz.ops.elementwise import (
+    add,
+    copy,
+    gelu,
+    gelu_mul,
+    mul,
+    relu,
+    sigmoid,
+    sigmoid_mul,
+    silu,
+    silu_mul,
+    softcap,
+    softplus,
+)
 from wootz.ops.linear import embedding, linear
-from wootz.ops.norm import add_rms_norm, rms_norm
+from wootz.ops.norm import add_rms_norm, layer_norm, rms_norm
+from wootz.ops.recurrent import causal_conv1d, gated_delta_rule, ssm_scan
 from wootz.ops.rope import rope
 from wootz.ops.rope_tables import rope_tables
 from wootz.ops.sampling import argmax, sample
@@ -46,13 +60,16 @@ __all__ = [
     "attention",
     "backends",
     "capture",
+    "causal_conv1d",
     "copy",
     "dequantize",
     "embedding",
     "explain",
+    "gated_delta_rule",
     "gelu",
     "gelu_mul",
     "get_num_threads",
+    "layer_norm",
     "linear",
     "log_softmax",
     "mul",
@@ -60,15 +77,20 @@ __all__ = [
     "paged_attention",
     "quantize",
     "register_backend",
+    "relu",
     "rms_norm",
     "rope",
     "rope_tables",
     "sample",
     "set_num_threads",
+    "sigmoid",
+    "sigmoid_mul",
     "silu",
     "silu_mul",
     "softcap",
     "softmax",
+    "softplus",
+    "ssm_scan",
     "synchronize",
     "to_device",
     "to_numpy",

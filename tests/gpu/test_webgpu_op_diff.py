@@ -14,6 +14,7 @@ SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks
 # of those in float32, so that their other types on the baseline are left to `make soak`.
 ALIKE_IN_EVERY_TYPE = {
     *("add", "mul", "silu", "silu_mul", "gelu", "gelu_mul", "softcap", "rope"),
+    *("sigmoid", "sigmoid_mul", "softplus", "relu"),
     *("embedding", "linear", "softmax", "log_softmax", "argmax", "sample"),
 }
 

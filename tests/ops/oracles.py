@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from transformers import masking_utils
 from transformers.models.gemma2 import modeling_gemma2 as gemma
 from transformers.models.gptj import modeling_gptj as gptj
+from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 
 def rms_norm(x, weight, eps, axis, weight_offset, round_normed):
@@ -43,6 +45,28 @@ def silu_mul(gate, up):
 
 def gelu_mul(gate, up, approximate):
     return gelu(gate, approximate) * up.double()
+
+
+def sigmoid(x):
+    return x.double().sigmoid()
+
+
+def sigmoid_mul(gate, up):
+    return sigmoid(gate) * up.double()
+
+
+def softplus(x):
+    return F.softplus(x.double(), threshold=100)
+
+
+def relu(x, squared):
+    return F.relu(x.double()) ** (2 if squared else 1)
+
+
+def layer_norm(x, weight, bias, eps):
+    return F.layer_norm(
+        x.double(), x.shape[-1:], *(each if each is None else each.double() for each in (weight, bias)), eps
+    )
 
 
 def add(a, b):
@@ -91,6 +115,48 @@ def rope(x, cos, sin, positions, interleaved):
     else:
         turned, _ = llama.apply_rotary_pos_emb(turning, turning, cos.tile(2), sin.tile(2), unsqueeze_dim=2)
     return torch.cat([turned, passing], -1).reshape(x.shape)
+
+
+def _by_sequence(like, state, q_lens, slots, advance):
+    """Calls `advance(rows, state[1, ...])`, which updates that state and returns the rows' outputs."""
+    count = len(next(each for each in (q_lens, slots, like) if each is not None))
+    out, state, start = torch.zeros(like.shape, dtype=torch.float64), state.double(), 0
+    for i in range(count):
+        length, slot = 1 if q_lens is None else int(q_lens[i]), i if slots is None else int(slots[i])
+        if length:
+            out[start : start + length] = advance(slice(start, start + length), state[slot : slot + 1])
+        start += length
+    return out, state
+
+
+def causal_conv1d(x, weight, state, bias, q_lens, slots, activation):
+    def advance(rows, own):
+        arguments = weight.double(), None if bias is None else bias.double(), activation
+        if weight.shape[1] == 1:  # which leaves no state
+            return qwen.causal_conv1d_fn(x[rows].double().T[None], *arguments)[0].T
+        return qwen.causal_conv1d_update(x[rows].double().T[None], own.transpose(1, 2), *arguments)[0].T
+
+    return _by_sequence(x, state, q_lens, slots, advance)
+
+
+def gated_delta_rule(q, k, v, g, beta, state, q_lens, slots, scale, normalize):
+    def advance(rows, own):  # transformers computes this one in float32, whatever it is given
+        inputs = (each[None, rows].float() for each in (q, k, v, g, beta))
+        out, own[...] = qwen.torch_recurrent_gated_delta_rule(*inputs, own, True, normalize)
+        return out[0].double() * (1 if scale is None else scale * q.shape[-1] ** 0.5)
+
+    return _by_sequence(v, state, q_lens, slots, advance)
+
+
+def ssm_scan(x, dt, a, b, c, state, d, q_lens, slots):
+    def step(t, own):
+        x_t, dt_t, b_t, c_t = (each[None, t].double() for each in (x, dt, b, c))
+        skip = None if d is None else d.double()[:, None]
+        return granite.mamba2_selective_state_update(own, x_t, dt_t[..., None], a[:, None, None], b_t, c_t, skip)
+
+    return _by_sequence(
+        x, state, q_lens, slots, lambda rows, own: torch.cat([step(t, own) for t in range(len(x))[rows]])
+    )
 
 
 def _attend(q, k, v, mask, causal, scale, window, softcap):

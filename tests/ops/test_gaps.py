@@ -10,7 +10,8 @@ from wootz.core.op import OPS
 from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
-GAPS = {"cpu": set(), "cuda": set(), "webgpu": set()}
+ON_GPUS = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm"}
+GAPS = {"cpu": set(), "cuda": ON_GPUS, "webgpu": ON_GPUS}
 X = np.ones((2, 8), np.float32)
 
 

@@ -78,6 +78,13 @@ class Plain:
         normed = self.rms_norm(source, weight, **options, out_dtype=out_dtype or x.dtype, out=out)
         return normed, self.emit(summed, residual.dtype, sum_out)
 
+    def standardize(self, x, eps):
+        return self.normalize(x - self.sum(x) / F(x.shape[-1]), eps)
+
+    def layer_norm(self, x, weight=None, bias=None, *, eps, out_dtype=None, out=None):
+        y = self.standardize(f32(x), eps) * f32(1 if weight is None else weight) + f32(0 if bias is None else bias)
+        return self.emit(y, out_dtype or x.dtype, out)
+
     # Element-wise
 
     def swish(self, x):
@@ -109,6 +116,21 @@ class Plain:
 
     def softcap(self, x, cap, *, out=None):
         return self.emit(self.cap(f32(x), cap), x.dtype, out)
+
+    def logistic(self, x):
+        return 1 / (1 + self.exp(-x))
+
+    def sigmoid(self, x, *, out=None):
+        return self.emit(self.logistic(f32(x)), x.dtype, out)
+
+    def sigmoid_mul(self, gate, up, *, out=None):
+        return self.emit(self.gate(self.logistic(f32(gate)), up), up.dtype, out)
+
+    def softplus(self, x, *, out=None):
+        return self.emit(np.maximum(f32(x), 0) + np.log1p(self.exp(-np.abs(f32(x)))), x.dtype, out)
+
+    def relu(self, x, *, squared, out=None):
+        return self.emit(np.maximum(f32(x), 0) ** (2 if squared else 1), x.dtype, out)
 
     def add(self, a, b, *, out=None):
         return self.emit(f32(a) + f32(b), a.dtype, out)
@@ -237,6 +259,53 @@ class Plain:
     def write_kv(self, k, v, k_cache, v_cache, slots):
         for new, cache in ((k, k_cache), (v, v_cache)):
             cache[np.divmod(slots[slots >= 0], cache.shape[1])] = self.round(new[slots >= 0], cache.dtype)
+
+    # Recurrent layers
+
+    def tokens(self, rows, q_lens, slots):
+        """Each token's row and slot."""
+        lengths = np.ones(rows if slots is None else len(slots), int) if q_lens is None else q_lens
+        return enumerate(np.repeat(np.arange(len(lengths)) if slots is None else slots, lengths))
+
+    def share(self, x, heads):
+        return f32(x).repeat(heads // x.shape[1], 1)
+
+    def causal_conv1d(self, x, weight, state, bias=None, *, q_lens=None, slots=None, activation=None, out=None):
+        y = np.zeros(x.shape, F)
+        for t, slot in self.tokens(len(x), q_lens, slots):
+            window = np.vstack([state[slot], f32(x[t])])
+            y[t] = self.sum(window.T * f32(weight))[:, 0] + f32(0 if bias is None else bias)
+            state[slot] = window[1:]
+        return self.emit(self.swish(y) if activation else y, x.dtype, out)
+
+    def unit(self, x):
+        return x / np.sqrt(self.sum(x * x) + F(1e-6))
+
+    def recall(self, s, x):
+        return self.sum(s.swapaxes(1, 2) * x[:, None])[..., 0]
+
+    def delta_step(self, s, decay, k, v, beta):
+        s = s * decay
+        return s + k[..., None] * (beta * (v - self.recall(s, k)))[:, None]
+
+    def gated_delta_rule(self, q, k, v, g, beta, state, *, q_lens=None, slots=None, scale=None, normalize, out=None):
+        q, k = (self.share(self.unit(f32(x)) if normalize else x, v.shape[1]) for x in (q, k))
+        y, decay = np.zeros(v.shape, F), self.exp(f32(g))[..., None, None]
+        for t, slot in self.tokens(len(v), q_lens, slots):
+            state[slot] = self.delta_step(state[slot], decay[t], k[t], f32(v[t]), f32(beta[t, :, None]))
+            y[t] = self.recall(state[slot], q[t]) * F(q.shape[2] ** -0.5 if scale is None else scale)
+        return self.emit(y, v.dtype, out)
+
+    def scan_step(self, s, decay, added):
+        return decay * s + added
+
+    def ssm_scan(self, x, dt, a, b, c, state, d=None, *, q_lens=None, slots=None, out=None):
+        b, c, y = self.share(b, x.shape[1]), self.share(c, x.shape[1]), np.zeros(x.shape, F)
+        decay, scaled = self.exp(f32(dt) * f32(a))[..., None, None], f32(dt)[..., None] * f32(x)
+        for t, slot in self.tokens(len(x), q_lens, slots):
+            state[slot] = self.scan_step(state[slot], decay[t], scaled[t, :, :, None] * b[t, :, None])
+            y[t] = self.sum(state[slot] * c[t, :, None])[..., 0] + (0 if d is None else f32(d)[:, None] * f32(x[t]))
+        return self.emit(y, x.dtype, out)
 
     # Sampling
 

@@ -1,7 +1,11 @@
 """Every wrong kernel is caught, and for its own fault."""
 
 import pytest
-from testing import wrong_anywhere, wrong_by_op  # noqa: F401 (they fill WRONG)
+from testing import (  # noqa: F401 (they fill WRONG)
+    wrong_anywhere,
+    wrong_by_op,
+    wrong_hybrid,
+)
 from testing.faults import WRONG
 
 import wootz as wz

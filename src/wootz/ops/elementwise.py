@@ -37,6 +37,26 @@ def gelu_mul(
     return run(GELU_MUL, (gate, up, out), (approximate,), backend)
 
 
+def sigmoid(x: Array, *, out: Array | None = None, backend: Any = None) -> Array:
+    """Returns `1 / (1 + exp(-x))`."""
+    return run(SIGMOID, (x, out), (), backend)
+
+
+def sigmoid_mul(gate: Array, up: Array, *, out: Array | None = None, backend: Any = None) -> Array:
+    """Returns `sigmoid(gate) * up` in up's type, rounded once. `gate` broadcasts to `up`."""
+    return run(SIGMOID_MUL, (gate, up, out), (), backend)
+
+
+def softplus(x: Array, *, out: Array | None = None, backend: Any = None) -> Array:
+    """Returns `log(1 + exp(x))`, which does not overflow."""
+    return run(SOFTPLUS, (x, out), (), backend)
+
+
+def relu(x: Array, *, squared: bool = False, out: Array | None = None, backend: Any = None) -> Array:
+    """Returns `max(x, 0)`, or with `squared` its square. NaN stays NaN."""
+    return run(RELU, (x, out), (squared,), backend)
+
+
 def add(a: Array, b: Array | float, *, out: Array | None = None, backend: Any = None) -> Array:
     """`a + b` in a's type. `b` is a number, taken as float32, or an array that broadcasts to `a`."""
     return run(ADD, (a, b, out), (), backend)
@@ -68,6 +88,10 @@ def _check_softcap(cap: Any) -> dict[str, Any]:
     return {"cap": require.positive("cap", cap)}
 
 
+def _check_relu(squared: Any) -> dict[str, Any]:
+    return {"squared": require.flag("squared", squared)}
+
+
 def _check_narrowing(final: Collection[str], x: HostArray, out: HostArray | None) -> None:
     if x.dtype == int64 and "x" in final and out is not None and out.dtype == int32:
         require.within("x", x, -(2**31), 2**31 - 1, "which int32 holds")
@@ -86,6 +110,10 @@ def _gelu(x: HostArray, approximate: str) -> HostArray:
     return x / 2 * np.vectorize(math.erfc, otypes=[float64])(-x / math.sqrt(2))
 
 
+def _sigmoid(x: HostArray) -> HostArray:
+    return 1 / (1 + np.exp(-wide(x)))
+
+
 def _second(a: HostArray, b: HostArray) -> HostArray:
     return wide(b.astype(float32) if b.ndim == 0 and a.dtype != float64 else b)
 
@@ -102,6 +130,14 @@ SILU = Op(silu, _UNARY, _silu)
 GELU = Op(gelu, _UNARY, _gelu, check=_check_gelu)
 SILU_MUL = Op(silu_mul, _GATED, lambda gate, up: _silu(gate) * wide(up))
 GELU_MUL = Op(gelu_mul, _GATED, lambda gate, up, approximate: _gelu(gate, approximate) * wide(up), check=_check_gelu)
+SIGMOID = Op(sigmoid, _UNARY, _sigmoid)
+SIGMOID_MUL = Op(
+    sigmoid_mul,
+    {"gate": Input(in_place=True, broadcasts=True), "up": Input(in_place=True), "out": Output(like="up")},
+    lambda gate, up: _sigmoid(gate) * wide(up),
+)
+SOFTPLUS = Op(softplus, _UNARY, lambda x: np.logaddexp(wide(x), 0))
+RELU = Op(relu, _UNARY, lambda x, squared: np.maximum(wide(x), 0) ** (2 if squared else 1), check=_check_relu)
 ADD = Op(add, _BINARY, lambda a, b: wide(a) + _second(a, b))
 MUL = Op(mul, _BINARY, lambda a, b: wide(a) * _second(a, b))
 SOFTCAP = Op(softcap, _UNARY, lambda x, cap: formulas.softcap(wide(x), cap), check=_check_softcap)

@@ -1,4 +1,4 @@
-"""RMSNorm, alone and fused with the residual add."""
+"""RMSNorm, alone and fused with the residual add, and LayerNorm."""
 
 from typing import Any
 
@@ -56,6 +56,20 @@ def add_rms_norm(
     return run(ADD_RMS_NORM, (x, residual, weight, out, sum_out), options, backend, out_dtype)
 
 
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    backend: Any = None,
+) -> Array:
+    """Returns `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias` along the last axis, rounded once."""
+    return run(LAYER_NORM, (x, weight, bias, out), (eps,), backend, out_dtype)
+
+
 def _check(x: Spec, weight: Spec | None, eps: Any, axis: Any, weight_offset: Any, round_normed: Any) -> dict[str, Any]:
     options = {
         "eps": require.number("eps", eps, minimum=0),
@@ -93,6 +107,17 @@ def _add_rms_norm(x: HostArray, residual: HostArray, **rest: Any) -> tuple[HostA
     return _rms_norm(summed, **rest), summed
 
 
+def _layer_norm(x: HostArray, weight: HostArray | None, bias: HostArray | None, eps: float) -> HostArray:
+    y = _rms_norm(wide(x) - wide(x).mean(-1, keepdims=True), weight, eps, -1, 0.0, None)
+    return y if bias is None else y + wide(bias)
+
+
+LAYER_NORM = Op(
+    layer_norm,
+    {"x": Input("..., N", in_place=True), "weight": Input("N"), "bias": Input("N"), "out": Output("..., N")},
+    _layer_norm,
+    check=lambda eps: {"eps": require.number("eps", eps, minimum=0)},
+)
 RMS_NORM = Op(rms_norm, {"x": Input(in_place=True), "weight": Input("axis"), "out": Output()}, _rms_norm, check=_check)
 ADD_RMS_NORM = Op(
     add_rms_norm,

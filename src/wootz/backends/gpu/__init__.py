@@ -3,7 +3,7 @@
 import itertools
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wootz.backends.planners import PlanningBackend
@@ -22,6 +22,10 @@ def copy_specs(array: DeviceArray, out: DeviceArray) -> tuple[Spec, Spec]:
 
 class GpuBackend(PlanningBackend):
     """Its runners have the `device` that they run on."""
+
+    gaps: Mapping[str, str] = dict.fromkeys(
+        ("causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm"), "its kernel is written only for cpu"
+    )
 
     def __init__(self) -> None:
         self._devices: dict[int, Any] = {}

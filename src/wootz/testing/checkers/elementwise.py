@@ -20,7 +20,7 @@ _HIDDEN = (2560, 14336)
 
 
 def _silu_cases() -> Iterator[Case]:
-    yield from _activation(lambda x: {"x": x}, ("x",))
+    yield from activation_cases(lambda x: {"x": x}, ("x",))
 
 
 def _gelu_cases() -> Iterator[Case]:
@@ -29,7 +29,7 @@ def _gelu_cases() -> Iterator[Case]:
         for form in ({}, {"approximate": "none"}):
             large = given([-100, -12, 12, 100], dtype)
             yield Case("large-arguments", x=large, **form, expect={"out": [0, 0, 12, 100]})
-    yield from _activation(lambda x: {"x": x}, ("x",))
+    yield from activation_cases(lambda x: {"x": x}, ("x",))
     yield from _erf(lambda x: {"x": x})
 
 
@@ -37,22 +37,22 @@ def _silu_mul_cases() -> Iterator[Case]:
     yield Case("basic", gate=given([1, 0]), up=given([2, 2]), expect={"out": [1.462117, 0]})
     gate, up = _halves(given(1, float16, (2, 3420)), given(2, float16, (2, 3420)))
     yield Case("halves", gate=gate, up=up, expect={"out": 1.461914})
-    yield from _gated()
+    yield from gated_cases()
 
 
 def _gelu_mul_cases() -> Iterator[Case]:
-    yield from _gated()
+    yield from gated_cases()
     yield from _erf(_gate_and_up)
 
 
 def _softcap_cases() -> Iterator[Case]:
-    yield from _activation(lambda x: {"x": x, "cap": 30.0}, ("x",))
+    yield from activation_cases(lambda x: {"x": x, "cap": 30.0}, ("x",))
     for cap, dtype, small in sweep((0.1, 1.0, 50.0, 1e4)):
         yield Case("cap", small=small, x=normal((3, 150), dtype, 10), cap=cap)
     yield Case("non-finite", x=given([-np.inf, np.inf]), cap=5.0, expect={"out": [-5, 5]})
 
 
-def _activation(call: Arguments, in_place: tuple[str, ...]) -> Iterator[Case]:
+def activation_cases(call: Arguments, in_place: tuple[str, ...]) -> Iterator[Case]:
     yield from row_cases(call, in_place, _HIDDEN)
     for dtype in STORAGE:
         yield Case("range", **call(given(np.linspace(-110, 110, 1761), dtype)))
@@ -76,8 +76,8 @@ def _halves(first: Input, second: Input) -> tuple[Input, Input]:
     return first.laid(layouts.columns(0, 2 * width, "fused")), second.laid(layouts.columns(width, 2 * width, "fused"))
 
 
-def _gated() -> Iterator[Case]:
-    yield from _activation(_gate_and_up, ("gate", "up"))
+def gated_cases() -> Iterator[Case]:
+    yield from activation_cases(_gate_and_up, ("gate", "up"))
     for width, dtype, small in sweep((37, 64, 2560)):
         gate, up = _halves(normal((3, width), dtype, 2), normal((3, width), dtype))
         yield Case("halves", small=small, gate=gate, up=up)

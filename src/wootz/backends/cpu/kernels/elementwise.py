@@ -8,7 +8,7 @@ from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.program import Program, are_fast, rows
 from wootz.backends.cpu.simd import functions
 from wootz.backends.cpu.simd.arrays import Rows
-from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full
+from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full, maximum, where
 from wootz.core.dtypes import INDICES
 from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec, merge_axes
@@ -65,6 +65,27 @@ def _gelu_erf_mul(gate: Tile, up: Tile) -> Tile:
     return gate * functions.normal_cdf(gate) * up
 
 
+@traced
+def _sigmoid(x: Tile, _: Tile) -> Tile:
+    return 1 / (1 + functions.exp(-x))
+
+
+@traced
+def _times_sigmoid(up: Tile, gate: Tile) -> Tile:
+    return _sigmoid(gate, up) * up
+
+
+@traced
+def _softplus(x: Tile, _: Tile) -> Tile:
+    return functions.softplus(x)
+
+
+@traced
+def _relu(x: Tile, squared: Tile) -> Tile:
+    positive = maximum(0.0, x)
+    return where(squared > 0, positive * positive, positive)
+
+
 _GELU_MUL = {"tanh": _gelu_tanh_mul, "none": _gelu_erf_mul}
 
 
@@ -98,6 +119,22 @@ def silu(program: Program, x: Spec, out: Spec) -> None:
 
 def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
     gelu_mul(program, x, None, out, approximate)
+
+
+def sigmoid(program: Program, x: Spec, out: Spec) -> None:
+    _launch(program, _sigmoid, x, None, out)
+
+
+def sigmoid_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
+    _launch(program, _times_sigmoid, up, gate, out)
+
+
+def softplus(program: Program, x: Spec, out: Spec) -> None:
+    _launch(program, _softplus, x, None, out)
+
+
+def relu(program: Program, x: Spec, out: Spec, squared: bool) -> None:
+    _launch(program, _relu, x, None, out, float(squared))
 
 
 def softcap(program: Program, x: Spec, out: Spec, cap: float) -> None:

@@ -51,6 +51,14 @@ def tanh(x: Tile) -> Tile:
 
 
 @traced
+def softplus(x: Tile) -> Tile:
+    """Computes `log(1 + exp(x))` as `max(x, 0) + 2 atanh(s)`, where s is at most a third."""
+    e = exp_of_negative(-absolute(x))
+    twice = e / fma(e, 0.5, 1)
+    return fma(twice, _polynomial(0.25 * twice * twice, [1 / odd for odd in range(15, 0, -2)]), maximum(0.0, x))
+
+
+@traced
 def normal_cdf(x: Tile) -> Tile:
     t = 1 / fma(absolute(x), 0.25, 1)
     tail = exp_of_negative(-0.5 * x * x) * t * _polynomial(t, _TAIL)

@@ -30,3 +30,9 @@ def widen_row(source: Row, to: Pointer) -> None:
 def narrow_row(source: Pointer, to: Row) -> None:
     for i in range(0, to.size, PADDING):
         to.store(i, source.load(i, PAIR))
+
+
+@routine
+def prefetch_row(source: Row) -> None:
+    for i in range(0, source.size, PADDING):
+        source.prefetch(i, PAIR)

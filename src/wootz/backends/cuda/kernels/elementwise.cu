@@ -2,7 +2,7 @@
 #include "arrays.cuh"
 
 // In the order of _FUNCTIONS in elementwise.py. All but ADD are then multiplied by b, if there is one.
-enum Function { IDENTITY, ADD, SILU, GELU_TANH, GELU_ERF, SOFTCAP };
+enum Function { IDENTITY, ADD, SILU, GELU_TANH, GELU_ERF, SOFTCAP, SIGMOID, SOFTPLUS, RELU, RELU_SQUARED };
 
 struct Repeated {};  // the type of a b that has one value for a whole row
 
@@ -47,6 +47,10 @@ __global__ void __launch_bounds__(THREADS) elementwise(
         case SILU: apply([](float x) { return gate(x, x); }); break;
         case GELU_TANH: apply([](float x) { return gate(x, x * (1.59576912f + 0.0713548163f * x * x)); }); break;
         case GELU_ERF: apply([](float x) { return x / 2 * (1 + erff(x * 0.707106781f)); }); break;
+        case SIGMOID: apply([](float x) { return gate(1, x); }); break;
+        case SOFTPLUS: apply([](float x) { return (x < 0 ? 0 : x) + log1pf(expf(-fabsf(x))); }); break;
+        case RELU: apply([](float x) { return x < 0 ? 0 : x; }); break;
+        case RELU_SQUARED: apply([](float x) { return x < 0 ? 0 : x * x; }); break;
         case SOFTCAP: apply([=](float x) { return cap * tanhf(x / cap); }); break;
     }
     UNROLL for (int t = 0; t < TURNS; t++) {

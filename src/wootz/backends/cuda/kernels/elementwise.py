@@ -8,7 +8,18 @@ from wootz.core.dtypes import INDICES, float64
 from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec, merge_axes
 
-_FUNCTIONS = ("IDENTITY", "ADD", "SILU", "GELU_TANH", "GELU_ERF", "SOFTCAP")
+_FUNCTIONS = (
+    "IDENTITY",
+    "ADD",
+    "SILU",
+    "GELU_TANH",
+    "GELU_ERF",
+    "SOFTCAP",
+    "SIGMOID",
+    "SOFTPLUS",
+    "RELU",
+    "RELU_SQUARED",
+)
 _GELU = {"tanh": "GELU_TANH", "none": "GELU_ERF"}
 _THREADS, _TURNS = 256, 2  # of a block, and the vectors that each takes
 
@@ -61,3 +72,19 @@ def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
 
 def gelu_mul(program: Program, gate: Spec, up: Spec, out: Spec, approximate: str) -> None:
     _launch(program, _GELU[approximate], gate, up, out)
+
+
+def sigmoid(program: Program, x: Spec, out: Spec) -> None:
+    _launch(program, "SIGMOID", x, None, out)
+
+
+def sigmoid_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
+    _launch(program, "SIGMOID", gate.broadcast_to(up.shape), up, out)
+
+
+def softplus(program: Program, x: Spec, out: Spec) -> None:
+    _launch(program, "SOFTPLUS", x, None, out)
+
+
+def relu(program: Program, x: Spec, out: Spec, squared: bool) -> None:
+    _launch(program, "RELU_SQUARED" if squared else "RELU", x, None, out)

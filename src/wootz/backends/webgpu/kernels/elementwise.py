@@ -51,3 +51,19 @@ def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
 
 def gelu_mul(program: Program, gate: Spec, up: Spec, out: Spec, approximate: str) -> None:
     _dispatch(program, approximate, gate, up, out)
+
+
+def sigmoid(program: Program, x: Spec, out: Spec) -> None:
+    _dispatch(program, "sigmoid", x, None, out)
+
+
+def sigmoid_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
+    _dispatch(program, "sigmoid", gate.broadcast_to(up.shape), up, out)
+
+
+def softplus(program: Program, x: Spec, out: Spec) -> None:
+    _dispatch(program, "softplus", x, None, out)
+
+
+def relu(program: Program, x: Spec, out: Spec, squared: bool) -> None:
+    _dispatch(program, "relu_squared" if squared else "relu", x, None, out)

@@ -14,6 +14,14 @@ fn run(group: u32) {
     y *= sigmoid(y * (1.59576912f + 0.0713548163f * y * y));
     #elif function == "none"
     y *= normal_cdf(y);
+    #elif function == "sigmoid"
+    y = sigmoid(y);
+    #elif function == "softplus"
+    y = softplus(y);
+    #elif function == "relu"
+    y = relu(y);
+    #elif function == "relu_squared"
+    y = relu(y) * relu(y);
     #elif function == "softcap"
     y = softcap(y, p.cap);
     #endif

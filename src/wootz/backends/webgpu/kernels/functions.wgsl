@@ -26,6 +26,17 @@ fn sigmoid(x: vec4<f32>) -> vec4<f32> {
     return select(vec4(1f), e, x < vec4(0f)) / (1f + e);
 }
 
+fn relu(x: vec4<f32>) -> vec4<f32> { return unless_nan(x, select(x, vec4(0f), x < vec4(0f))); }
+
+// log(1 + exp(x)) is max(x, 0) + 2 atanh(s), where s is at most a third.
+fn softplus(x: vec4<f32>) -> vec4<f32> {
+    let e = exp_of_negative(x);
+    let twice = e / (0.5f * e + 1f);
+    var series = vec4(0f);
+    for (var odd = 15f; odd > 0f; odd -= 2f) { series = series * (0.25f * twice * twice) + 1f / odd; }
+    return relu(x) + twice * series;
+}
+
 fn normal_cdf(x: vec4<f32>) -> vec4<f32> {
     let t = 1f / (min(abs(x), vec4(100f)) * 0.25f + 1f);
     var fit = 0.026295671f * t - 0.15563747f;
