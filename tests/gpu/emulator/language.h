@@ -63,9 +63,11 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define memcpy __builtin_memcpy
 #define expf __builtin_expf
 #define logf __builtin_logf
+#define log1pf __builtin_log1pf
 #define tanhf __builtin_tanhf
 #define erff __builtin_erff
 #define sqrtf __builtin_sqrtf
+#define fabsf __builtin_fabsf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 
