@@ -86,6 +86,17 @@ def test_a_terminal_a_closed_stdin_and_that_of_nohup_give_nothing(run):
             assert run(stdin, "Summarize") == (0, "Summarize", [])
 
 
+def test_a_file_that_a_shell_loop_is_reading_is_left_to_it(tmp_path, run):
+    (path := tmp_path / "prompts").write_text("one\ntwo\n")
+    with path.open() as prompts:
+        assert run(prompts, "Summarize") == (0, "Summarize\n\none\ntwo", [])
+        prompts.seek(4)
+        assert (run(prompts, "one"), prompts.tell()) == ((0, "one", []), 4)
+        assert run(prompts, "one", "--stdin") == (0, "one\n\ntwo", [])
+        prompts.seek(4)
+        assert run(prompts) == (0, "two", [])
+
+
 def test_a_string_may_stand_in_for_stdin(run):
     assert run(io.StringIO("notes\n")) == (0, "notes", [])
 

@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Context, Option
 
 import wootz as wz
 from wootz.cli import options
-from wootz.cli.piped import piped_text
+from wootz.cli.piped import is_partly_read, piped_text
 from wootz.cli.terminal import compile_progress, notice_cut_off, printable, write_anything
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def generate(
 
 
 def _with_piped_text(prompt: str | None, stdin: bool | None) -> str | None:
-    if stdin is False:
+    if stdin is False or (stdin is None and prompt is not None and is_partly_read()):
         return prompt
     patience = PATIENCE_WITHOUT_PROMPT if prompt is None else PATIENCE
     if not (piped := piped_text(None if stdin else patience)):

@@ -34,8 +34,13 @@ def piped_text(patience: float | None) -> str:
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
+def is_partly_read() -> bool:
+    """Tells whether stdin is a file that another program is going through, as a shell's `while read` does."""
+    return sys.stdin is not None and sys.stdin.seekable() and sys.stdin.tell() > 0
+
+
 def _speaks_within(seconds: float) -> bool:
-    """The end of the input counts too."""
+    """Waits for input, or for its end."""
     if sys.stdin.seekable() or select.select([sys.stdin], [], [], seconds)[0]:
         return True
     notice(f"nothing came on stdin in {seconds:g} seconds: --stdin waits for it, and --no-stdin does not look")
