@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,20 +44,55 @@ def test_a_message_may_carry_any_object():
     assert chat.render(template, [{"role": "user", "content": "", **extras}], {}) == "2001-02-03 2 True"
 
 
+def test_a_template_reads_a_records_attributes():
+    call = types.SimpleNamespace(function=types.SimpleNamespace(name="add", arguments={"a": 1}))
+    template = "{% for c in messages[0].tool_calls %}{{ c.function.name }}{{ c.function.arguments.a }}{% endfor %}"
+    assert chat.render(template, [{"role": "assistant", "content": "", "tool_calls": [call]}], {}) == "add1"
+
+
+def test_the_programs_own_modules_hide_none_that_the_process_needs(tmp_path, monkeypatch):
+    for name in ("resource", "datetime"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    sandbox._sandbox.stop()
+    assert kept_process()
+
+
+def test_an_error_whose_text_is_too_large_is_the_templates_fault():
+    with pytest.raises(ValueError, match="needed more than 64 MiB"):
+        chat.render("{{ raise_exception(['x' * 1000000] * 1000) }}", [], {})
+
+
 def test_a_process_that_was_killed_is_replaced():
     (process := kept_process()).kill()
     process.wait()
     assert kept_process() is not process
 
 
-def test_a_process_that_cannot_start_stops_only_the_templates(folder, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "mode", "is_frozen", "cause"),
+    [
+        ("python", 0o755, False, "ended with status 3"),
+        ("python", 0o644, False, "Permission denied"),
+        ("server", 0o755, False, "is not Python"),
+        ("python-tutor", 0o755, True, "is not Python"),
+    ],
+)
+def test_a_program_that_cannot_start_python_gets_a_warning(name, mode, is_frozen, cause, folder, monkeypatch):
+    (program := folder / name).write_text("#!/bin/sh\nexit 3")
+    program.chmod(mode)
     sandbox._sandbox.stop()
-    monkeypatch.setattr(sys, "executable", "false")
+    monkeypatch.setattr(sys, "executable", str(program))
+    monkeypatch.setattr(sys, "frozen", is_frozen, raising=False)
     (path := folder / "tokenizer.json").write_bytes(path.read_bytes() + b"\t")  # one that the cache does not know
     model = wz.llm.load(folder)
     assert model.decode(model.encode("Hello")) == "Hello"
-    with pytest.raises(OSError, match=r"the sandbox .*false, ended with status 1"):
-        echo("Hello")
+    with pytest.warns(RuntimeWarning, match=f"without limits.*{cause}"):
+        assert echo("Hello") == "Hello"
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match=r"template failed: .*unsafe"):
+        chat.render("{{ messages.append(1) }}", [], {})
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+        chat.render("{{ raise_exception('it ran') }}", [], {})
 
 
 def test_a_tokenizer_is_tried_once(llama_folder, tmp_path, monkeypatch):
@@ -143,6 +179,23 @@ def test_a_fork_beside_the_imports_of_a_first_load(module, llama_folder, tmp_pat
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     assert run_python(FORK_IN_AN_IMPORT, MODULE=module, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1) == "400"
+
+
+UNSHELTERED_IMPORTS = """
+import os, sys, threading
+import wootz as wz
+
+def note(event, arguments):
+    if event == "import" and threading.current_thread() is threading.main_thread():
+        print(arguments[0])
+
+sys.addaudithook(note)
+wz.llm.load(os.environ["MODEL"]).generate([{"role": "user", "content": "Hello"}], max_tokens=2)
+"""
+
+
+def test_a_first_answer_imports_only_where_a_fork_waits(llama_folder, run_python):
+    assert run_python(UNSHELTERED_IMPORTS, MODEL=llama_folder) == ""
 
 
 ABANDONING = """

@@ -1,8 +1,11 @@
 """Chat templates, rendered as transformers does. One comes with the model, so it runs in a sandbox, on a budget."""
 
 import re
+import warnings
 from datetime import datetime
+from typing import Any
 
+from wootz.backends import shelter
 from wootz.llm.text import sandbox
 from wootz.llm.text.messages import Message, Variables, require_unicode
 
@@ -63,6 +66,18 @@ def _run_once(template: str, messages: list[Message], variables: Variables) -> s
     variables = {"tools": None, "documents": None, "add_generation_prompt": True, **variables, "messages": messages}
     arguments = {"template": template, "variables": variables, "now": datetime.now().isoformat()}
     try:
-        return require_unicode(sandbox.run("render", arguments, seconds=MAX_SECONDS, memory=MAX_MEMORY))
+        return require_unicode(_rendered(arguments))
     except ValueError as error:
         raise ValueError(f"the model's chat template failed: {error}") from None
+
+
+def _rendered(arguments: dict[str, Any]) -> str:
+    try:
+        return sandbox.run("render", arguments, seconds=MAX_SECONDS, memory=MAX_MEMORY)
+    except sandbox.CannotStartError as error:
+        message = f"the chat template runs without limits on time and memory, as no process can start for it: {error}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    try:
+        return shelter.import_module("wootz.llm.text.sandbox_process").render(**arguments)
+    except Exception as error:  # a template can fail in any way
+        raise ValueError(str(error) or type(error).__name__) from None

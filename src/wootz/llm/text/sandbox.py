@@ -21,6 +21,12 @@ import numpy as np
 
 _COPIES = 32  # bytes of memory for each byte of a job: as Python's objects, JSON takes up to ten times its size
 _LARGE_JOB = 2**20  # bytes. The process ends after a larger one, which gives its memory back.
+# The program's folders go after the standard library, so that its own `resource.py`, say, hides nothing.
+_LAUNCHER = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+class CannotStartError(OSError):
+    """This program cannot start a Python. No job has been sent, so none can have caused that."""
 
 
 def run(job: str, arguments: Mapping[str, Any], *, seconds: float, memory: int | None = None) -> str:
@@ -55,7 +61,10 @@ def _as_json(value: object) -> object:
         return dump()
     if isinstance(value, np.generic):
         return value.item()
-    return dict(value) if isinstance(value, Mapping) else str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    fields = {name: field for name, field in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    return fields or str(value)
 
 
 class _Sandbox:
@@ -76,7 +85,8 @@ class _Sandbox:
     def _exchange(self, lines: tuple[bytes, ...]) -> bytes | int:
         if not (self._is_ready and self._process and self._process.poll() is None):
             self.stop()
-            self._process = _start()
+            self._start()
+        assert self._process
         self._is_ready, process = False, self._process
         assert process.stdin
         assert process.stdout
@@ -88,6 +98,28 @@ class _Sandbox:
             return process.wait()
         self._is_ready = sum(map(len, lines)) <= _LARGE_JOB
         return reply
+
+    def _start(self) -> None:
+        python = Path(sys.executable or "")
+        # A frozen or embedding program names itself there, and would start over and over.
+        if getattr(sys, "frozen", False) or not python.name.lower().startswith("python"):
+            raise CannotStartError(f"{sys.executable} is not Python")
+        folders = [os.path.abspath(folder) for folder in sys.path if folder]
+        try:
+            self._process = subprocess.Popen(
+                [python, "-S", "-P", "-c", _LAUNCHER, Path(__file__).with_name("sandbox_process.py"), *folders],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=os.environ | {"PYTHONPATH": ""},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        except OSError as error:
+            raise CannotStartError(str(error)) from None
+        assert self._process.stdout
+        if not self._process.stdout.readline():
+            raise CannotStartError(f"{python} ended with status {self._process.wait()}")
 
     def stop(self) -> None:
         self._is_ready = False
@@ -105,19 +137,6 @@ class _Sandbox:
         """Lets go of the parent's process, which has to see the end of its input when the parent ends."""
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.stop()
-
-
-def _start() -> subprocess.Popen[bytes]:
-    folders = [os.path.abspath(folder) for folder in sys.path if folder]
-    return subprocess.Popen(
-        [sys.executable, "-S", "-P", Path(__file__).with_name("sandbox_process.py")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)},
-        start_new_session=True,  # out of reach of the terminal's Ctrl-C
-    )
 
 
 _sandbox = _Sandbox()

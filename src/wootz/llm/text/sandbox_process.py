@@ -1,6 +1,6 @@
 """The program that `sandbox` starts: it reads jobs from stdin, and answers each with a line of JSON on stdout.
 
-A job is two lines of JSON: a function's name with its limits, and its arguments.
+An empty line says that it has started. A job is two lines of JSON: a function's name and limits, and its arguments.
 This file imports nothing of wootz, so that it starts quickly and stays small.
 """
 
@@ -79,7 +79,10 @@ def _answer(job: str, arguments: dict[str, Any], seconds: float, memory: int | N
     except MemoryError:
         os._exit(errno.ENOMEM)
     except BaseException as error:  # a job can fail in any way, and Rust's panics are no Exceptions
-        return {"error": (str(error) or type(error).__name__)[:_OWN_TEXT]}
+        try:
+            return {"error": (str(error) or type(error).__name__)[:_OWN_TEXT]}
+        except MemoryError:  # the job chooses the error's text too
+            os._exit(errno.ENOMEM)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, usual)
@@ -90,6 +93,7 @@ def main() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    print(flush=True)
     for head in sys.stdin.buffer:  # it ends when the parent does, in whatever way
         arguments = json.loads(sys.stdin.buffer.readline())
         answer = json.dumps(_answer(arguments=arguments, **json.loads(head)), ensure_ascii=False)
