@@ -12,6 +12,7 @@ from interrupts import fork_at_each_line, interrupt_each_line
 from numpy.testing import assert_array_equal
 
 import wootz as wz
+from wootz.backends.gpu import GpuBackend
 from wootz.dispatch import choice, state
 
 X = np.arange(1, 9, dtype=np.float32)
@@ -145,6 +146,18 @@ def test_a_fork_beside_each_line():
     assert any(
         "op.py" in place for place in fork_at_each_line(lambda: (work(), register()), child, within=within, timeout=20)
     )
+
+
+def test_a_fork_while_a_gpu_is_opened():
+    class Stub(GpuBackend):
+        _new_device = _recording = prepare = staticmethod(lambda *_: "a device")
+        unavailable = staticmethod(lambda: None)
+
+    def child():
+        assert gpu.open(0) == "a device"
+
+    gpu = Stub()
+    fork_at_each_line(lambda: gpu.open(0), child, within=["backends.gpu"], timeout=10)
 
 
 def test_use_backend_and_capture_hold_for_one_task():

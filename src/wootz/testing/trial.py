@@ -2,8 +2,7 @@
 
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -35,17 +34,21 @@ class Trial:
     # Dense arrays and options by name. An output is an array of its shape and type, or an input's name.
     arguments: Mapping[str, Any]
     layouts: Mapping[str, Layout]
+    _problem: Problem | None = field(default=None, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def aliases(self) -> dict[str, str]:
-        """For each output that is written in place, the input that it is."""
+        """Maps each output that is written in place to the input that it is."""
         given = {name: self.arguments.get(name) for name in self.op.outputs}
         return {name: value for name, value in given.items() if isinstance(value, str)}
 
-    @cached_property
+    @property
     def problem(self) -> Problem:
-        in_place = {name: self.arguments[source] for name, source in self.aliases.items()}
-        return pose(self.op, **{**self.arguments, **in_place})
+        if (problem := self._problem) is None:
+            in_place = {name: self.arguments[source] for name, source in self.aliases.items()}
+            problem = pose(self.op, **{**self.arguments, **in_place})
+            object.__setattr__(self, "_problem", problem)
+        return problem
 
     def without(self, name: str) -> Self:
         return replace(self, arguments={key: value for key, value in self.arguments.items() if key != name})

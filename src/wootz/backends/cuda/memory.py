@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -33,10 +32,16 @@ class Memory:
 class Pool:
     def __init__(self, device: "CudaDevice") -> None:
         self._device, self._process, self._in_use = device, os.getpid(), 0
+        self._made: dict[str, Any] = {}
 
-    @functools.cached_property
+    @property
     def _handle(self) -> Any:
         """The pool is made only when it is needed, since that would spoil a capture of torch's."""
+        if not self._made:
+            self._made.setdefault("handle", self._new_handle())  # if threads race, all use the first
+        return self._made["handle"]
+
+    def _new_handle(self) -> Any:
         if not attribute(self._device.number, "MEMORY_POOLS_SUPPORTED"):  # some virtual GPUs have none
             return None
         properties = cu.CUmemPoolProps()
@@ -71,7 +76,7 @@ class Pool:
         return cu.cuMemAlloc(size) if self._handle is None else cu.cuMemAllocFromPoolAsync(size, self._handle, 0)
 
     def trim(self, kept: int = _KEPT) -> None:
-        if vars(self).get("_handle") is not None:
+        if self._made.get("handle") is not None:
             checked(cu.cuMemPoolTrimTo(self._handle, max(0, self._in_use) + kept))
 
     def free(self, memory: Memory) -> None:

@@ -1,6 +1,7 @@
 """The GPU backends share this base. Their libraries load only when something asks for them."""
 
 import itertools
+import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,8 @@ class GpuBackend(PlanningBackend):
     def __init__(self) -> None:
         self._devices: dict[int, Any] = {}
         self._opening = threading.Lock()
+        if hasattr(os, "register_at_fork"):  # a child lacks the thread that would release it
+            os.register_at_fork(after_in_child=self._opening._at_fork_reinit)  # type: ignore[attr-defined]
 
     @abstractmethod
     def _new_device(self, number: int) -> Any: ...

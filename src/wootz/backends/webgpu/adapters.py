@@ -24,7 +24,8 @@ _DEFAULT_LIMITS = {
 
 def name_of(adapter: Any) -> str:
     info = adapter.info
-    return f"{info['device']}, through {info['backend_type']}" + ", in software" * (info["adapter_type"] == "CPU")
+    name = f"{info['device']}, through {info['backend_type']}"
+    return f"{name}, in software" if info["adapter_type"] == "CPU" else name
 
 
 def _all() -> list[Any]:
