@@ -141,10 +141,11 @@ def test_one_huge_row_takes_one_threads_scratch_and_only_for_the_call():
 
 def test_a_forked_child_has_a_pool_of_its_own(run_python):
     script = """
-import os, numpy as np, wootz as wz
+import os, signal, numpy as np, wootz as wz
 x = np.random.default_rng(0).standard_normal((512, 4096), np.float32)
 before = wz.rms_norm(x)
 if os.fork() == 0:
+    signal.alarm(120)
     os._exit(0 if (wz.rms_norm(x) == before).all() else 1)
 print(os.wait()[1], (wz.rms_norm(x) == before).all())
 """

@@ -174,7 +174,7 @@ def test_many_more_calls_and_replays(name):
 @pytest.mark.parametrize("at_end", [False, True])
 def test_a_fence_stops_a_kernel_that_strays_by_one_element(run_python, at_end):
     script = f"""
-import os, numpy as np, wootz as wz
+import os, signal, numpy as np, wootz as wz
 from cpu.fences import fenced
 from wootz.core.arrays import address
 import ctypes
@@ -182,7 +182,8 @@ x = fenced(np.ones(7, np.float16), {at_end})
 longer = np.frombuffer((ctypes.c_byte * 16).from_address(address(x) - 2 * {not at_end}), np.float16)
 wz.copy(np.ones(8, np.float16))
 if os.fork() == 0:
+    signal.alarm(120)
     wz.copy(longer), os._exit(0)
-print(os.WIFSIGNALED(os.wait()[1]))
+print(os.WTERMSIG(os.wait()[1]) in (signal.SIGSEGV, signal.SIGBUS))
 """
     assert run_python(script, PYTHONPATH=os.path.dirname(os.path.dirname(__file__))) == "True"
