@@ -141,7 +141,6 @@ def test_a_fork_beside_each_line():
         assert is_eager()
         work()
 
-    # Before Python 3.12, a `cached_property` holds one lock for all instances.
     within = ["core.op", "dispatch.choice.register_backend", "dispatch.graph"]
     assert any(
         "op.py" in place for place in fork_at_each_line(lambda: (work(), register()), child, within=within, timeout=20)

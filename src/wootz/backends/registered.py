@@ -42,7 +42,7 @@ class Kernel:
         }
 
     def lacks(self, used: Collection[str]) -> list[str]:
-        """Which of the arguments in `used` the function cannot take."""
+        """Lists the arguments in `used` that the function cannot take."""
         return [name for name in self.defaults if name in used and not self.takes(name)]
 
     def takes(self, name: str) -> bool:
@@ -131,7 +131,7 @@ class RegisteredBackend(Backend):
 
 
 def _options(call: Call) -> dict[str, Any]:
-    """The call's options, with `out_dtype` where the output's type is not the first input's."""
+    """Returns the call's options, with `out_dtype` where the output's type is not the first input's."""
     out, first = call.specs.get("out"), call.specs[call.op.inputs[0]]
     if "out_dtype" in call.op.parameters and out and first and out.dtype != first.dtype:
         return call.options | {"out_dtype": out.dtype}

@@ -110,7 +110,7 @@ def _run(jobs: "list[Job]") -> "list[Report]":
 
 
 def _text(reports: "list[Report]", implementations: list[str], passed: bool, of_model: bool) -> str:
-    """The op × implementation table, then what it leaves unsaid, then the verdict."""
+    """Returns the op × implementation table, then what it leaves unsaid, then the verdict."""
     cells = {(report.op, report.implementation): _cell(report) for report in reports}
     ops = dict.fromkeys(report.op for report in reports)
     rows = [["op", *implementations]]

@@ -12,7 +12,7 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("
 
 
 def printable(text: str) -> str:
-    """Without control characters, with which a model or a file could command the terminal."""
+    """Drops control characters, with which a model or a file could command the terminal."""
     return text.translate(_CONTROLS)
 
 
@@ -50,6 +50,6 @@ def compile_progress() -> Iterator[None]:
 
 
 def write_anything() -> None:
-    """A model writes characters that not every locale has."""
+    """Lets stdout replace the characters that its locale lacks, as a model may write any."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

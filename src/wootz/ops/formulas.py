@@ -11,7 +11,7 @@ def wide(x: HostArray) -> HostArray:
 
 
 def rounded(x: HostArray, dtype: DType) -> HostArray:
-    """What float32 arithmetic would store in `dtype`, widened again."""
+    """Returns what float32 arithmetic would store in `dtype`, widened again."""
     return x if dtype == float64 else wide(x.astype(float32).astype(dtype))
 
 

@@ -30,7 +30,7 @@ def rope_tables(
     theta: float | None = None,
     scaling: Mapping[str, Any] | None = None,
 ) -> tuple[HostArray, HostArray]:
-    """`(cos, sin)` of `position * theta ** (-2i / rotary_dim)`: float32 `[max_positions, rotary_dim / 2]`.
+    """Returns `(cos, sin)` of `position * theta ** (-2i / rotary_dim)`: float32 `[max_positions, rotary_dim / 2]`.
 
     Angles are computed in float64. `scaling` is a transformers-style dict whose `rope_type` (or `type`) is
     "default", "linear", "llama3", "yarn", "proportional" or "longrope". The last takes its long factors if
@@ -82,7 +82,7 @@ def _llama3(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
 
 
 def _yarn(plain: _Plain, settings: dict[str, Any]) -> tuple[HostArray, float]:
-    """Like llama3, but blends by the pair's index, and also sharpens attention."""
+    """Blends as llama3 does, but by the pair's index, and also sharpens attention."""
     frequencies, theta, _ = plain
     factor, pairs = _setting(settings, "factor"), len(frequencies)
     context = _setting(settings, "original_max_position_embeddings")

@@ -19,7 +19,7 @@ from wootz.ops.formulas import wide
 
 
 def argmax(logits: Array, *, out: Array | None = None, backend: Any = None) -> Array:
-    """The int64 index of the largest of `logits[..., V]`.
+    """Returns the int64 index of the largest of `logits[..., V]`.
 
     Ties go to the lowest id. NaN ranks as -inf, and a row with nothing above -inf gives 0.
     """
@@ -127,7 +127,7 @@ def weights(
     repetition_penalty: float = 1.0,
     history: HostArray | None = None,
 ) -> HostArray:
-    """For one row, each id's probability of being drawn, times a common factor."""
+    """Returns each id's probability of being drawn from one row, times a common factor."""
     z = _ranked(logits)
     if history is not None and repetition_penalty > 0:
         seen = np.unique(history[(history >= 0) & (history < len(z))])

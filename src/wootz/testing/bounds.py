@@ -38,22 +38,22 @@ class Bound:
         return cls(exact, exact, exact, bitwise=True)
 
     def moved_to(self, exact: HostArray) -> "Bound":
-        """A bound as wide as this one, around other values."""
+        """Returns a bound as wide as this one, around other values."""
         return Bound.around(exact, (self.high - self.low) / 2)
 
 
 def roundings(count: Any) -> Any:
-    """The relative error that `count` roundings in a row can add up to."""
+    """Returns the relative error that `count` roundings in a row can add up to."""
     return np.expm1(count * U)
 
 
 def exp_error(argument: HostArray) -> HostArray:
-    """The relative error of `exp(a - b)`: the difference and its product with log2(e) are rounded too."""
+    """Returns the relative error of `exp(a - b)`: the difference and its product with log2(e) are rounded too."""
     return ELEMENTARY + 3 * U * np.minimum(np.abs(argument), 128)
 
 
 def is_whole(values: HostArray) -> bool:
-    """Whether all values are integers. A glance at the first few settles it for most arrays."""
+    """Tells whether all values are integers. A glance at the first few settles it for most arrays."""
     return all(bool((part == np.rint(part)).all()) for part in (values.flat[:16], values))
 
 
@@ -63,7 +63,7 @@ def stored(values: HostArray, dtype: DType) -> HostArray:
 
 
 def last_place(values: HostArray, dtype: DType) -> HostArray:
-    """The spacing of `dtype` at each value."""
+    """Returns the spacing of `dtype` at each value."""
     info = ml_dtypes.finfo(dtype)
     _, exponents = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))
     return np.ldexp(float(info.eps), exponents - 1)

@@ -45,7 +45,7 @@ def examine(subject: Subject, trial: Trial) -> Finding:
 
 
 def literal_fault(case: Case, outputs: Outputs) -> str | None:
-    """How the outputs miss the values that the table states, which do not come from the reference."""
+    """Says how the outputs miss the values that the table states, which do not come from the reference."""
     if case.support is not None and (drawn := set(outputs["out"].tolist())) != case.support:
         return f"drew the ids {sorted(drawn)}, expected {sorted(case.support)}"
     for name, values in case.expect.items():

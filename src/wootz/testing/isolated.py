@@ -74,7 +74,7 @@ class Job:
 
 
 def run(job: Job) -> Iterator[Event]:
-    """What happens, as it happens. Each of the job's cases is Finished exactly once."""
+    """Yields what happens, as it happens. Each of the job's cases is Finished exactly once."""
     pending, crashes = job.cases(), Counter[str]()
     while crash := (yield from _supervise(job, pending)):
         (op, case), reason = crash
@@ -91,7 +91,7 @@ def run(job: Job) -> Iterator[Event]:
 
 
 def _supervise(job: Job, cases: list[Started]) -> Generator[Event, None, tuple[Started, str] | None]:
-    """The events of one child process. If it dies, returns in which case and how."""
+    """Yields the events of one child process. If it dies, returns in which case and how."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_work, args=(job, cases, theirs))

@@ -42,5 +42,5 @@ FOR_INPUTS = (*FOR_OUTPUTS, READ_ONLY)
 
 
 def columns(start: int, width: int, buffer: str | None = None) -> Layout:
-    """Each row as a slice, from `start` on, of a row of `width` elements."""
+    """Lays each row out as a slice, from `start` on, of a row of `width` elements."""
     return Layout(f"from-{start}-of-{width}", lambda shape: (width, *_dense(shape[1:])), start, buffer=buffer)

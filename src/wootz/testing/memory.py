@@ -49,7 +49,7 @@ class _Buffer:
     views: dict[str, _View] = field(default_factory=dict)
 
     def describe(self, byte: int) -> str:
-        """What a change to this byte means."""
+        """Says what a change to this byte means."""
         for name, view in self.views.items():
             if np.shares_memory(view.of(self.memory), self.memory[byte : byte + 1]):
                 return f"the input {name} was changed"
@@ -66,7 +66,7 @@ def _compact(shape: Shape, strides: Shape) -> _Buffer:
 
 
 def _sparse(shape: Shape, strides: Shape) -> _Buffer:
-    """For rows that lie far apart: only the pages around them are touched, so only those take memory."""
+    """Holds rows that lie far apart. Only the pages around them are touched, so only those take memory."""
     start = 2 * strides[0]  # an offset that wraps to -2^31 elements reads zeros, and doesn't crash
     size = start + shape[0] * strides[0]
     if sys.platform == "win32":
@@ -93,7 +93,7 @@ class Arena:
         self._mirrors: dict[_Buffer, DeviceArray] = {}
 
     def place(self, name: str, shape: Shape, dtype: DType, layout: Layout, values: HostArray | None) -> HostArray:
-        """An array in guarded memory: with `values`, or poisoned."""
+        """Puts an array in guarded memory: with `values`, or poisoned."""
         strides = tuple(stride * dtype.itemsize for stride in layout.strides(shape))
         if (key := layout.buffer or name) not in self._buffers:
             new = self._buffers[key] = (_sparse if layout is FAR else _compact)(shape, strides)
@@ -113,7 +113,7 @@ class Arena:
         return self._home[name].views[name].of(self._home[name].memory)
 
     def tensor(self, name: str, device: str) -> Any:
-        """The array as a torch tensor on `device`, guards and all. Call after `seal`."""
+        """Returns the array as a torch tensor on `device`, guards and all. Call after `seal`."""
         buffer = self._home[name]
         shape, dtype, offset, strides = buffer.views[name]
         if offset % dtype.itemsize or min(strides, default=0) < 0:
@@ -126,7 +126,7 @@ class Arena:
         return flat.as_strided(shape, [step // dtype.itemsize for step in strides], offset // dtype.itemsize)
 
     def on_device(self, name: str, device: Device) -> DeviceArray:
-        """The array in a copy of its buffer on `device`. Call after `seal`."""
+        """Returns the array in a copy of its buffer on `device`. Call after `seal`."""
         buffer = self._home[name]
         if buffer not in self._mirrors:
             try:
@@ -159,7 +159,7 @@ class Arena:
                 buffer.memory[part] = on_host(mirror[part])
 
     def stray_write(self, written: Collection[str]) -> str | None:
-        """The first change to anything but the arrays in `written`. Wipes those, so copy them first."""
+        """Finds the first change to anything but the arrays in `written`. Wipes those, so copy them first."""
         _wipe(self.array(name) for name in written)
         for buffer, part, before in self._before:
             after = buffer.memory[part]
@@ -169,7 +169,7 @@ class Arena:
 
 
 def poisoned(output: HostArray, swap_poisons: bool) -> HostArray:
-    """Which elements still hold what an Arena filled them with."""
+    """Tells which elements still hold what an Arena filled them with."""
     poison = np.full(output.itemsize, POISONS[not swap_poisons], np.uint8).view(f"u{output.itemsize}")
     return output.view(poison.dtype) == poison[0]
 

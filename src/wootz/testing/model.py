@@ -71,7 +71,7 @@ def _owners(model: Model) -> dict[int, tuple[str, str]]:
 
 
 def _trial(subject: Subject, arguments: Operands, options: tuple[Any, ...], out_dtype: Any) -> Trial:
-    """The call as a case would state it: without defaults, and with its arrays' own strides."""
+    """Returns the call as a case would state it: without defaults, and with its arrays' own strides."""
     op = subject.op
     named = dict(zip(op.operands, calls.as_operands(op, arguments), strict=True))
     given = {name: value for name, value in named.items() if value is not None}

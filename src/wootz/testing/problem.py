@@ -52,7 +52,7 @@ def op_named(name: str) -> Op:
 
 
 def pose(op: Op, /, *args: Any, **kwargs: Any) -> Problem:
-    """The problem of calling the op's public function so. Raises what that call would, and runs nothing."""
+    """Returns the problem of calling the op's public function so. Raises what that call would, and runs nothing."""
     calls = []
     with intercepted(lambda *call: calls.append(call)):
         op.function(*args, **kwargs)
@@ -63,7 +63,7 @@ def pose(op: Op, /, *args: Any, **kwargs: Any) -> Problem:
 
 
 def from_call(op: Op, arguments: Operands, options: tuple[Any, ...], out_dtype: Any) -> Problem:
-    """The problem of an intercepted call. It shares the call's arrays."""
+    """Returns the problem of an intercepted call. It shares the call's arrays."""
     with prefixed(op.name):
         operands = as_operands(op, arguments)
         call = validate(op, operands, options, out_dtype)

@@ -61,26 +61,26 @@ class Report:
 
     @property
     def nmse(self) -> float | None:
-        """The worst of any case."""
+        """Gives the worst of any case."""
         return max((result.nmse for result in self.results if result.nmse is not None), default=None)
 
     @property
     def ulps(self) -> float | None:
-        """The worst of any case."""
+        """Gives the worst of any case."""
         return max((result.ulps for result in self.results if result.ulps is not None), default=None)
 
     def summary(self) -> str:
         return ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items() if count) or "no cases"
 
     def remarks(self) -> list[str]:
-        """Why cases did not run, and what was noted, each with its number of cases."""
+        """Says why cases did not run, and what was noted, each with its number of cases."""
         skipped = (f"{r.outcome}: {r.reason}" for r in self.results if r.outcome in ("declined", "unavailable"))
         notes = (f"note: {result.note}" for result in self.results if result.note)
         tally = Counter([*skipped, *notes])
         return [f"{text} ({count} {'case' if count == 1 else 'cases'})" for text, count in tally.most_common()]
 
     def details(self) -> list[str]:
-        """The first failures in full, and a count of the others by kind."""
+        """Returns the first failures in full, and a count of the others by kind."""
         lines = [str(result) for result in self.failures[:DETAILED]]
         if others := Counter(result.case.partition("/")[0] for result in self.failures[DETAILED:]):
             lines.append("also failed: " + ", ".join(f"{kind} ({count})" for kind, count in others.items()))

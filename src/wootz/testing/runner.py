@@ -37,7 +37,7 @@ class Selection:
 
 
 def run(subject: Subject, names: Iterable[str], seed: int) -> Iterator[Result]:
-    """A result for each of the cases so named."""
+    """Gives a result for each of the cases so named."""
     absent, failures = subject.unavailable(), 0
     for name in names:
         if absent:
@@ -52,7 +52,7 @@ def run(subject: Subject, names: Iterable[str], seed: int) -> Iterator[Result]:
 
 
 def attempt(subject: Subject, name: str, trial: Trial, case: Case | None = None, *, explain: bool = True) -> Result:
-    """The result of one call. With `explain`, a failure is shrunk and tried against other conventions."""
+    """Returns the result of one call. With `explain`, a failure is shrunk and tried against other conventions."""
     result = Result(name, "passed", str(trial))
     try:
         if reason := subject.declines(trial.arguments):
@@ -75,7 +75,7 @@ def attempt(subject: Subject, name: str, trial: Trial, case: Case | None = None,
 
 
 def command(implementation: str, arrays: Arrays, *words: str) -> str:
-    """A command line that checks a backend, or a "module:function"."""
+    """Returns a command line that checks a backend, or a "module:function"."""
     words = ("--impl" if ":" in implementation else "--backend", implementation, *words)
     if arrays != Arrays():
         words += ("--arrays", arrays.library, "--device", arrays.device)

@@ -22,7 +22,7 @@ _MAX_PRINTED = 24  # elements of one array
 
 
 def shrink(subject: Subject, trial: Trial, fault: str) -> str:
-    """The smallest failing call that was found, with its values if they are few, and its fault."""
+    """Returns the smallest failing call that was found, with its values if they are few, and its fault."""
     budget, progress = _BUDGET + 8 * _cost(trial), True
     while progress:
         progress = False

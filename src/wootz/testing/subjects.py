@@ -66,7 +66,7 @@ class Subject(ABC):
 
     @property
     def may_flush(self) -> bool:
-        """Whether float32 subnormals may count as zeros."""
+        """Tells whether float32 subnormals may count as zeros."""
         return kind_of(self.device) == "webgpu"
 
     def unavailable(self) -> str | None:
@@ -80,7 +80,7 @@ class Subject(ABC):
 
     @property
     def promises_same_bits(self) -> bool:
-        """Whether it promises a row the same bits in any batch."""
+        """Tells whether it promises a row the same bits in any batch."""
         return False
 
     @abstractmethod

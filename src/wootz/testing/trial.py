@@ -110,7 +110,7 @@ def _execute(subject: Subject, trial: Trial, swap_poisons: bool) -> Outputs:
 
 
 def _packed_for(weight: Packed, device: Device | None) -> tuple[Any, HostArray]:
-    """Its layout on that device, and those bytes on the host. A trial runs several times, so they are kept."""
+    """Returns its layout on that device, and those bytes on the host. A trial runs several times, so they are kept."""
     known = _packings.setdefault(weight, {})
     if device not in known:
         try:
@@ -146,7 +146,7 @@ def _returned(results: tuple[str, ...], returned: Any, names: list[str]) -> dict
 
 
 def as_outputs(names: tuple[str, ...], result: Any) -> dict[str, HostArray]:
-    """A result, or a tuple of them, as host arrays by name."""
+    """Returns a result, or a tuple of them, as host arrays by name."""
     values = (result,) if len(names) == 1 else result
     if not isinstance(values, tuple | list) or len(values) != len(names):
         raise TypeError(f"the result needs to be a tuple ({', '.join(names)}), got {type(values).__name__}")

@@ -43,7 +43,7 @@ class Overload:
 
     @property
     def parameters(self) -> list[inspect.Parameter]:
-        """The positional parameters, then the keyword options, then the keyword inputs."""
+        """Lists the positional parameters, then the keyword options, then the keyword inputs."""
         left_out = {"backend", *self.op.outputs, *(output.when for output in self.op.returns.values())}
         kept = [parameter for name, parameter in self.op.parameters.items() if name not in left_out]
         return sorted(kept, key=lambda each: (each.kind, each.kind is each.KEYWORD_ONLY and each.name in self.op.reads))

@@ -24,7 +24,7 @@ def require_content(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
+    """Reads UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
     require_content(path)
     data = path.read_bytes()
     try:
@@ -38,7 +38,7 @@ class Files(ABC):
 
     @abstractmethod
     def find(self, *names: str) -> Path | None:
-        """One of these files, if there is any."""
+        """Gives one of these files, if there is any."""
 
     def require(self, *names: str, hint: str = "") -> Path:
         if path := self.find(*names):
@@ -46,7 +46,7 @@ class Files(ABC):
         raise FileNotFoundError(f"{self.name}: has no file {' or '.join(names)}{hint}")
 
     def optional(self, *names: str) -> Path | None:
-        """Like `find`, for files that a model can do without."""
+        """Finds one of these files, which a model can do without."""
         return self.find(*names)
 
 
@@ -129,13 +129,12 @@ class Repository(Files):
 
     @property
     def _runs_offline(self) -> bool:
-        # Not a cached_property: Python 3.11 holds a lock for the whole class in one, which a fork would leave taken.
         if self._is_offline is None:
             self._is_offline = self._finds_no_hub()
         return self._is_offline
 
     def _finds_no_hub(self) -> bool:
-        """Whether the cache has to do. If another program filled it, it does not tell which files the hub lacks."""
+        """Tells whether the cache has to do. One that another program filled does not know what the hub lacks."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         if not (self._snapshot and any(self._snapshot.glob("*.safetensors"))):

@@ -57,7 +57,7 @@ class _Header:
         return int.from_bytes(self.take(size), "little")
 
     def count(self, size: int = 8) -> int:
-        """The length of a list whose entries take at least `size` bytes each."""
+        """Reads the length of a list whose entries take at least `size` bytes each."""
         self.expect(size * (count := self.integer(8)))
         self.entries += count
         if self.entries > _MAX_ENTRIES:
@@ -141,7 +141,7 @@ def require_supported(files: list[Contents]) -> None:
 
 
 def read(file: Path | Contents) -> tuple[Settings, dict[str, Tensor]]:
-    """The file's metadata, and its tensors by name."""
+    """Reads the file's metadata, and its tensors by name."""
     path, metadata, entries, _, file_size = header = file if isinstance(file, Contents) else scan(file)
     start = round_up(header.position, alignment := metadata.size("general.alignment", 32))
     _require_known_types(entries)

@@ -38,7 +38,7 @@ class Origin(NamedTuple):
 
 @contextlib.contextmanager
 def codec_errors(lead: str) -> Iterator[None]:
-    """As ValueError: `tokenizers` raises plain Exceptions, and Rust's panics, which are not even those."""
+    """Turns the plain Exceptions of `tokenizers` into ValueErrors, and Rust's panics, which are not even those."""
     try:
         yield
     except BaseException as error:

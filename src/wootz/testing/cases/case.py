@@ -94,7 +94,7 @@ class Case:
 
 
 def sweep(values: Iterable[T]) -> Iterator[tuple[T, DType, bool]]:
-    """Each value in each type, and whether the small mode runs that pair: it takes the types in turn."""
+    """Yields each value in each type, and whether the small mode runs that pair: it takes the types in turn."""
     for index, value in enumerate(values):
         for turn, dtype in enumerate(STORAGE):
             yield value, dtype, (index + index // 3) % 3 == turn
@@ -105,7 +105,7 @@ def normal(shape: Shape, dtype: DType, scale: float = 1.0, mean: float = 0.0) ->
 
 
 def integers(shape: Shape, dtype: DType, low: int, high: int) -> Input:
-    """From `low` to `high`, both included. Sums of small ones are exact in any order."""
+    """Draws integers from `low` to `high`, both included. Sums of small ones are exact in any order."""
     return Input(shape, dtype, lambda rng: rng.integers(low, high + 1, shape))
 
 
@@ -119,7 +119,7 @@ def indices(values: Any, dtype: DType = int64) -> Input:
 
 
 def blank(shape: Shape, dtype: DType, layout: Layout = DENSE) -> Input:
-    """An output."""
+    """Stands for an output."""
     return given(0, dtype, shape).laid(layout)
 
 
@@ -129,7 +129,7 @@ def outliers(shape: Shape, dtype: DType) -> Input:
 
 
 def extreme_scales(dtype: DType) -> tuple[float, float]:
-    """A tiny and a huge magnitude: the ends of float16, or as far as float32 can square and sum."""
+    """Returns a tiny and a huge magnitude: the ends of float16, or as far as float32 can square and sum."""
     return (1e-6, 4e3) if dtype == float16 else (1e-15, 1e15)
 
 

@@ -31,7 +31,7 @@ QUANTIZERS = ("q8_0", "q4_0", "int4")  # these take any K
 
 
 def fitted(format: str, rows: int, columns: int) -> Shape:
-    """The smallest shape from this one up that the format can hold."""
+    """Returns the smallest shape from this one up that the format can hold."""
     step = ggml.TYPES[format].scheme.span if format in ggml.TYPES else 32
     return (round_up(rows, 8) if format in CHECKPOINTS else rows), round_up(columns, step)
 
