@@ -11,7 +11,8 @@ from wootz.dispatch.calls import explain
 from wootz.dispatch.choice import BackendInfo, Choice, list_backends, register_backend, use_backend
 from wootz.dispatch.devices import get_num_threads, set_num_threads, synchronize, to_device, to_numpy, zeros
 from wootz.dispatch.graph import Graph, capture
-from wootz.ops.attention import attention, paged_attention, write_kv
+from wootz.ops.attention import attention, paged_attention
+from wootz.ops.cache import write_kv
 from wootz.ops.elementwise import (
     add,
     copy,
@@ -27,6 +28,7 @@ from wootz.ops.elementwise import (
     softplus,
 )
 from wootz.ops.linear import embedding, linear
+from wootz.ops.merge import merge_attention
 from wootz.ops.norm import add_rms_norm, layer_norm, rms_norm
 from wootz.ops.recurrent import causal_conv1d, gated_delta_rule, ssm_scan
 from wootz.ops.rope import rope
@@ -72,6 +74,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "log_softmax",
+    "merge_attention",
     "mul",
     "pack",
     "paged_attention",

@@ -1,6 +1,7 @@
 """The checker's tables on CUDA. The emulator takes the small cases, and in `make soak` all."""
 
 import pytest
+from gpu.gaps import is_gap
 from gpu.samples import lacks_its_format
 
 import wootz as wz
@@ -14,7 +15,7 @@ def assert_conforms(op, is_emulated, small):
     assert report.passed, report
     # A small GPU has no room for rows that lie 2^30 elements apart.
     others = [result for result in report.results if result.outcome != "passed"]
-    others = [result for result in others if not lacks_its_format(result.reason)]
+    others = [result for result in others if not (lacks_its_format(result.reason) or is_gap(result.reason))]
     assert all(not is_emulated and "out of memory" in result.reason for result in others), report
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from gpu.gaps import is_gap
 from gpu.samples import lacks_its_format
 
 from wootz.cli import main
@@ -31,6 +32,7 @@ def assert_conforms(op, options, capsys):
     others = [
         case for case in report["results"] if case["outcome"] != "passed" and not lacks_its_format(case["reason"])
     ]
+    others = [case for case in others if not is_gap(case["reason"])]
     # The docs list these: rows that lie 2^30 elements apart do not fit a buffer or a binding.
     assert [case for case in others if "2^30-apart" not in case["call"] or case["outcome"] == "failed"] == []
     assert (status, report["op"]) == (0, op)

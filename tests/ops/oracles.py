@@ -159,8 +159,8 @@ def ssm_scan(x, dt, a, b, c, state, d, q_lens, slots):
     )
 
 
-def _attend(q, k, v, mask, causal, scale, window, softcap):
-    """Computes one sequence, of q[Tq, Hq, D] over k and v[Tk, Hkv, D]."""
+def _attend(q, k, v, mask, sinks, causal, scale, window, softcap):
+    """Computes the result and the lse of one sequence, of q[Tq, Hq, D] over k and v[Tk, Hkv, D or Dv]."""
     visible = torch.ones(q.shape[1], len(q), len(k), dtype=torch.bool)
     if mask is not None:
         visible &= mask[..., : len(k)]
@@ -169,10 +169,25 @@ def _attend(q, k, v, mask, causal, scale, window, softcap):
         if window is not None:
             rule = masking_utils.sliding_window_causal_mask_function(window)
         visible &= rule(None, None, torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k)))
+    keys = k.double().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    scores = torch.einsum("qhd,khd->hqk", q.double(), keys) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap
+    lse = scores.masked_fill(~visible, -torch.inf).logsumexp(-1).T
+    out = _softmax_times_values(q, k, v, visible, scale, softcap)
+    if sinks is None:
+        return out, lse
+    with_sink = torch.logaddexp(lse, sinks.double())
+    return out * torch.where(with_sink == -torch.inf, 0, (lse - with_sink).exp())[..., None], with_sink
+
+
+def _softmax_times_values(q, k, v, visible, scale, softcap):
+    if len(q) > 1 and not all(x[visible.flatten(0, 1).any(0)].isfinite().all() for x in (k, v)):
+        alone = (_softmax_times_values(q[[t]], k, v, visible[:, [t]], scale, softcap) for t in range(len(q)))
+        return torch.cat(list(alone))
     # torch multiplies even a hidden value by its weight of 0, so a NaN there has to go first.
     seen = visible.flatten(0, 1).any(0)
     if not seen.any():
-        return 0
+        return torch.zeros(*q.shape[:2], v.shape[-1], dtype=torch.float64)
     q, k, v = (tensor.double().transpose(0, 1)[None] for tensor in (q, k[seen], v[seen]))
     visible = visible[..., seen]
     if softcap is None:
@@ -183,28 +198,57 @@ def _attend(q, k, v, mask, causal, scale, window, softcap):
     return out[0].masked_fill(~visible.any(-1).T[..., None], 0)
 
 
-def attention(q, k, v, kv_lens, mask, **options):
-    out = torch.zeros(q.shape, dtype=torch.float64)
+def _empty(q, v):
+    out = torch.zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float64)
+    return out, torch.full(q.shape[:-1], -torch.inf, dtype=torch.float64)
+
+
+def attention(q, k, v, kv_lens, mask, return_lse, **options):
+    out, lse = _empty(q, v)
     for b in range(len(q)):
         keys = k.shape[1] if kv_lens is None else kv_lens[b]
         own_mask = None if mask is None else mask.expand(len(q), q.shape[2], q.shape[1], k.shape[1])[b]
-        out[b] = _attend(q[b], k[b, :keys], v[b, :keys], own_mask, **options)
-    return out
+        out[b], lse[b] = _attend(q[b], k[b, :keys], v[b, :keys], own_mask, **options)
+    return (out, lse) if return_lse else out
 
 
-def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_lens, **options):
-    out, start = torch.zeros(q.shape, dtype=torch.float64), 0
+def _dequantized(cache, scales):
+    if scales is None:
+        return cache
+    return (cache.unflatten(-1, (scales.shape[-1], -1)) * scales.double()[..., None]).flatten(-2)
+
+
+def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_lens, k_scales, v_scales, return_lse, **options):
+    (out, lse), start = _empty(q, v_cache), 0
+    caches = _dequantized(k_cache, k_scales), _dequantized(v_cache, v_scales)
     for b, pages in enumerate(page_table.clamp(0, len(k_cache) - 1)):  # an entry that no query sees may be invalid
-        k, v = (cache[pages].flatten(0, 1)[: kv_lens[b]] for cache in (k_cache, v_cache))
+        k, v = (cache[pages].flatten(0, 1)[: kv_lens[b]] for cache in caches)
         stop = start + (1 if q_lens is None else int(q_lens[b]))
-        out[start:stop] = _attend(q[start:stop], k, v, None, **options)
+        out[start:stop], lse[start:stop] = _attend(q[start:stop], k, v, None, **options)
         start = stop
-    return out
+    return (out, lse) if return_lse else out
 
 
-def write_kv(k, v, k_cache, v_cache, slots):
-    kept = slots >= 0
-    return tuple(
-        cache.flatten(0, 1).index_copy(0, slots[kept].long(), new[kept].to(cache.dtype)).view_as(cache)
-        for new, cache in ((k, k_cache), (v, v_cache))
-    )
+def merge_attention(out_a, lse_a, out_b, lse_b):
+    logs, outs = torch.stack([lse_a.double(), lse_b.double()]), torch.stack([out_a.double(), out_b.double()])
+    terms = (logs.softmax(0)[..., None] * outs).masked_fill(logs[..., None] == -torch.inf, 0)
+    return terms.sum(0), logs.logsumexp(0)
+
+
+def write_kv(k, v, k_cache, v_cache, slots, k_scales, v_scales):
+    def written(array, new):
+        flat = array.flatten(0, 1).clone()
+        for slot, row in zip(slots.tolist(), new, strict=True):
+            if slot >= 0:
+                flat[slot] = row
+        return flat.view_as(array)
+
+    caches, all_scales = [], []
+    for new, cache, scales in ((k, k_cache, k_scales), (v, v_cache, v_scales)):
+        if scales is not None:
+            runs = new.float().unflatten(-1, (scales.shape[-1], -1))
+            step = runs.abs().amax(-1) / 127
+            new = (runs / step[..., None]).nan_to_num(0, 0, 0).round().clamp(-127, 127).flatten(-2)
+            all_scales.append(written(scales, step))
+        caches.append(written(cache, new))
+    return (*caches, *all_scales)

@@ -10,7 +10,7 @@ from wootz.core.op import OPS
 from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
-ON_GPUS = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm"}
+ON_GPUS = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"}
 GAPS = {"cpu": set(), "cuda": ON_GPUS, "webgpu": ON_GPUS}
 X = np.ones((2, 8), np.float32)
 

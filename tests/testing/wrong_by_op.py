@@ -277,12 +277,13 @@ def multiplies_unwritten_values_by_zero(right, q, k, v, **options):
 
 @wrong("attention", "attend")
 def gives_nan_without_a_visible_key(right, q, k, v, mask, *options):
-    return np.where(mask.any(-1).T[..., None] | (len(k) == 0), right(q, k, v, mask, *options), np.nan)
+    y, lse = right(q, k, v, mask, *options)
+    return np.where(mask.any(-1).T[..., None] | (len(k) == 0), y, np.nan), lse
 
 
 @wrong("attention paged_attention", "attend")
-def ignores_softcap(right, q, k, v, mask, causal, scale, window, softcap):
-    return right(q, k, v, mask, causal, scale, window, None)
+def ignores_softcap(right, q, k, v, mask, sinks, causal, scale, window, softcap):
+    return right(q, k, v, mask, sinks, causal, scale, window, None)
 
 
 @wrong("paged_attention", "gather")
@@ -297,13 +298,85 @@ def reads_unseen_pages(right, cache, pages, start, stop):
 
 
 @wrong("write_kv")
-def writes_slot_minus_one(right, k, v, k_cache, v_cache, slots):
-    right(k, v, k_cache, v_cache, slots % (k_cache.shape[0] * k_cache.shape[1]))
+def writes_slot_minus_one(right, k, v, k_cache, v_cache, slots, **scales):
+    right(k, v, k_cache, v_cache, slots % (k_cache.shape[0] * k_cache.shape[1]), **scales)
 
 
 @wrong("write_kv")
 def drops_the_tail_of_a_head(right, k, v, k_cache, v_cache, slots):
     right(*(array[..., : k.shape[-1] // 8 * 8] for array in (k, v, k_cache, v_cache)), slots)
+
+
+@wrong("attention paged_attention", "attend", says="sinks that are scaled", kind="sinks")
+def scales_the_sinks(right, q, k, v, mask, sinks, causal, scale, *options):
+    return right(q, k, v, mask, f32(sinks) * F(scale or q.shape[-1] ** -0.5), causal, scale, *options)
+
+
+@wrong("attention paged_attention", "attend", says="lse[", kind="sinks")
+def leaves_the_sink_out_of_the_lse(right, q, k, v, mask, sinks, *options):
+    return right(q, k, v, mask, sinks, *options)[0], right(q, k, v, mask, None, *options)[1]
+
+
+@wrong("attention paged_attention", "log_denominator", says="lse[", kind="lse")
+def rounds_the_lse_to_half(right, scores):
+    return through(right(scores), np.float16)
+
+
+@wrong("attention paged_attention", "unattended", says="lse[", kind="lse")
+def gives_an_empty_softmax_a_finite_lse(right, q, v):
+    y, lse = right(q, v)
+    return y, np.maximum(lse, np.finfo(F).min)
+
+
+@wrong("attention paged_attention", "attend", kind="value-width")
+def scales_by_the_width_of_the_values(right, q, k, v, mask, sinks, causal, scale, *options):
+    return right(q, k, v, mask, sinks, causal, scale or v.shape[-1] ** -0.5, *options)
+
+
+@wrong("attention paged_attention", "attend", kind="latent")
+def scores_only_the_channels_of_the_values(right, q, k, v, mask, sinks, causal, scale, *options):
+    return right(q[..., : v.shape[-1]], v, v, mask, sinks, causal, scale or q.shape[-1] ** -0.5, *options)
+
+
+@wrong("paged_attention", "dequantize", kind="int8")
+def interleaves_the_scales(right, codes, scales):
+    return f32(codes) * np.tile(scales, codes.shape[-1] // scales.shape[-1])
+
+
+@wrong("paged_attention", "dequantize", kind="int8")
+def dequantizes_to_half(right, codes, scales):
+    return through(right(codes, scales), np.float16)
+
+
+@wrong("write_kv", "cache_codes", says="_cache[", kind="int8")
+def truncates_the_quotients(right, runs, scales):
+    return np.trunc(np.nan_to_num(runs / scales[..., None], posinf=0, neginf=0))
+
+
+@wrong("write_kv", "cache_scales", says="_scales[", kind="int8")
+def rounds_the_scales_to_half(right, runs):
+    return through(right(runs), np.float16)
+
+
+@wrong("write_kv", "cache_scales", says="_scales[", kind="int8")
+def loses_a_nan(right, runs):
+    return right(np.where(np.isnan(runs), 0, runs))
+
+
+@wrong("merge_attention", "merge_terms")
+def multiplies_an_empty_side_by_zero(right, outs, weights, is_empty):
+    return outs * weights
+
+
+@wrong("merge_attention", "peak", kind="large-scores")
+def takes_no_maximum(right, logs):
+    return np.zeros_like(right(logs))
+
+
+@wrong("merge_attention", says="base 2", kind="widths")
+def takes_logarithms_to_base_2(right, out_a, lse_a, out_b, lse_b, *, out=None, lse=None):
+    y, log = right(out_a, lse_a * F(np.log(2)), out_b, lse_b * F(np.log(2)), out=out, lse=lse)
+    return y, np.divide(log, F(np.log(2)), out=log)
 
 
 # Sampling

@@ -3,9 +3,25 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from wootz.core.op import Call
 from wootz.core.spec import Spec
 
 NO_WINDOW = 2**62  # wider than any context, and small enough to subtract from a position
+
+
+def beyond_plain_attention(call: Call) -> str | None:
+    """Names a feature of attention or of its cache that the call uses, and that only the host's backends have."""
+    if call.op.name not in ("attention", "paged_attention", "write_kv"):
+        return None
+    specs = call.specs
+    k, v = (specs.get(name) or specs[f"{name}_cache"] for name in "kv")
+    uses = {
+        "int8 caches": specs.get("k_scales") or specs.get("v_scales"),
+        "sinks": specs.get("sinks"),
+        "return_lse": specs.get("lse"),
+        "values of another width than the keys": k and v and k.shape[-1] != v.shape[-1],
+    }
+    return next((feature for feature, is_used in uses.items() if is_used), None)
 
 
 @dataclass(frozen=True)
@@ -19,7 +35,11 @@ class AttentionCall:
     q: Spec  # [batch, query, head, channel]
     k: Spec  # [page, offset, kv head, channel]
     v: Spec
-    out: Spec  # like q
+    k_scales: Spec | None  # [page, offset, kv head, run]
+    v_scales: Spec | None
+    sinks: Spec | None
+    out: Spec  # [batch, query, head, channel of v]
+    lse: Spec | None  # its last axis is the heads, and the others are the tokens
     mask: Spec | None  # [sequence, query, head, key]
     page_table: Spec | None  # [sequence, page]
     q_lens: Spec | None
@@ -34,7 +54,7 @@ class AttentionCall:
         """Describes a call of `attention`, from its planner's arguments."""
         batch, queries, heads, _ = q.shape
         mask = mask and mask.broadcast_to((batch, heads, queries, k.shape[1])).transpose([0, 2, 1, 3])
-        return cls._with_defaults(q, k=k, mask=mask, page_table=None, q_lens=None, **rest)
+        return cls._with_defaults(q, k=k, mask=mask, page_table=None, q_lens=None, k_scales=None, v_scales=None, **rest)
 
     @classmethod
     def paged(cls, q: Spec, k_cache: Spec, v_cache: Spec, q_lens: Spec | None, out: Spec, **rest: Any) -> Self:
@@ -44,7 +64,7 @@ class AttentionCall:
 
     @classmethod
     def _with_defaults(
-        cls, q: Spec, scale: float | None, window: int | None, softcap: float | None, **rest: Any
+        cls, q: Spec, scale: float | None, window: int | None, softcap: float | None, return_lse: bool, **rest: Any
     ) -> Self:
         scale = q.shape[-1] ** -0.5 if scale is None else scale
         return cls(q, scale=scale, window=window or NO_WINDOW, softcap=softcap or 0.0, **rest)
@@ -65,6 +85,10 @@ class AttentionCall:
     @property
     def dim(self) -> int:
         return self.q.shape[3]
+
+    @property
+    def value_dim(self) -> int:
+        return self.v.shape[3]
 
     @property
     def pages(self) -> int:

@@ -43,7 +43,7 @@ def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True, 
             bounds = flushing.bounds(checker.bound, problem)
         named = list(zip(problem.outputs, bounds, strict=True))
         faults = [fault for name, bound in named if (fault := _find_fault(name, outputs[name], bound))]
-        errors = [_errors(outputs[name], bound) for name, bound in named if outputs[name].dtype not in INDICES]
+        errors = [_errors(outputs[name], bound) for name, bound in named if outputs[name].dtype.kind != "i"]
     nmse, ulps = map(max, zip(*errors, strict=True)) if errors else (None, None)
     return Verdict("; ".join(faults) or None, elements, nmse, ulps)
 

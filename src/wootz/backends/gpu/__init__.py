@@ -7,11 +7,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from wootz.backends.attention import beyond_plain_attention
 from wootz.backends.planners import PlanningBackend
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import INDICES, STORAGE
 from wootz.core.errors import UnsupportedError
-from wootz.core.op import Backend, Operands, Runner
+from wootz.core.op import Backend, Call, Operands, Runner
 from wootz.core.spec import Spec
 
 
@@ -25,7 +26,8 @@ class GpuBackend(PlanningBackend):
     """Its runners have the `device` that they run on."""
 
     gaps: Mapping[str, str] = dict.fromkeys(
-        ("causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm"), "its kernel is written only for cpu"
+        ("causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"),
+        "its kernel is written only for cpu",
     )
 
     def __init__(self) -> None:
@@ -39,6 +41,10 @@ class GpuBackend(PlanningBackend):
 
     @abstractmethod
     def _recording(self, steps: Sequence[tuple[Any, Operands]], device: Any) -> Callable[[], object]: ...
+
+    def declines(self, call: Call) -> str | None:
+        feature = beyond_plain_attention(call)
+        return f"does not implement {feature}" if feature else super().declines(call)
 
     def open(self, number: int) -> Any:
         if number not in self._devices:

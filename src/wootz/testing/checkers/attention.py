@@ -1,20 +1,19 @@
 """Checks `attention`, and holds what the checker of `paged_attention` shares with it."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, bfloat16, boolean, float16, float32, int32
-from wootz.core.spec import Shape
-from wootz.ops import formulas
+from wootz.core.spec import Shape, dense_strides
 from wootz.ops.attention import ATTENTION
 from wootz.ops.formulas import wide
 from wootz.testing import layouts
-from wootz.testing.bounds import ELEMENTARY, EXP_FLOOR, Bound, exp_error, roundings
+from wootz.testing.attention_bound import Attended, bound_over
+from wootz.testing.bounds import Bound
 from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, normal, sweep
 from wootz.testing.checker import Alternatives, Checker
 from wootz.testing.problem import Problem
@@ -29,15 +28,15 @@ OPTIONS: tuple[dict[str, Any], ...] = (
     {"softcap": 50.0, "scale": 2.0},
     *({"window": size} for size in (1, 2, 63, 64, 65, 1000)),
 )
+WIDTH_PAIRS = ((16, 7), (7, 16), (64, 128), (192, 128), (80, 64))  # of the keys and the values
 _WITH_LENGTHS: tuple[dict[str, Any], ...] = (
     {},
     {"causal": True},
     {"causal": True, "window": 20, "softcap": 3.0},
 )
-_SCORES = 1 << 16  # at a time, so that memory does not grow with Tq * Tk
 # (Tq, Tk), around blocks of keys and the switch from decoding to prefill.
 _LENGTHS = [
-    *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700)),
+    *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700, 96, 97, 193)),
     *(
         (2, 128),
         (3, 66),
@@ -83,6 +82,9 @@ def _cases() -> Iterator[Case]:
     yield from _memory()
     yield from _values()
     yield from _model_sizes()
+    yield from _many_rows()
+    yield from _sinks_and_lse()
+    yield from _value_widths()
 
 
 def _shapes() -> Iterator[Case]:
@@ -165,6 +167,58 @@ def _values() -> Iterator[Case]:
             yield Case("non-finite", small=small, **call | {name: call[name].having(np.s_[1, 70, 0], np.nan)})
 
 
+def _many_rows() -> Iterator[Case]:
+    """Kernels put queries in the lanes only when they fill them, so these repeat the options with many."""
+    for options, dtype, small in sweep(OPTIONS):
+        causal = {"causal": True} if "window" in options else {}
+        yield Case("many-rows", small=small, **_call(1, 7, 210, (5, 1, 16), dtype), **causal, **options)
+    for dim, dtype, small in sweep(DIMS):
+        yield Case("many-rows", small=small, **_call(1, 7, 21, (4, 1, dim), dtype))
+    for shape, dtype, small in sweep([(210,), (2, 4, 7, 210), (4, 7, 1)]):
+        call = _call(2, 7, 210, (4, 1, 16), dtype)
+        yield Case("many-rows", small=small, **call, mask=_mask(shape), causal=True, kv_lens=indices([210, 3]))
+    for layout, dtype, small in sweep(layouts.FOR_OUTPUTS):
+        call = _call(2, 7, 21, (4, 1, 19), dtype)
+        call["out"] = blank(call["q"].shape, dtype)
+        yield Case("many-rows", small=small, **{name: value.laid(layout) for name, value in call.items()})
+    yield Case("many-rows", **_call(1, 17, 450, (2, 1, 16), float32), causal=True, window=300)
+
+
+def _sinks_and_lse() -> Iterator[Case]:
+    yield Case("sinks", **_uniform(2, [3, 6]), causal=True, sinks=given([0]), expect=_means(1.5, 3))
+    literal = {"lse": np.reshape([0, np.log(2)], (1, 2, 1))}
+    yield Case("lse", **_uniform(2, [3, 6]), causal=True, return_lse=True, expect=literal)
+    yield Case("refusal", **_call(1, 2, 2, (4, 2, 4), float32), sinks=normal((2,), float32), raises=ValueError)
+    for queries in (1, 15):
+        for options, dtype, small in sweep((*_WITH_LENGTHS, {"scale": 3.0})):
+            call = _call(3, queries, 210, (4, 2, 16), dtype) | options | {"kv_lens": indices([210, 0, 5])}
+            sinks = normal((4,), dtype, 3, 4)
+            yield Case("lse", small=small, **call, return_lse=True)
+            yield Case("sinks", small=small, **call, sinks=sinks.laid(layouts.REVERSED))
+            yield Case("sinks", small=small, **call, sinks=given([-np.inf, np.nan, 200, -200]), return_lse=True)
+        call = _call(2, queries, 21, (4, 2, 16), bfloat16) | {"return_lse": True}
+        yield Case("lse", **call, lse=blank((2, queries, 4), float32, layouts.TRANSPOSED).fixed())
+        yield Case("lse", **call, mask=_mask((4, queries, 1)))
+        yield Case("lse", **call | {"q": normal(call["q"].shape, bfloat16, 600)})
+
+
+def _value_widths() -> Iterator[Case]:
+    for queries in (1, 15):
+        for (dim, value_dim), dtype, small in sweep(WIDTH_PAIRS):
+            call = _call(1, queries, 110, (2, 1, dim), dtype)
+            yield Case("value-width", small=small, **call | {"v": normal((1, 110, 1, value_dim), dtype)}, causal=True)
+    for heads, dtype, small in sweep((16, 40)):
+        k, v = latent(normal((1, 210, 1, 576), dtype), 512)
+        yield Case("latent", small=small, q=normal((1, 1, heads, 576), dtype), k=k, v=v)
+
+
+def latent(keys: Input, width: int) -> tuple[Input, Input]:
+    """Returns keys, and values that are a view of their first channels. Both draw the same numbers."""
+    layout = layouts.Layout("latent", lambda shape: dense_strides((*shape[:-1], keys.shape[-1]), 1), buffer="latent")
+    k = Input(keys.shape, keys.dtype, lambda _: keys.values(np.random.default_rng(0)), layout)
+    return k, Input((*k.shape[:-1], width), k.dtype, lambda rng: k.values(rng)[..., :width], layout)
+
+
 def needles(keys: int, heads: int, dim: int, dtype: DType) -> Input:
     """Values with a single 1 in each channel, so that each output is the weight of one key."""
 
@@ -198,36 +252,6 @@ def _model_sizes() -> Iterator[Case]:
         yield Case("integers", small=False, **call | {"v": counting})
 
 
-class Attended(NamedTuple):
-    """What one sequence attends to."""
-
-    rows: Any  # its index into q and the output
-    k: HostArray  # [Tk, Hkv, D], the valid keys only
-    v: HostArray
-    mask: HostArray | None  # [Hq, Tq, >= Tk]
-
-
-def bound_over(problem: Problem, sequences: Iterator[Attended]) -> list[Bound]:
-    """Bounds dense and paged attention alike, which differ only in where a sequence's keys lie."""
-    exact = problem.exact()
-    error = np.zeros(exact.shape)
-    for rows, k, v, mask in sequences:
-        q = wide(problem["q"][rows])
-        queries, heads, _ = q.shape
-        group, step = heads // k.shape[1], max(1, _SCORES // max(1, len(k)))
-        for kv_head in range(k.shape[1] if len(k) else 0):
-            keys, values = wide(k[:, kv_head]), np.abs(wide(v[:, kv_head]))
-            # Where a non-finite key or value is visible, the exact result shows it.
-            keys, values = (np.where(np.isfinite(array), array, 0) for array in (keys, values))
-            tokens, members = np.divmod(np.arange(queries * group), group)
-            for first in range(0, len(tokens), step):
-                t, h = tokens[first : first + step], members[first : first + step] + kv_head * group
-                visible = _visible(problem, len(k) - queries + t, len(k))
-                visible = visible if mask is None else visible & mask[h, t, : len(k)]
-                error[rows][t, h] = _error(problem, q[t, h], keys, values, visible, exact[rows][t, h])
-    return [Bound.around(exact, error)]
-
-
 def _sequences(problem: Problem) -> Iterator[Attended]:
     k, v, mask, lengths = (problem[name] for name in ("k", "v", "mask", "kv_lens"))
     batch, queries, heads, _ = problem["q"].shape
@@ -235,44 +259,6 @@ def _sequences(problem: Problem) -> Iterator[Attended]:
         n = k.shape[1] if lengths is None else lengths[b]
         seen = None if mask is None else np.broadcast_to(mask, (batch, heads, queries, k.shape[1]))[b]
         yield Attended(b, k[b, :n], v[b, :n], seen)
-
-
-def _visible(problem: Problem, positions: HostArray, keys: int) -> HostArray:
-    age = positions[:, None] - np.arange(keys)
-    if not problem["causal"]:
-        return np.ones(age.shape, bool)
-    return (age >= 0) & (age < (problem["window"] or keys))
-
-
-def _error(
-    problem: Problem, q: HostArray, k: HostArray, sizes: HostArray, visible: HostArray, exact: HostArray
-) -> HostArray:
-    """Returns the error for queries `[n, D]` of one KV head, whose values have the magnitudes `sizes[Tk, D]`."""
-    dim, cap = q.shape[1], problem["softcap"]
-    scale = dim**-0.5 if problem["scale"] is None else problem["scale"]
-    scores = q * scale @ k.T
-    of_scores = roundings(dim + 4) * np.abs(q * scale) @ np.abs(k).T
-    if cap is not None:
-        scores = formulas.softcap(scores, cap)
-        of_scores += np.abs(scores) * (ELEMENTARY + roundings(5))
-    scores = np.where(visible, scores, -np.inf)
-    shifted = scores - scores.max(1, keepdims=True)
-    p = np.exp(shifted)
-    p /= p.sum(1, keepdims=True)
-
-    # Each probability's relative error, with two roundings a key in the sums: an addition and a rescaling.
-    count = visible.sum(1, keepdims=True)
-    relative = np.expm1(np.minimum(2 * of_scores, 1)) / 2 + exp_error(shifted) + roundings(2 * count + 2)
-    floor = EXP_FLOOR
-    if (dtype := problem["q"].dtype).itemsize == 2:  # matrix units may round probabilities to this type
-        info = ml_dtypes.finfo(dtype)
-        relative, floor = relative + float(info.eps) / 2, max(floor, float(info.smallest_subnormal) / 2)
-    # Scores in the millions are off by more than 1, so a key that is that close behind the best may overtake it.
-    doubt = of_scores + np.take_along_axis(of_scores, scores.argmax(1, keepdims=True), 1)
-    overtaking = np.where((doubt > 1) & (shifted < 0), np.exp(np.minimum(shifted + doubt, 0)), 0)
-    of_p = np.where(visible, p * relative + floor + overtaking, 0)
-    # Once through the weighted sum, and once through the sum that normalizes it.
-    return np.where(count, of_p @ sizes + of_p.sum(1, keepdims=True) * np.abs(exact) + count * problem.tiny, 0)
 
 
 def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
@@ -291,8 +277,12 @@ def shared_conventions(problem: Problem, keys: str, values: str) -> Alternatives
     if problem["window"] is not None:
         yield "a window that does not count the query's own position", problem.but(window=problem["window"] + 1)
     heads = np.arange(problem["q"].shape[-2]) % problem[keys].shape[2]
-    regrouped = {name: problem[name][:, :, heads] for name in (keys, values)}
+    per_head = [name for name in (keys, values, "k_scales", "v_scales") if problem.arguments.get(name) is not None]
+    regrouped = {name: problem[name][:, :, heads] for name in per_head}
     yield "query head h reading KV head h % Hkv", problem.but(**regrouped)
+    if problem["sinks"] is not None:
+        scale = problem["q"].shape[-1] ** -0.5 if problem["scale"] is None else problem["scale"]
+        yield "sinks that are scaled as the scores are", problem.but(sinks=wide(problem["sinks"]) * scale)
     yield "no scaling of the scores", problem.but(scale=1.0)
 
 

@@ -1,4 +1,4 @@
-"""Checks `paged_attention` and `write_kv`."""
+"""Checks `paged_attention`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,24 +6,27 @@ from typing import Any
 import numpy as np
 
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import INDICES, STORAGE, DType, bfloat16, float16, float32, int32, int64
+from wootz.core.dtypes import STORAGE, DType, bfloat16, float16, float32, int8, int32, int64
 from wootz.core.sizes import ceil_div
-from wootz.ops import formulas
-from wootz.ops.attention import PAGED_ATTENTION, WRITE_KV
+from wootz.ops.attention import PAGED_ATTENTION
+from wootz.ops.cache import read_tokens
 from wootz.testing import layouts
-from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, normal, sweep
-from wootz.testing.checker import Checker, exactly
+from wootz.testing.attention_bound import Attended, bound_over
+from wootz.testing.cases.case import MIXES, Case, Input, blank, extreme_scales, given, indices, integers, normal, sweep
+from wootz.testing.checker import Checker
 from wootz.testing.checkers.attention import (
     DIMS,
     GROUPS,
     OPTIONS,
-    Attended,
+    WIDTH_PAIRS,
     Heads,
-    bound_over,
+    latent,
     needles,
     shared_conventions,
 )
 from wootz.testing.problem import Problem
+
+RUNS = ((64, 2), (128, 4), (64, 4), (64, 1), (96, 2), (64, 8), (19, 1), (6, 6))  # channels, and their scales
 
 
 def _paged(
@@ -132,69 +135,55 @@ def _paged_attention_cases() -> Iterator[Case]:
     for dtype in STORAGE:
         q, v = given(0, dtype, (1, 2, 32)), needles(16387, 1, 32, dtype)
         yield Case("one-hot", small=False, **_paged([16387], None, (2, 1, 32), dtype, q=q, v=v))
+    yield from _additions()
 
 
-def _write(tokens: int, cache: tuple[int, int, int, int], dtype: DType, cache_type: DType) -> dict[str, Any]:
-    """Tokens for distinct slots of a cache that is already full of other values."""
-    slots = Input((tokens,), int64, lambda rng: rng.permutation(cache[0] * cache[1])[:tokens])
-    new, old = normal((tokens, *cache[2:]), dtype), normal(cache, cache_type)
-    return {"k": new, "v": new, "k_cache": old, "v_cache": old, "slots": slots}
+def _additions() -> Iterator[Case]:
+    """These are sinks, the lse, values of another width, and int8 caches."""
+    lengths = [210, 5, 9, 400, 0], [1, 5, 0, 15, 1]
+    for options, dtype, small in sweep(({}, {"window": 20}, {"softcap": 3.0})):
+        call = _paged(*lengths, (4, 2, 16), dtype, window=options.get("window"), q=normal((24, 4, 16), dtype)) | options
+        yield Case("lse", small=small, **call, return_lse=True)
+        yield Case("sinks", small=small, **call, sinks=normal((4,), dtype, 3, 4))
+        yield Case("sinks", small=small, **call, sinks=given([-np.inf, np.nan, 200, 1]), return_lse=True)
+    for (dim, value_dim), dtype, small in sweep(WIDTH_PAIRS):
+        values = _paged(*lengths, (2, 1, value_dim), dtype)["v_cache"]
+        yield Case("value-width", small=small, **_paged(*lengths, (2, 1, dim), dtype) | {"v_cache": values})
+    for dtype, small in zip(STORAGE, (False, True, False), strict=True):
+        call = _paged([210, 30], [1, 2], (16, 1, 576), dtype)
+        k, v = latent(call["k_cache"], 512)
+        yield Case("latent", small=small, **call | {"k_cache": k, "v_cache": v})
+    for (dim, runs), dtype, small in sweep(RUNS):
+        yield Case("int8", small=small, **_quantized(_paged(*lengths, (2, 1, dim), dtype), runs))
+    for layout, dtype, small in sweep((layouts.TRANSPOSED, layouts.UNALIGNED, layouts.HEADS_FIRST)):
+        call = _quantized(_paged([110, 21], None, (6, 2, 64), dtype), 2)
+        caches = {name: call[name].laid(layout) for name in ("k_cache", "v_cache", "k_scales", "v_scales")}
+        yield Case("int8", small=small, **call | caches)
+    call = _paged(*lengths, (2, 1, 64), float32)
+    yield Case("int8", **_quantized(call, 2, "k"))
+    call = _quantized(call, 2)
+    for name in ("k_scales", "v_scales"):  # the last token of every page, which some queries do not see
+        yield Case("int8", **call | {name: call[name].having(np.s_[::2, -1, :, 1], np.nan)}, window=8)
+    yield Case("refusal", **call | {"k_scales": None}, raises=TypeError)
+    yield Case("refusal", **_quantized(_paged([4], None, (2, 1, 64), float32), 3), raises=ValueError)
 
 
-def _write_kv_cases() -> Iterator[Case]:
-    rows = np.arange(4 * 46).reshape(4, 1, 46)
-    tails = {"k": given(rows, float16), "v": given(-rows, float16), "slots": indices(range(4))}
-    expect = {"k_cache": rows.reshape(2, 2, 1, 46), "v_cache": -rows.reshape(2, 2, 1, 46)}
-    yield Case("tails", **_write(4, (2, 2, 1, 46), float16, float16) | tails, expect=expect)
-    for dim, dtype, small in sweep(DIMS):
-        yield Case("widths", small=small, **_write(5, (3, 4, 2, dim), dtype, dtype))
-    for page_size, dtype, small in sweep((1, 3, 16)):
-        call = _write(5, (7, page_size, 2, 19), dtype, dtype)
-        for index_type in INDICES:
-            slots = indices([-1, 7 * page_size - 2, 0, -1, page_size], index_type)
-            yield Case("skipped", small=small, **call | {"slots": slots})
-    for dtype, other in MIXES:
-        call = _write(5, (3, 4, 2, 46), dtype, other)
-        yield Case("types", **call)
-        yield Case("types", **call | {"v_cache": call["v_cache"].typed(dtype)})
-        specials = call["k"].having(np.s_[0, 0, :6], [np.nan, np.inf, -0.0, 65520, 1e-7, 1 + 2**-8])
-        yield Case("specials", **call | {"k": specials})
-    for layout, dtype, small in sweep((*layouts.FOR_INPUTS, layouts.HEADS_FIRST)):
-        call = _write(5, (3, 4, 2, 19), dtype, dtype)
-        if layout is not layouts.HEADS_FIRST:
-            yield Case(
-                "strides",
-                small=small,
-                **call | {name: call[name].laid(layout) for name in ("k", "v", "slots")},
-            )
-        if layout.writable:
-            yield Case(
-                "strides",
-                small=small,
-                **call | {name: call[name].laid(layout) for name in ("k_cache", "v_cache")},
-            )
-    for dtype in STORAGE:
-        call = _write(3, (3, 4, 2, 4), dtype, dtype)
-        fused = {name: call[name].laid(layouts.columns(start, 32, "fused")) for name, start in (("k", 16), ("v", 24))}
-        yield Case("fused-slice", **call | fused)
-        yield Case("empty", **_write(0, (3, 4, 2, 4), dtype, dtype))
-        yield Case("model", small=False, **_write(512, (40, 16, 5, 64), dtype, dtype))
-        yield Case("model", small=False, **_write(1, (8, 16, 8, 128), dtype, dtype))
-    far = {name: value.laid(layouts.FAR) for name, value in _write(3, (3, 1, 2, 16), float32, float32).items()}
-    yield Case("offsets", **far | {"slots": indices([2, 0, 1], int32)})
-    # Far apart, the two caches alone still fit a GPU.
-    near = _write(3, (3, 1, 2, 16), float16, float16)
-    caches = {name: near[name].laid(layouts.FAR) for name in ("k_cache", "v_cache")}
-    yield Case("offsets", **near | caches | {"slots": indices([2, 0, 1], int32)})
-    yield Case("grid", small=False, **_write(65536, (4097, 16, 1, 2), float32, float32))
+def _quantized(call: dict[str, Any], runs: int, names: str = "kv") -> dict[str, Any]:
+    """Gives a call int8 caches. A slot that held NaN has NaN for its scales."""
+    changes = {}
+    for name in names:
+        cache = call[f"{name}_cache"]
+        scales = cache.then(lambda x: np.exp2(x[..., :runs]) / 80)
+        changes[f"{name}_scales"] = Input((*cache.shape[:3], runs), float32, scales.values).fixed()
+        changes[f"{name}_cache"] = integers(cache.shape, int8, -128, 127)
+    return call | changes
 
 
 def _sequences(problem: Problem) -> Iterator[Attended]:
-    caches, lengths = (problem["k_cache"], problem["v_cache"]), problem["kv_lens"]
+    lengths = problem["kv_lens"]
     counts = np.ones_like(lengths) if problem["q_lens"] is None else problem["q_lens"]
     for row, n, count, end in zip(problem["page_table"], lengths, counts, counts.cumsum(), strict=True):
-        pages = row[: ceil_div(n, caches[0].shape[1])]
-        k, v = (formulas.rows(cache, pages).reshape(-1, *cache.shape[2:])[:n] for cache in caches)
+        k, v = (read_tokens(problem[f"{name}_cache"], problem[f"{name}_scales"], row, n) for name in "kv")
         yield Attended(np.s_[end - count : end], k, v, None)
 
 
@@ -204,4 +193,3 @@ PAGED_ATTENTION_CHECKER = Checker(
     lambda problem: bound_over(problem, _sequences(problem)),
     conventions=lambda problem, ours: shared_conventions(problem, "k_cache", "v_cache"),
 )
-WRITE_KV_CHECKER = Checker(WRITE_KV, _write_kv_cases, exactly)

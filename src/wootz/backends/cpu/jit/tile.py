@@ -121,6 +121,10 @@ class Tile(Leaf):
             tile = Tile(*(emit().insert_element(empty, row, I32(0)) for row in self.parts)).take([0] * width)
         return Tile(*tile.parts * (rows // self.rows))
 
+    def signed_shift(self, bits: int) -> "Tile":
+        """Shifts right, and shifts in the sign."""
+        return _arithmetic("ashr")(self, bits)
+
     def __neg__(self) -> "Tile":
         return Tile(*map(emit().fneg, self.parts)) if self.is_float else 0 - self
 

@@ -29,9 +29,9 @@ from wootz.backends.cpu.simd.basics import (
 )
 from wootz.backends.cpu.simd.memory import Pointer, local, words
 from wootz.backends.cpu.simd.storage import narrowed, widened
-from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int32
+from wootz.core.dtypes import FLOATS, INDICES, STORAGE, DType, boolean, float16, float32, int8, int32
 
-_TYPES: tuple[Any, ...] = (None, *FLOATS, *INDICES, boolean)
+_TYPES: tuple[Any, ...] = (None, *FLOATS, *INDICES, boolean, int8)
 BYTE, _SHORT = np.dtype(np.uint8), np.dtype(np.int16)
 
 

@@ -96,7 +96,9 @@ def _list_starts(program: Program, call: AttentionCall, pairs: int) -> View:
     return starts
 
 
-def write_kv(program: Program, k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec) -> None:
+def write_kv(
+    program: Program, k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec, **absent_scales: None
+) -> None:
     (tokens, heads, _), (pages, page_size, *_) = k.shape, k_cache.shape
     arguments = {"k": program.vectors(k, merges_axes=False), "v": program.vectors(v, merges_axes=False)}
     sizes = {

@@ -1,16 +1,22 @@
 """Attention takes one pass over the keys, with an online softmax.
 
-Lengths are data, so a first launch (`jobs`) reads them and lists the work. A sequence with many queries goes to
-`prefill`, and one with few to `decode`.
+Lengths are data, so a first launch (`jobs`) reads them and lists the work. A row is one head of one query. A sequence
+with many rows for each KV head goes to `prefill`, and one with few to `decode`. Both give a row the same bits,
+because they round the same operations in the same order:
+
+- A score is four sums, of the channels that are 0, 1, 2 and 3 modulo 4, which are added as `(0 + 1) + (2 + 3)`.
+- Blocks of keys, and splits of whole blocks, start at fixed positions of the sequence. A hidden key adds zeros.
+- A block's weights are four sums too, added as `(0 + 2) + (1 + 3)`: it is the same whichever key comes first.
+- A split starts an empty softmax, and adds its weighted values one key after another.
+- The splits are folded together in order, whether one thread has computed them all or not.
 """
 
 from typing import Any
 
 from wootz.backends.attention import AttentionCall
-from wootz.backends.cpu.kernels.attention import decode, jobs, prefill
-from wootz.backends.cpu.kernels.attention.problem import Problem
-from wootz.backends.cpu.program import Program, row, rows, variable
-from wootz.core.sizes import ceil_div
+from wootz.backends.cpu.kernels.attention import decode, jobs, prefill, states
+from wootz.backends.cpu.kernels.attention.problem import describe
+from wootz.backends.cpu.program import Program
 
 
 def attention(program: Program, **arguments: Any) -> None:
@@ -22,48 +28,14 @@ def paged_attention(program: Program, **arguments: Any) -> None:
 
 
 def _plan(program: Program, call: AttentionCall) -> None:
-    problem = Problem(
-        q=rows(call.q, 2),
-        k=rows(call.k, 3),
-        v=rows(call.v, 3),
-        out=rows(call.out, 2),
-        page_table=rows(call.page_table),
-        mask=rows(call.mask and call.mask.transpose([0, 2, 1, 3]), 3),
-        heads=variable(call.heads),
-        kv_heads=variable(call.kv_heads),
-        pages=variable(call.pages),
-        page_size=variable(max(1, call.page_size)),
-        causal=variable(call.causal),
-        window=variable(call.window),
-        scale=variable(call.scale),
-        softcap=variable(call.softcap),
-    )
-    tokens = call.batch * call.queries
-    lengths = jobs.Lengths(
-        row(call.q_lens),
-        row(call.kv_lens),
-        sequences=variable(call.sequences),
-        tokens=variable(tokens),
-        queries=variable(call.queries),
-        capacity=variable(call.capacity),
-    )
-
-    # The lists have room for the most that any lengths can ask for.
-    may_prefill = call.queries > jobs.DECODE_QUERIES
-    may_decode = call.q_lens is not None or not may_prefill
-    most_tiles = tokens * call.group // jobs.TILE_ROWS + call.sequences if may_prefill else 0
-    most_merges = min(tokens, jobs.DECODE_QUERIES * call.sequences) if may_decode else 0
-    most_splits = most_merges * min(jobs.MAX_SPLITS, ceil_div(call.capacity, jobs.KEYS))
-    lists = jobs.Lists(
-        jobs.new_list(program, jobs.QueryTile, most_tiles),
-        jobs.new_list(program, jobs.Split, most_splits),
-        jobs.new_list(program, jobs.Merge, most_merges),
-    )
-
-    # Heads share their keys unless a mask tells them apart.
-    sharing = 1 if call.mask and call.mask.strides[2] else call.group
-    program.launch(jobs.list_jobs, 1, 0, problem, lengths, call.heads // sharing, lists)
-    if most_tiles:
-        prefill.plan(program, problem, lists.tiles, call.dim)
-    if most_merges:
-        decode.plan(program, call, problem, lists, most_splits, sharing)
+    problem = describe(call)
+    may_prefill = call.queries * call.group > jobs.DECODE_ROWS
+    may_decode = call.group <= jobs.DECODE_ROWS if call.q_lens else not may_prefill
+    lists, room = jobs.plan(program, call, problem)
+    partials = states.new_states(program.temp, room, call)
+    if may_prefill:
+        prefill.plan(program, call, problem, lists.prefill, partials)
+    if may_decode:
+        decode.plan(program, call, problem, lists.decode, partials)
+    if room:
+        states.plan_merge(program, call, problem, lists.merges, partials)

@@ -1,289 +1,272 @@
-"""These kernels attend for one query at a time, which is bound by reading the cache.
-
-An item is a split of the query's keys, for the heads that share them. Keys are read where they lie, with channels
-in the lanes. A second launch merges the splits in order.
-"""
+"""This kernel attends for few rows, which is bound by reading the cache. Each block is read once for all of them."""
 
 import math
 
 from wootz.backends.attention import AttentionCall
-from wootz.backends.cpu.isa import LANES, LINE, TARGET
+from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.jobs import KEYS, MAX_SPLITS, Lists
-from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
-from wootz.backends.cpu.program import Program, variable
-from wootz.backends.cpu.simd.arrays import Row
-from wootz.backends.cpu.simd.basics import (
-    PAIR,
-    VECTOR,
-    Int,
-    Shape,
-    fill_from,
-    fma,
-    full,
-    maximum,
-    to_float32,
-    zeros,
+from wootz.backends.cpu.kernels.attention.blocks import SCALES, Table, list_block, new_table, widen
+from wootz.backends.cpu.kernels.attention.jobs import DECODE_ROWS, KEYS, Item, Job, JobList, item_of, split_end
+from wootz.backends.cpu.kernels.attention.problem import QUAD, Problem
+from wootz.backends.cpu.kernels.attention.states import (
+    MAX,
+    SEEN,
+    SUM,
+    State,
+    States,
+    clear,
+    deliver,
+    fold_in,
+    new_states,
 )
+from wootz.backends.cpu.kernels.attention.tiling import Tiling, lines_in_order
+from wootz.backends.cpu.program import Argument, Program, variable
+from wootz.backends.cpu.simd.basics import PAIR, VECTOR, Int, Shape, fill_from, fma, full, maximum, where, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
-from wootz.backends.cpu.simd.lanes import row_max, row_sum, row_sums_across
+from wootz.backends.cpu.simd.lanes import row_max, row_sum, split
 from wootz.backends.cpu.simd.memory import Pointer
-from wootz.backends.cpu.simd.rowwise import PADDING
-from wootz.core.dtypes import DType, float32, int64
+from wootz.backends.cpu.simd.rowwise import PADDING, widen_row
+from wootz.core.dtypes import float32, int32, int64
 from wootz.core.sizes import ceil_div, round_up
+from wootz.core.spec import Spec
 
-# The state of a split's softmax for one head is a row of float32:
-#
-#     weighted sum of the values (a word per channel) | max score | sum of exp(score - max) | 1 if a key was visible
-_MAX, _SUM, _SEEN = range(3)
-_SQUARE = Shape(LANES, LANES)
-_Sums = tuple[Tile, ...]  # a register tile
+_QUAD = Shape(1, QUAD)
 
 
-class _Tiling(Record):
-    """A register tile is `breadth` tiles of `heads` rows: as many keys for the scores, or vectors of channels."""
+class _Runs(Record):
+    """A row's channels, as the tiles read them, are `count` runs that each have a scale, or else one run."""
 
-    heads: int
-    breadth: int
-    dtype: DType  # of the keys and values as the tiles read them
-
-    def zeros(self) -> _Sums:
-        return (zeros(Shape(self.heads, LANES)),) * self.breadth
-
-    def rows(self, table: Pointer, first: Int) -> tuple[Pointer, ...]:
-        """Points to the keys that a table lists from entry `first` on."""
-        return tuple(Pointer(table[first + j], self.dtype) for j in range(self.breadth))
-
-    def add_scores(self, sums: _Sums, q: Pointer, pitch: Int, keys: tuple[Pointer, ...], c: Int) -> _Sums:
-        """Adds the products of the queries and the keys in one vector of channels, from c on."""
-        queries = q.load(c, Shape(self.heads, LANES), pitch)
-        return tuple(fma(queries, key.load(c, VECTOR), tile) for key, tile in zip(keys, sums, strict=True))
-
-    def add_value(self, sums: _Sums, weights: Pointer, address: Int, c: Int) -> _Sums:
-        """Adds the value at `address`, from channel c on, times each head's weight for it."""
-        column, value = weights.load(0, Shape(self.heads, 1), KEYS), Pointer(address, self.dtype)
-        return tuple(fma(column, value.load(c + i * LANES, VECTOR), tile) for i, tile in enumerate(sums))
-
-    def prefetch(self, address: Int, c: Int) -> None:
-        """Prefetches `breadth` vectors from channel c on."""
-        for i in range(0, self.breadth * LANES, LINE // self.dtype.itemsize):
-            Pointer(address, self.dtype).prefetch(c + i)
-
-    def load(self, source: Pointer, pitch: Int, rescales: Pointer) -> _Sums:
-        """Loads the sums so far, rescaled."""
-        column = rescales.load(0, Shape(self.heads, 1))
-        return tuple(source.load(i * LANES, Shape(self.heads, LANES), pitch) * column for i in range(self.breadth))
-
-    def store(self, sums: _Sums, to: Pointer, pitch: Int) -> None:
-        for i, tile in enumerate(sums):
-            to.store(i * LANES, tile, pitch)
-
-
-class _Partials(Record):
-    """The partials hold the state of the softmax of each split and head."""
-
-    data: Pointer
-    channels: Int  # padded
-    pitch: Int
-    groups: Int  # of heads that share their keys
-    sharing: Int  # the heads of a group
-    padded: Int  # to whole tiles
-
-    def of(self, split: Int, group: Int, head: Int) -> Pointer:
-        return self.data + ((split * self.groups + group) * self.padded + head) * self.pitch
+    count: Int
+    size: Int
 
 
 class _Scratch(Record):
-    q: Pointer  # [head, channel]
-    tables: Pointer  # for this block and the next, the addresses of its keys and then of its values
-    widened: Pointer  # [key, channel], for caches that the tiles cannot read
-    widens: Int  # whether this cache is one
-    products: Pointer  # [head, key, lane]
-    weights: Pointer  # [head, key]
-    rescales: Pointer  # [head]: what the sums so far are multiplied by, now that the max has risen
+    q: Pointer  # [row, channel]
+    pitch: Int  # of q, and of `widened`
+    k_runs: _Runs
+    v_runs: _Runs
+    tables: tuple[Table, Table]  # of this block and the next
+    lines: Pointer  # the order in which values are prefetched
+    widens: Int  # whether the tiles cannot read this cache
+    widened: Pointer  # [key, channel], and then the values
+    ones: Pointer  # stands in for a lost row
+    weights: Pointer  # [row of a tile, key]
+    shown: Pointer  # [row, key]: 1 if the row sees the key
+    rescales: Pointer  # [row of a tile]: what the sums so far are multiplied by, now that the max has risen
+    states: States  # of each row, over this split
+    totals: States  # and over the splits before it
 
 
-class _Source(Record):
-    """A source says whose keys an item reads, and which of them it may see."""
+class _Block(Record):
+    table: Table
+    following: Table
+    count: Int
+    is_partial: Int  # whether a key is hidden from a row
 
-    sequence: Int
-    kv_head: Int
-    mask: Row
 
-
-_source = traced(_Source)
+_block = traced(_Block)
 
 
 @routine
 def _decode(
-    first: int, last: int, problem: Problem, lists: Lists, tiling: _Tiling, partials: _Partials, scratch: _Scratch
+    first: int, last: int, problem: Problem, jobs: JobList[Job], tiling: Tiling, partials: States, scratch: _Scratch
 ) -> None:
-    """Attends to a split's keys, a block at a time, and leaves the state of its softmax in the partials."""
-    channels = partials.channels
-    for item in range(first, last):
-        split, group = item // partials.groups, item % partials.groups
-        job = lists.splits[split]
-        key, end = job.first_key, job.end_key
-        head = group * partials.sharing
-        for h in range(partials.padded):
-            q, state = problem.q[job.token, head + min(h, partials.sharing - 1)], partials.of(split, group, h)
-            for c in range(0, channels, PADDING):
-                scratch.q.store(h * channels + c, q.load(c, PAIR))
-                state.store(c, zeros(PAIR))
-            state[channels + _MAX], state[channels + _SUM], state[channels + _SEEN] = LOWEST, 0.0, 0.0
-        kv_head = head // (problem.heads // problem.kv_heads)
-        source = _source(job.sequence, kv_head, problem.mask[job.sequence, head, job.query])
-        table, following = scratch.tables, scratch.tables + 2 * KEYS
-        count = _list_keys(problem, source, key, end, table)
-        while key < end and count >= 0:
-            key += KEYS
-            next_count = _list_keys(problem, source, key, end, following)
-            if scratch.widens:
-                _widen(problem, table, count, channels, scratch.widened)
-            for h in range(0, partials.padded if count else 0, tiling.heads):
-                state = partials.of(split, group, h)
-                _score(tiling, scratch.q + h * channels, channels, table, count, scratch.products)
-                for i in range(tiling.heads):
-                    _online_softmax(problem, i, count, state + (i * partials.pitch + channels), scratch)
-                _sum_values(tiling, table + KEYS, following, count, state, partials, scratch)
-            table, following, count = following, table, next_count
-        for h in range(partials.sharing if count < 0 else 0):  # a page was out of range
-            state = partials.of(split, group, h) + channels
-            state[_SUM], state[_SEEN] = math.nan, 1.0
+    for index in range(first, last):
+        item = item_of(problem, jobs, index)
+        rows, key, end = item.rows, item.job.first_key, item.job.end_key
+        padded = rows + -rows % tiling.rows
+        table, following = scratch.tables
+        count = list_block(problem, item, key, end, table)
+        for r in range(padded):
+            query, head = item.locate(r)
+            widen_row(problem.q[item.job.token + query, head], scratch.q + r * scratch.pitch)
+            clear(scratch.totals[r])
+        while key < end:
+            stop = min(end, split_end(key, problem.window))
+            for r in range(padded):
+                clear(scratch.states[r])
+            while key < stop:
+                # After the last block comes the next item's first, which is most often this thread's too.
+                is_last = key + count == end and index + 1 < jobs.items[0]
+                ahead = item_of(problem, jobs, index + 1) if is_last else item
+                next_key = ahead.job.first_key if is_last else key + count
+                next_count = list_block(problem, ahead, next_key, ahead.job.end_key, following)
+                shown = _show(problem, item, key, count, padded, scratch.shown)
+                if shown:
+                    _attend(problem, tiling, _block(table, following, count, shown < padded * count), padded, scratch)
+                key, table, following, count = key + count, following, table, next_count
+            for r in range(rows):
+                fold_in(scratch.totals[r], scratch.states[r])
+        for r in range(rows):
+            deliver(problem, item, r, scratch.totals[r], partials)
 
 
 @routine
-def _list_keys(problem: Problem, source: _Source, key: int, end: int, table: Pointer) -> int:
-    """Lists the addresses of a block's visible keys and values.
-
-    It returns their number, or -1 if a page is out of range.
-    """
-    sequence, kv_head, mask = source.sequence, source.kv_head, source.mask
-    count, end = 0, min(end, key + KEYS)
-    while key < end:
-        page, offset = problem.page(sequence, key), key % problem.page_size
-        if page < 0:
-            return -1
-        k, v = problem.k[page, offset, kv_head].address, problem.v[page, offset, kv_head].address
-        for j in range(min(end - key, problem.page_size - offset)):
-            if not mask.present or mask.flag(key):
-                table[count], table[KEYS + count] = k + j * problem.k.strides[0], v + j * problem.v.strides[0]
-                count += 1
-            key += 1
-    return count
+def _show(problem: Problem, item: Item, key: int, count: int, rows: int, shown: Pointer) -> int:
+    """Counts the pairs of a row and a key that it sees. Unless those are all, it marks them in `shown`."""
+    if not problem.mask.present and item.visible(problem, rows)[0] <= key <= item.visible(problem, 0)[1] - count:
+        return rows * count
+    pairs, seen, last_query, last_mask = 0, 0, -1, 0
+    for r in range(rows):
+        query, head = item.locate(r)
+        mask, flags = problem.mask[item.job.sequence, head, query], shown + r * KEYS
+        if query == last_query and mask.address == last_mask:
+            for j in range(0, KEYS, LANES):
+                flags.store(j, flags.load(j - KEYS, VECTOR))
+        else:
+            begin, end = item.visible(problem, r)
+            seen, last_query, last_mask = 0, query, mask.address
+            for j in range(0, KEYS, LANES):
+                flags.store(j, zeros(VECTOR))
+            for j in range(max(0, begin - key), min(count, end - key)):
+                flag = not mask.present or mask.flag(key + j)
+                flags[j], seen = 1.0 if flag else 0.0, seen + flag
+        pairs += seen
+    return pairs
 
 
 @routine
-def _widen(problem: Problem, table: Pointer, count: int, channels: int, to: Pointer) -> None:
+def _attend(problem: Problem, tiling: Tiling, block: _Block, rows: int, scratch: _Scratch) -> None:
+    """Brings the rows' states up to date with a block of keys."""
+    table, count = block.table, block.count
+    if scratch.widens:
+        _widen_block(problem, table, count, scratch)
+    elif table.lost[0]:
+        _replace_lost(table, count, scratch)
+    for j in range(count, count + -count % tiling.keys):  # pad the last tile with any key
+        table.keys[j], table.keys[SCALES + j] = table.keys[0], table.keys[SCALES]
+    for r in range(0, rows, tiling.rows):
+        _score(tiling, scratch.q + r * scratch.pitch, table, count, scratch)
+        for i in range(tiling.rows):
+            weights, shown = scratch.weights + i * KEYS, scratch.shown + (r + i) * KEYS
+            scratch.rescales[i] = _online_softmax(problem, block, weights, shown, scratch.states[r + i])
+        _sum_values(tiling, block, r, scratch)
+
+
+@routine
+def _widen_block(problem: Problem, table: Table, count: int, scratch: _Scratch) -> None:
     """Copies the listed keys and values to float32, and lists the copies in their place."""
-    for j in range(2 * count):
-        entry, like = (j, problem.k.first) if j < count else (KEYS + j - count, problem.v.first)
-        source = like.at(table[entry])
-        for c in range(0, channels, PADDING):
-            to.store(j * channels + c, source.load(c, PAIR))
-        table[entry] = (to + j * channels).address
+    for cache, entries, first in ((problem.k, table.keys, 0), (problem.v, table.values, KEYS)):
+        copies = scratch.widened + first * scratch.pitch
+        widen(cache, entries, count, copies, scratch.pitch)
+        for j in range(count):
+            entries[j] = (copies + j * scratch.pitch).address
 
 
 @routine
-def _score(tiling: _Tiling, q: Pointer, channels: int, table: Pointer, count: int, products: Pointer) -> None:
-    """Multiplies q by each key, and leaves the products spread over the lanes. Meanwhile it prefetches the values."""
-    for j in range(count, count + -count % tiling.breadth):  # pad the last tile with any key
-        table[j] = table[0]
-    for j in range(0, count, tiling.breadth):
-        keys, sums = tiling.rows(table, j), tiling.zeros()
-        for c in range(0, channels, tiling.breadth * LANES):
-            for i in range(tiling.breadth):
-                tiling.prefetch(table[KEYS + j + i], c)
-        for c in range(0, channels, LANES):
-            sums = tiling.add_scores(sums, q, channels, keys, c)
-        tiling.store(sums, products + j * LANES, KEYS * LANES)
+def _replace_lost(table: Table, count: int, scratch: _Scratch) -> None:
+    """Lists a row with all bits set, which is NaN in every float type, for each row of a page that is out of range."""
+    ones = scratch.ones
+    for c in range(scratch.pitch):
+        ones[c] = -1
+    for j in range(count):
+        if table.keys[j] == 0:
+            table.keys[j] = table.keys[SCALES + j] = table.values[j] = table.values[SCALES + j] = ones.address
 
 
 @routine
-def _online_softmax(problem: Problem, head: int, count: int, state: Pointer, scratch: _Scratch) -> None:
-    """Turns one head's products into weights, and brings its max and sum up to date."""
-    weights, maxes = scratch.weights + head * KEYS, full(VECTOR, state[_MAX])
+def _score(tiling: Tiling, q: Pointer, table: Table, count: int, scratch: _Scratch) -> None:
+    """Multiplies a tile's queries by each key. Meanwhile it prefetches the values."""
+    runs = scratch.k_runs
+    for j in range(0, count, tiling.keys):
+        keys, sums = table.keys + j, tiling.zeros()
+        for run in range(runs.count):
+            scales = tiling.key_scales(keys, run)
+            for c in range(run * runs.size, (run + 1) * runs.size, tiling.step):
+                tiling.prefetch_beside(table.values + j, scratch.lines, c)
+                sums = tiling.add_scores(sums, q, scratch.pitch, keys, scales, c)
+        scratch.weights.store(j, tiling.scores(sums), KEYS)
+
+
+@traced
+def _add_quads(sums: Tile, weights: Tile) -> Tile:
+    return sum(split(weights, QUAD), sums)
+
+
+@routine
+def _online_softmax(problem: Problem, block: _Block, weights: Pointer, shown: Pointer, state: State) -> float:
+    """Turns one row's products into weights, brings its max and sum up to date, and returns the rescale."""
+    count, old_max = block.count, state.words[MAX]
+    maxes, seen = full(VECTOR, old_max), zeros(VECTOR)
     for j in range(0, count, LANES):
-        scores = row_sums_across(scratch.products.load((head * KEYS + j) * LANES, _SQUARE)) * problem.scale
+        scores = weights.load(j, VECTOR) * problem.scale
         scores = fill_from(softcap(scores, problem.softcap) if problem.softcap else scores, count - j, -math.inf)
+        if block.is_partial:
+            flags = shown.load(j, VECTOR)
+            scores, seen = where(flags > 0.0, scores, -math.inf), maximum(flags, seen)
         weights.store(j, scores)
         maxes = maximum(scores, maxes)
-    new_max, exp_sum = row_max(maxes), zeros(VECTOR)
+    new_max, sums = row_max(maxes), zeros(_QUAD)
     for j in range(0, count, LANES):
         weight = exp_of_negative(weights.load(j, VECTOR) - new_max)
         weights.store(j, weight)
-        exp_sum += weight
-    rescale = exp_of_negative(state[_MAX] - new_max)
-    scratch.rescales[head], state[_MAX], state[_SEEN] = rescale, new_max, 1.0
-    state[_SUM] = state[_SUM] * rescale + row_sum(exp_sum)
+        sums = _add_quads(sums, weight)
+    rescale = exp_of_negative(old_max - new_max)
+    state.words[MAX], state.words[SUM] = new_max, fma(state.words[SUM], rescale, row_sum(sums))
+    if not block.is_partial or row_max(seen) > 0:
+        state.words[SEEN] = 1.0
+    return rescale
 
 
 @routine
-def _sum_values(
-    tiling: _Tiling,
-    values: Pointer,
-    next_keys: Pointer,
-    count: int,
-    state: Pointer,
-    partials: _Partials,
-    scratch: _Scratch,
-) -> None:
-    """Rescales the sums and adds the weighted values. Meanwhile it prefetches the next block's keys."""
-    for c in range(0, partials.channels, tiling.breadth * LANES):
-        sums = tiling.load(state + c, partials.pitch, scratch.rescales)
-        for j in range(count):
-            tiling.prefetch(next_keys[j], c)
-            sums = tiling.add_value(sums, scratch.weights + j, values[j], c)
-        tiling.store(sums, state + c, partials.pitch)
+def _sum_values(tiling: Tiling, block: _Block, first_row: int, scratch: _Scratch) -> None:
+    """Rescales a tile's sums and adds the weighted values. Meanwhile it prefetches the next block's keys."""
+    values, state, pitch = block.table.values, scratch.states[first_row].values, scratch.states.pitch
+    for c in range(0, scratch.v_runs.count * scratch.v_runs.size, tiling.breadth * LANES):
+        sums, runs = tiling.load(state + c, pitch, scratch.rescales), tiling.runs(c, scratch.v_runs.size)
+        if block.is_partial:  # a weight of 0 would not keep out a hidden value that is infinite or NaN
+            for j in range(block.count):
+                tiling.prefetch(block.following.keys + j, c)
+                added = tiling.add_value(sums, scratch.weights + j, values + j, runs, c)
+                sums = tiling.where_shown(scratch.shown + (first_row * KEYS + j), added, sums)
+        else:
+            for j in range(block.count):
+                tiling.prefetch(block.following.keys + j, c)
+                sums = tiling.add_value(sums, scratch.weights + j, values + j, runs, c)
+        tiling.store(sums, state + c, pitch)
 
 
-@routine
-def _merge(first: int, last: int, problem: Problem, lists: Lists, partials: _Partials, rescales: Pointer) -> None:
-    """Rescales the splits to their common max, adds them up and normalizes. An item is a head of a query."""
-    channels = partials.channels
-    for item in range(first, last):
-        job = lists.merges[item // problem.heads]
-        begin, end = job.first_split, job.end_split
-        head = item % problem.heads
-        group, h = head // partials.sharing, head % partials.sharing
-        new_max, exp_sum, seen = to_float32(LOWEST), 0.0, False
-        for split in range(begin, end):
-            new_max = maximum(partials.of(split, group, h)[channels + _MAX], new_max)
-        for split in range(begin, end):
-            state = partials.of(split, group, h) + channels
-            rescales[split - begin] = exp_of_negative(state[_MAX] - new_max)
-            exp_sum += rescales[split - begin] * state[_SUM]
-            seen |= state[_SEEN] > 0
-        out = problem.out[job.token, head]
-        for c in range(0, channels, PADDING):
-            sums = zeros(PAIR)
-            for split in range(begin, end):
-                sums = fma(partials.of(split, group, h).load(c, PAIR), rescales[split - begin], sums)
-            out.store(c, sums * (1 / exp_sum if seen else 0.0))
+def _is_readable(cache: Spec, scales: Spec | None, multiple: int) -> bool:
+    """Tells whether tiles that take so many channels at a time can read a cache where it lies."""
+    dim = cache.shape[-1]
+    if scales and not (scales.has_dense_rows and dim // scales.shape[-1] % 16 == 0):
+        return False
+    return cache.has_dense_rows and dim % multiple == 0
 
 
-def plan(program: Program, call: AttentionCall, problem: Problem, lists: Lists, splits: int, sharing: int) -> None:
-    """Launches the decoding of at most so many `splits`, in which `sharing` heads read each key together."""
-    k, v, dim = call.k, call.v, call.dim
-    tile_heads = ceil_div(sharing, ceil_div(sharing, 4))  # the fewest equal tiles of at most four heads
-    breadth = 4 if 5 * tile_heads < TARGET.registers else 2  # so that the sums and the queries fit the registers
-    channels, padded = round_up(dim, breadth * LANES), round_up(sharing, tile_heads)
-    is_readable = k.dtype == v.dtype and k.has_dense_rows and v.has_dense_rows and channels == dim
-    tiling = _Tiling(tile_heads, breadth, k.dtype if is_readable else float32)
-    pitch, groups = channels + LINE // 4, call.heads // sharing
-    data = program.temp(splits * groups * padded * pitch)
-    partials = _Partials(
-        data, variable(channels), variable(pitch), variable(groups), variable(sharing), variable(padded)
-    )
+def _runs_of(cache: Spec, scales: Spec | None, multiple: int) -> _Runs:
+    count = scales.shape[-1] if scales else 1
+    return _Runs(variable(count), variable(round_up(cache.shape[-1], multiple) // count))
+
+
+def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[Job], partials: States) -> None:
+    usual = call.group * (ceil_div(call.queries, max(1, call.sequences)) if call.q_lens else call.queries)
+    usual = usual if usual <= DECODE_ROWS else call.group
+    height = ceil_div(usual, ceil_div(usual, 4))  # the fewest equal tiles of at most four rows
+    breadth = 4 if 5 * height < TARGET.registers else 2  # so that the sums and the queries fit the registers
+    width = breadth * LANES
+    caches = (call.k, call.k_scales, PADDING), (call.v, call.v_scales, width)
+    is_readable = call.k.dtype == call.v.dtype and all(_is_readable(*cache) for cache in caches)
+    k_runs, v_runs = (_runs_of(cache, scales if is_readable else None, multiple) for cache, scales, multiple in caches)
+    rows = round_up(min(DECODE_ROWS, call.queries * call.group), height)
+    pitch = round_up(max(call.dim, call.value_dim), 4 * LANES) + PAIR.width
+    tiling = Tiling(height, breadth, call.k.dtype if is_readable else float32)
+    lines = lines_in_order(tiling, round_up(call.dim, PADDING), call.value_dim)
     scratch = _Scratch(
-        q=program.scratch(padded * channels),
-        tables=program.scratch(4 * KEYS, int64),
-        widened=program.scratch(0 if is_readable else 2 * KEYS * channels),
+        q=program.scratch(rows * pitch),
+        pitch=variable(pitch),
+        k_runs=k_runs,
+        v_runs=v_runs,
+        tables=(new_table(program), new_table(program)),
+        lines=Pointer(Argument("table", lines), int64),
         widens=variable(not is_readable),
-        products=program.scratch(tile_heads * KEYS * LANES),
-        weights=program.scratch(tile_heads * KEYS),
-        rescales=program.scratch(tile_heads),
+        widened=program.scratch(0 if is_readable else 2 * KEYS * pitch),
+        ones=program.scratch(pitch, int32),
+        weights=program.scratch(height * KEYS),
+        shown=program.scratch(rows * KEYS),
+        rescales=program.scratch(height),
+        states=new_states(program.scratch, rows, call),
+        totals=new_states(program.scratch, rows, call),
     )
-    program.launch(_decode, lists.splits.items, 4 * KEYS * dim, problem, lists, tiling, partials, scratch)
-    program.launch(_merge, lists.merges.items, 4 * dim, problem, lists, partials, program.scratch(MAX_SPLITS))
+    program.launch(_decode, jobs.items, 4 * KEYS * call.dim, problem, jobs, tiling, partials, scratch)

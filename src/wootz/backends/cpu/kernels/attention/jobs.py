@@ -1,89 +1,114 @@
-"""The first launch turns the lengths into lists of jobs. How a sequence is cut up depends on its own lengths alone."""
+"""The first launch turns the lengths into lists of jobs. How it shares out the work has no effect on the bits."""
 
 import dataclasses
 import math
 from typing import Generic, TypeVar
 
+from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.isa import LANES
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import stack
 from wootz.backends.cpu.kernels.attention.problem import Problem
-from wootz.backends.cpu.program import Program
+from wootz.backends.cpu.program import Program, row, variable
 from wootz.backends.cpu.simd.arrays import Row
-from wootz.backends.cpu.simd.basics import Int
+from wootz.backends.cpu.simd.basics import Int, minimum
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import fill_row
 from wootz.core.dtypes import int64
+from wootz.core.sizes import ceil_div
 
-DECODE_QUERIES = 4  # up to so many queries are decoded one by one
-KEYS = 64  # in a block of a decoded query's softmax
-MAX_SPLITS = 8  # of one query's keys, for as many threads
-STRIP = 2 * LANES  # rows (a query's heads count one each) in a register tile
+KEYS = 96  # in a block of the online softmax
+STRIP = 2 * LANES  # rows in a register tile of `prefill`
 TILE_ROWS = 8 * STRIP  # rows that share a block of keys widened to float32
+DECODE_ROWS = 3 * STRIP // 4  # more would fill enough of a strip
+_LEAST_SPLIT = 2 * KEYS
+_FEW_QUERIES = 16  # a sequence with no more shares out its splits among the threads
+_PARTIAL_WORDS = 8 << 20  # the most that those splits' results may take, beyond what one query needs
 
 
-class QueryTile(Record):
-    """This job is up to TILE_ROWS rows of one sequence, for `prefill`."""
+class Job(Record):
+    """A job is up to TILE_ROWS rows of one sequence, and a range of its keys. It is done for each KV head."""
 
     sequence: Int
     token: Int  # the sequence's first
     queries: Int  # of the whole sequence
     keys: Int
     first_row: Int
-
-
-class Split(Record):
-    """This job is one query with a range of its keys, for `decode`."""
-
-    sequence: Int
-    token: Int
-    query: Int  # its place in the sequence
     first_key: Int
     end_key: Int
+    partial: Int  # where its states `[query, head]` go among the partials; -1 if the range is all of the keys
 
 
 class Merge(Record):
-    """This job combines the results of one query's splits."""
+    """A merge folds the partial states of one query's splits. It is done for each head."""
 
     token: Int
-    first_split: Int
-    end_split: Int
+    first: Int  # among the partials
+    step: Int  # from one split to the next
+    splits: Int
 
 
-_query_tile, _split, _merge = traced(QueryTile), traced(Split), traced(Merge)
-Job = TypeVar("Job", QueryTile, Split, Merge)
+class Item(Record):
+    """An item is a job for one KV head."""
+
+    job: Job
+    kv_head: Int
+    group: Int
+
+    @property
+    def rows(self) -> Int:
+        return minimum(self.job.queries * self.group - self.job.first_row, TILE_ROWS)
+
+    def locate(self, r: Int) -> tuple[Int, Int]:
+        """Returns the query and head of a row. Rows past the last repeat it."""
+        row = self.job.first_row + minimum(r, self.rows - 1)
+        return row // self.group, self.kv_head * self.group + row % self.group
+
+    def visible(self, problem: Problem, r: Int) -> tuple[Int, Int]:
+        """Returns the range of keys that a row's position lets it see."""
+        return problem.visible(self.locate(r)[0], self.job.queries, self.job.keys)
 
 
-class JobList(Record, Generic[Job]):
-    """A list holds jobs of one kind in a temp, each as a word per field."""
+_job, _merge = traced(Job), traced(Merge)
+Entry = TypeVar("Entry", Job, Merge)
 
-    kind: type[Job]
-    items: Pointer  # the number of jobs times that of the heads that each is done for
-    jobs: Pointer
 
-    def __getitem__(self, index: Int) -> Job:
+class JobList(Record, Generic[Entry]):
+    """A list holds entries of one kind in a temp, each as a word per field."""
+
+    kind: type[Entry]
+    items: Pointer  # the number of entries times that of the heads that each is done for
+    entries: Pointer
+
+    def __getitem__(self, index: Int) -> Entry:
         size = _words_in(self.kind)
-        return self.kind(*(self.jobs[index * size + field] for field in range(size)))
+        return self.kind(*(self.entries[index * size + field] for field in range(size)))
 
-    def __setitem__(self, index: Int, job: Job) -> None:
-        self.jobs.store(index * _words_in(self.kind), stack(list(vars(job).values())))
+    def append(self, entry: Entry) -> None:
+        self.entries.store(self.items[0] * _words_in(self.kind), stack(list(vars(entry).values())))
+        self.items[0] += 1
 
 
-def _words_in(kind: type[Job]) -> int:
+@traced
+def item_of(problem: Problem, jobs: JobList[Job], index: Int) -> Item:
+    return Item(jobs[index // problem.kv_heads], index % problem.kv_heads, problem.group)
+
+
+def _words_in(kind: type[Entry]) -> int:
     return len(dataclasses.fields(kind))
 
 
-def new_list(program: Program, kind: type[Job], most: int) -> JobList[Job]:
+def _new_list(program: Program, kind: type[Entry], most: int) -> JobList[Entry]:
     return JobList(kind, program.temp(1, int64), program.temp(most * _words_in(kind), int64))
 
 
 class Lists(Record):
-    tiles: JobList[QueryTile]
-    splits: JobList[Split]
+    prefill: JobList[Job]
+    decode: JobList[Job]
     merges: JobList[Merge]
 
 
-class Lengths(Record):
+class _Lengths(Record):
     q_lens: Row
     kv_lens: Row
     sequences: Int
@@ -93,15 +118,33 @@ class Lengths(Record):
 
 
 @routine
-def _fill(problem: Problem, first: int, last: int, value: float) -> None:
-    """Fills the output rows of a range of tokens."""
+def split_end(key: int, window: int) -> int:
+    """Returns the end of the split that holds a key.
+
+    Splits double in size whenever the position does, so that a long context has few, until they outgrow the window.
+    """
+    size = _LEAST_SPLIT
+    while 8 * size <= min(key, window):
+        size *= 2
+    return key - key % size + size
+
+
+def _most_splits(keys: int) -> int:
+    """Bounds the number of splits among so many keys: eight of the least size, and four of each larger one."""
+    return min(ceil_div(keys, _LEAST_SPLIT), 8 + 4 * (keys // (8 * _LEAST_SPLIT)).bit_length()) + 1
+
+
+@routine
+def _fill(problem: Problem, first: int, last: int, value: float, lse: float) -> None:
+    """Fills the results of a range of tokens."""
     for token in range(first, last):
+        fill_row(problem.lse[token], lse)
         for head in range(problem.heads):
             fill_row(problem.out[token, head], value)
 
 
 @routine
-def _queries_fit(lengths: Lengths) -> bool:
+def _queries_fit(lengths: _Lengths) -> bool:
     """Tells whether the sequences' queries together are no more than the tokens."""
     left = lengths.tokens
     for b in range(lengths.sequences):
@@ -113,35 +156,67 @@ def _queries_fit(lengths: Lengths) -> bool:
 
 
 @routine
-def list_jobs(first: int, last: int, problem: Problem, lengths: Lengths, head_groups: int, lists: Lists) -> None:
+def _list_jobs(first: int, last: int, problem: Problem, lengths: _Lengths, lists: Lists, room: int) -> None:
     """Lists the jobs, and writes the rows that no job will.
 
-    Those are NaN where a length is out of range, and zeros after the last sequence.
+    Those are NaN where a length is out of range, and empty after the last sequence.
     """
-    tiles = splits = merges = token = 0
+    lists.prefill.items[0] = lists.decode.items[0] = lists.merges.items[0] = 0
+    token = partial = 0
     fit = _queries_fit(lengths)
     for b in range(lengths.sequences if fit else 0):
         queries = lengths.q_lens.integer(b, lengths.queries)
         keys = lengths.kv_lens.integer(b, lengths.capacity)
         if not 0 <= keys <= lengths.capacity:
-            _fill(problem, token, token + queries, math.nan)
-        elif queries > DECODE_QUERIES:
-            # Late queries see the most keys. Starting with them leaves small jobs for evening out the threads.
-            for tile in range((queries * (problem.heads // problem.kv_heads) - 1) // TILE_ROWS, -1, -1):
-                lists.tiles[tiles] = _query_tile(b, token, queries, keys, tile * TILE_ROWS)
-                tiles += 1
-        else:
-            for query in range(queries):
-                key, end = problem.visible(query, queries, keys)
-                size = ((end - key - 1) // (KEYS * MAX_SPLITS) + 1) * KEYS  # of a split, in whole blocks
-                first_split = splits
-                while key < end:
-                    lists.splits[splits] = _split(b, token + query, query, key, min(key + size, end))
-                    key, splits = key + size, splits + 1
-                lists.merges[merges] = _merge(token + query, first_split, splits)
-                merges += 1
+            _fill(problem, token, token + queries, math.nan, math.nan)
+        elif queries:
+            whole = _job(b, token, queries, keys, 0, problem.visible(0, queries, keys)[0], keys, -1)
+            partial = _list_sequence(problem, whole, lists, partial, room)
         token += queries
-    _fill(problem, token, lengths.tokens, 0.0 if fit else math.nan)
-    lists.tiles.items[0] = tiles * problem.kv_heads
-    lists.splits.items[0] = splits * head_groups
-    lists.merges.items[0] = merges * problem.heads
+    _fill(problem, token, lengths.tokens, 0.0 if fit else math.nan, -math.inf if fit else math.nan)
+    lists.prefill.items[0] *= problem.kv_heads
+    lists.decode.items[0] *= problem.kv_heads
+    lists.merges.items[0] *= problem.heads
+
+
+@routine
+def _list_sequence(problem: Problem, whole: Job, lists: Lists, partial: int, room: int) -> int:
+    """Lists the jobs of one sequence. Its partial states, if any, start at `partial`, and it returns their end."""
+    rows, states = whole.queries * problem.group, whole.queries * problem.heads
+    key, splits = whole.first_key, 0
+    while key < whole.keys:
+        key, splits = split_end(key, problem.window), splits + 1
+    is_shared = splits > 1 and whole.queries <= _FEW_QUERIES and partial + splits * states <= room
+    for query in range(whole.queries if is_shared else 0):
+        lists.merges.append(_merge(whole.token + query, partial + query * problem.heads, states, splits))
+    jobs, key = lists.decode if rows <= DECODE_ROWS else lists.prefill, whole.first_key
+    for _ in range(splits if is_shared else 1):
+        end = min(split_end(key, problem.window), whole.keys) if is_shared else whole.keys
+        # Late queries see the most keys. Starting with them leaves small jobs for evening out the threads.
+        for first_row in range((rows - 1) // TILE_ROWS * TILE_ROWS, -1, -TILE_ROWS):
+            place = partial if is_shared else -1
+            jobs.append(_job(whole.sequence, whole.token, whole.queries, whole.keys, first_row, key, end, place))
+        key, partial = end, partial + states if is_shared else partial
+    return partial
+
+
+def plan(program: Program, call: AttentionCall, problem: Problem) -> tuple[Lists, int]:
+    """Launches the listing. It returns the lists, and the number of partial states that they may refer to."""
+    tokens = call.batch * call.queries
+    lengths = _Lengths(
+        row(call.q_lens),
+        row(call.kv_lens),
+        sequences=variable(call.sequences),
+        tokens=variable(tokens),
+        queries=variable(call.queries),
+        capacity=variable(call.capacity),
+    )
+    shared = 0  # the pairs of a query and a split that there is room for
+    if call.capacity > _LEAST_SPLIT and (call.q_lens or call.queries <= _FEW_QUERIES):
+        splits = _most_splits(min(call.capacity, call.window + _FEW_QUERIES))
+        affordable = max(splits, _PARTIAL_WORDS // (call.heads * (call.value_dim + STRIP)))
+        shared = min(splits * min(tokens, _FEW_QUERIES * call.sequences), affordable)
+    most_jobs = call.sequences + shared + (tokens + shared) * call.group // TILE_ROWS
+    lists = Lists(*(_new_list(program, Job, most_jobs) for _ in range(2)), _new_list(program, Merge, shared))
+    program.launch(_list_jobs, 1, 0, problem, lengths, lists, shared * call.heads)
+    return lists, shared * call.heads

@@ -1,264 +1,301 @@
-"""This kernel attends for many queries. An item is a tile of rows, each a query and a head, over one KV head.
+"""This kernel attends for many rows. Each has a lane to itself, so the softmax never crosses lanes.
 
-Each row has a lane to itself, so the softmax never crosses lanes and a key's load serves all the heads that share
-it. Blocks of keys start at multiples of their size, so a row's bits do not depend on the tile that it falls in.
+A block of keys is widened to float32 once, and then serves all of an item's strips.
 """
 
 import math
 
+from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.jobs import STRIP, TILE_ROWS, JobList, QueryTile
-from wootz.backends.cpu.kernels.attention.problem import LOWEST, Problem
+from wootz.backends.cpu.kernels.attention.blocks import Table, list_block, new_table, prefetch_row, widen
+from wootz.backends.cpu.kernels.attention.jobs import KEYS, STRIP, TILE_ROWS, Item, Job, JobList, item_of, split_end
+from wootz.backends.cpu.kernels.attention.problem import LOWEST, QUAD, Problem
+from wootz.backends.cpu.kernels.attention.states import MAX, SEEN, SUM, States, deliver, fold_of, new_states
 from wootz.backends.cpu.program import Program, variable
-from wootz.backends.cpu.simd.arrays import as_row
 from wootz.backends.cpu.simd.basics import VECTOR, Int, Shape, fma, full, maximum, where, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import any_of, transposed
 from wootz.backends.cpu.simd.memory import Pointer
-from wootz.backends.cpu.simd.rowwise import PADDING, fill_row, narrow_row, widen_row
+from wootz.backends.cpu.simd.rowwise import PADDING, widen_row
 from wootz.core.dtypes import int32
 from wootz.core.sizes import round_up
 
-_KEYS = 96  # in a block of the online softmax
 _HEIGHT = 8 if TARGET.registers == 32 else 6  # keys, or channels, in a register tile
 _TILE, _COLUMN, _ROW, _SQUARE = Shape(_HEIGHT, STRIP), Shape(_HEIGHT, 1), Shape(1, STRIP), Shape(LANES, LANES)
 _OVERHANG = Shape(1, 8)  # at least _HEIGHT channels
 
 
-class _Strip(Record):
-    """A strip holds the state of STRIP rows, which are the last axis of every field."""
+class _Softmax(Record):
+    """This is the state of STRIP rows, which are the last axis of every field."""
 
-    q: Pointer  # [channel]
-    out: Pointer  # [channel]: the weighted sum of the values so far
-    max: Pointer  # of the scores so far
+    out: Pointer  # [channel]: the weighted sum of the values
+    max: Pointer  # of the scores
     sum: Pointer  # of `exp(score - max)`
+
+    def at(self, first_row: Int, pitch: Int) -> "_Softmax":
+        return _Softmax(self.out + first_row * pitch, self.max + first_row, self.sum + first_row)
+
+
+class _Strip(Record):
+    q: Pointer  # [channel, row]
+    split: _Softmax  # over the keys of this split so far
+    total: _Softmax  # over the splits before it
     seen: Pointer  # 1 once a key was visible
-    begin: Pointer  # of the visible keys, counted from the tile's first
+    begin: Pointer  # of the visible keys, counted from the item's first
     end: Pointer
 
 
 class _Scratch(Record):
-    strips: _Strip  # the first of a tile's
-    k: Pointer  # [key, channel]; queries and results are transposed through it too
+    strips: _Strip  # the first of an item's
+    tables: tuple[Table, Table]  # of this block and the next
+    k: Pointer  # [key, channel]; queries are transposed through it too
     v: Pointer
-    scores: Pointer  # [key, row]
-    weights: Pointer
-    channels: Int  # padded
+    weights: Pointer  # [key, row]: first the scores
+    shown: Pointer  # [key, row]: 1 if the row sees the key
+    results: States  # of a strip's rows
+    k_channels: Int  # padded
+    v_channels: Int
     pitch: Int  # from one key to the next
 
     def strip(self, first_row: Int) -> _Strip:
-        q, out, *others = vars(self.strips).values()
-        offset = first_row * self.pitch
-        return _Strip(q + offset, out + offset, *(field + first_row for field in others))
+        first, pitch = self.strips, self.pitch
+        softmaxes = first.split.at(first_row, pitch), first.total.at(first_row, pitch)
+        words = first.seen + first_row, first.begin + first_row, first.end + first_row
+        return _Strip(first.q + first_row * pitch, *softmaxes, *words)
 
 
-class _Job(Record):
-    """A job is a tile of rows over one KV head."""
-
-    tile: QueryTile
-    kv_head: Int
-    group: Int  # query heads per KV head
-
-    @property
-    def rows(self) -> Int:
-        return self.tile.queries * self.group - self.tile.first_row
-
-    def locate(self, r: Int) -> tuple[Int, Int]:
-        """Returns the query and head of a row. Rows past the last repeat it."""
-        row = self.tile.first_row + where(r < self.rows, r, self.rows - 1)
-        return row // self.group, self.kv_head * self.group + row % self.group
-
-
-class _Keys(Record):
-    """These are the keys of one block."""
-
-    first: Int  # counted from the sequence's first key
-    at: Int  # the same key, counted from the first that the tile sees
+class _Block(Record):
+    first: Int  # its first key, counted from the sequence's first
+    at: Int  # the same key, counted from the item's first
     count: Int
+    following: Table
+    to_prefetch: Int  # of the following keys
 
 
-_job, _keys = traced(_Job), traced(_Keys)
+class _Edge(Record):
+    """The edge is the last keys of a block, from the first that some row of a strip may not see."""
+
+    first: Int
+    end: Int
+
+
+_block, _edge = traced(_Block), traced(_Edge)
 
 
 @routine
-def _prefill(first: int, last: int, problem: Problem, tiles: JobList[QueryTile], scratch: _Scratch) -> None:
-    for item in range(first, last):
-        tile = tiles[item // problem.kv_heads]
-        job = _job(tile, item % problem.kv_heads, problem.heads // problem.kv_heads)
-        rows = min(job.rows, TILE_ROWS)
-        origin = problem.visible(job.locate(0)[0], tile.queries, tile.keys)[0]
-        end = problem.visible(job.locate(rows - 1)[0], tile.queries, tile.keys)[1]
+def _prefill(first: int, last: int, problem: Problem, jobs: JobList[Job], partials: States, scratch: _Scratch) -> None:
+    for index in range(first, last):
+        item = item_of(problem, jobs, index)
+        rows = item.rows
+        key = origin = max(item.job.first_key, item.visible(problem, 0)[0])
+        end = min(item.job.end_key, item.visible(problem, rows)[1])
+        table, following = scratch.tables
+        count = list_block(problem, item, key, end, table)
         for r in range(0, rows, STRIP):
-            _start(problem, job, r, origin, scratch)
-        key = origin
+            _start(problem, item, r, origin, end, scratch)
         while key < end:
-            count = min(_KEYS - key % _KEYS, end - key)
-            _widen_keys(problem, job, key, count, scratch)
+            start, stop = key, min(end, split_end(key, problem.window))
+            while key < stop:
+                next_count = list_block(problem, item, key + count, end, following)
+                _widen_block(problem, table, count, scratch)
+                for r in range(0, rows, STRIP):
+                    block = _block(key, key - origin, count, following, next_count if r + STRIP >= rows else 0)
+                    _attend(problem, item, r, block, scratch)
+                key, table, following, count = key + count, following, table, next_count
             for r in range(0, rows, STRIP):
-                _attend(problem, job, r, _keys(key, key - origin, count), scratch)
-            key += count
+                if scratch.strip(r).end[STRIP - 1] > start - origin:
+                    _fold(scratch.strip(r), scratch.v_channels)
         for r in range(0, rows, STRIP):
-            _finish(problem, job, r, scratch)
+            _finish(problem, item, r, partials, scratch)
 
 
 @routine
-def _start(problem: Problem, job: _Job, first: int, origin: int, scratch: _Scratch) -> None:
+def _start(problem: Problem, item: Item, first: int, origin: int, stop: int, scratch: _Scratch) -> None:
     """Loads the queries of the strip that starts at row `first`, transposed, and clears its state."""
     strip = scratch.strip(first)
     for r in range(STRIP):
-        query, head = job.locate(first + r)
-        widen_row(problem.q[job.tile.token + query, head], scratch.k + r * scratch.pitch)
-        begin, end = problem.visible(query, job.tile.queries, job.tile.keys)
-        strip.begin[r], strip.end[r] = begin - origin, end - origin
+        query, head = item.locate(first + r)
+        widen_row(problem.q[item.job.token + query, head], scratch.k + r * scratch.pitch)
+        begin, end = problem.visible(query, item.job.queries, item.job.keys)
+        strip.begin[r], strip.end[r] = max(begin - origin, 0), max(min(end, stop) - origin, 0)
     for r in range(0, STRIP, LANES):
-        for c in range(0, scratch.channels, LANES):
+        for c in range(0, scratch.k_channels, LANES):
             square = scratch.k.load(r * scratch.pitch + c, _SQUARE, scratch.pitch)
             strip.q.store(c * STRIP + r, transposed(square), STRIP)
-    for c in range(scratch.pitch):
-        strip.out.store(c * STRIP, zeros(_ROW))
-    strip.max.store(0, full(_ROW, LOWEST))
-    strip.sum.store(0, zeros(_ROW))
+    for softmax in (strip.split, strip.total):
+        for c in range(scratch.v_channels + _HEIGHT):
+            softmax.out.store(c * STRIP, zeros(_ROW))
+        softmax.max.store(0, full(_ROW, LOWEST))
+        softmax.sum.store(0, zeros(_ROW))
     strip.seen.store(0, zeros(_ROW))
 
 
 @routine
-def _widen_keys(problem: Problem, job: _Job, first: int, count: int, scratch: _Scratch) -> None:
-    """Copies a block of keys and values to float32. A page that is out of range gives keys of NaN."""
-    j = 0
-    while j < count:
-        page, offset = problem.page(job.tile.sequence, first + j), (first + j) % problem.page_size
-        for slot in range(offset, min(problem.page_size, offset + count - j)):
-            k, v = scratch.k + j * scratch.pitch, scratch.v + j * scratch.pitch
-            if page < 0:
-                fill_row(as_row(k, scratch.channels), math.nan)
-                fill_row(as_row(v, scratch.channels), 0.0)
-            else:
-                widen_row(problem.k[page, slot, job.kv_head], k)
-                widen_row(problem.v[page, slot, job.kv_head], v)
-            v.store(scratch.channels, zeros(_OVERHANG))  # the last tile of channels reaches past them
-            j += 1
+def _widen_block(problem: Problem, table: Table, count: int, scratch: _Scratch) -> None:
+    for cache, entries, copies in ((problem.k, table.keys, scratch.k), (problem.v, table.values, scratch.v)):
+        widen(cache, entries, count, copies, scratch.pitch)
+    for j in range(count if scratch.v_channels % _HEIGHT else 0):  # the last tile of channels reaches past them
+        scratch.v.store(j * scratch.pitch + scratch.v_channels, zeros(_OVERHANG))
 
 
 @routine
-def _attend(problem: Problem, job: _Job, first_row: int, keys: _Keys, scratch: _Scratch) -> None:
+def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch: _Scratch) -> None:
     """Brings one strip up to date with a block of keys."""
-    strip = scratch.strip(first_row)
-    at = keys.at
-    count = min(keys.count, strip.end[STRIP - 1] - at)
+    strip, at, weights = scratch.strip(first_row), block.at, scratch.weights
+    count = min(block.count, strip.end[STRIP - 1] - at)
     if count <= 0 or at + count <= strip.begin[0]:
         return
     for j in range(0, count, _HEIGHT):
-        products = _product(zeros(_TILE), scratch.k + j * scratch.pitch, scratch.pitch, 1, strip.q, scratch.channels)
-        scratch.scores.store(j * STRIP, products * problem.scale)
+        _score(problem, strip.q, j, block, scratch)
     for j in range(count if problem.softcap else 0):
-        scratch.scores.store(j * STRIP, softcap(scratch.scores.load(j * STRIP, _ROW), problem.softcap))
-    is_partial = problem.mask.present or at < strip.begin[STRIP - 1] or at + count > strip.end[0]
-    if is_partial:
-        _apply_mask(problem, job, first_row, _keys(keys.first, at, count), scratch)
-    else:
+        weights.store(j * STRIP, softcap(weights.load(j * STRIP, _ROW), problem.softcap))
+    seen_by_all = 0 if problem.mask.present or at < strip.begin[STRIP - 1] else min(max(strip.end[0] - at, 0), count)
+    edge = _edge(seen_by_all, count)
+    if seen_by_all:
         strip.seen.store(0, full(_ROW, 1.0))
-
-    new_max = old_max = strip.max.load(0, _ROW)
-    for j in range(count):
-        new_max = maximum(scratch.scores.load(j * STRIP, _ROW), new_max)
-    rescale, block_sum = exp_of_negative(old_max - new_max), zeros(_ROW)
-    for j in range(count):
-        weights = exp_of_negative(scratch.scores.load(j * STRIP, _ROW) - new_max)
-        scratch.weights.store(j * STRIP, weights)
-        block_sum += weights
-    strip.max.store(0, new_max)
-    strip.sum.store(0, fma(strip.sum.load(0, _ROW), rescale, block_sum))
+    if seen_by_all < count:
+        _apply_mask(problem, item, first_row, block, edge, scratch)
+    rescale = _online_softmax(weights, count, strip.split)
 
     # A weight of 0 does not keep out a hidden value that is infinite or NaN.
-    is_unsafe = is_partial and not _is_finite(scratch, count)
-    for c in range(0, scratch.channels, _HEIGHT):
-        sums = strip.out.load(c * STRIP, _TILE) * rescale
-        if is_unsafe:
-            for j in range(count):
-                added = fma(scratch.v.load(j * scratch.pitch + c, _COLUMN), scratch.weights.load(j * STRIP, _ROW), sums)
-                sums = where(scratch.scores.load(j * STRIP, _ROW) == -math.inf, sums, added)
-        else:
-            sums = _product(sums, scratch.v + c, 1, scratch.pitch, scratch.weights, count)
-        strip.out.store(c * STRIP, sums)
+    safe = count if _is_finite(edge, scratch) else seen_by_all
+    for c in range(0, scratch.v_channels, _HEIGHT):
+        sums = strip.split.out.load(c * STRIP, _TILE) * rescale
+        strip.split.out.store(c * STRIP, _product(sums, scratch.v + c, 1, scratch.pitch, weights, STRIP, safe))
+    for j in range(safe, count):
+        for c in range(scratch.v_channels):
+            row = strip.split.out.load(c * STRIP, _ROW)
+            added = fma(scratch.v[j * scratch.pitch + c], weights.load(j * STRIP, _ROW), row)
+            strip.split.out.store(c * STRIP, where(scratch.shown.load(j * STRIP, _ROW) > 0.0, added, row))
 
 
 @routine
-def _product(sums: Tile, a: Pointer, row_step: int, step: int, b: Pointer, count: int) -> Tile:
-    """Adds to `sums[i, r]` the sum over j of `a[i * row_step + j * step] * b[j, r]`."""
+def _score(problem: Problem, q: Pointer, first: int, block: _Block, scratch: _Scratch) -> None:
+    """Scores a tile of keys. Meanwhile it prefetches their like in the next block."""
+    k, count, scores = scratch.k + first * scratch.pitch, scratch.k_channels // QUAD, scratch.weights + first * STRIP
+    for c in range(0, QUAD, 2):
+        for j in range(first + c * _HEIGHT // QUAD, min(first + (c + 2) * _HEIGHT // QUAD, block.to_prefetch)):
+            prefetch_row(problem.k, block.following.keys + j)
+            prefetch_row(problem.v, block.following.values + j)
+        even = _product(zeros(_TILE), k + c, scratch.pitch, QUAD, q + c * STRIP, QUAD * STRIP, count)
+        odd = _product(zeros(_TILE), k + (c + 1), scratch.pitch, QUAD, q + (c + 1) * STRIP, QUAD * STRIP, count)
+        scores.store(0, (scores.load(0, _TILE) + (even + odd)) * problem.scale if c else even + odd)
+
+
+@routine
+def _product(sums: Tile, a: Pointer, row_step: int, step: int, b: Pointer, b_step: int, count: int) -> Tile:
+    """Adds to `sums[i, r]` the sum over j of `a[i * row_step + j * step] * b[j * b_step + r]`."""
     for j in range(0, count - 1, 2):
-        sums = fma(a.load(j * step, _COLUMN, row_step), b.load(j * STRIP, _ROW), sums)
-        sums = fma(a.load((j + 1) * step, _COLUMN, row_step), b.load((j + 1) * STRIP, _ROW), sums)
+        sums = fma(a.load(j * step, _COLUMN, row_step), b.load(j * b_step, _ROW), sums)
+        sums = fma(a.load((j + 1) * step, _COLUMN, row_step), b.load((j + 1) * b_step, _ROW), sums)
     if count % 2:
-        sums = fma(a.load((count - 1) * step, _COLUMN, row_step), b.load((count - 1) * STRIP, _ROW), sums)
+        sums = fma(a.load((count - 1) * step, _COLUMN, row_step), b.load((count - 1) * b_step, _ROW), sums)
     return sums
 
 
 @routine
-def _apply_mask(problem: Problem, job: _Job, first_row: int, keys: _Keys, scratch: _Scratch) -> None:
-    """Sets the scores of hidden keys to -inf."""
-    strip, shown = scratch.strip(first_row), scratch.weights
-    has_mask, at, count = problem.mask.present, keys.at, keys.count
+def _online_softmax(weights: Pointer, count: int, state: _Softmax) -> Tile:
+    """Turns the scores into weights, brings the max and the sum up to date, and returns the rescale."""
+    for j in range(count, count + -count % QUAD):
+        weights.store(j * STRIP, full(_ROW, -math.inf))
+    even = odd = old_max = state.max.load(0, _ROW)
+    for j in range(0, count, 2):
+        even, odd = maximum(weights.load(j * STRIP, _ROW), even), maximum(weights.load((j + 1) * STRIP, _ROW), odd)
+    new_max = maximum(even, odd)
+    first = second = third = fourth = zeros(_ROW)
+    for j in range(count + -count % QUAD):
+        weight = exp_of_negative(weights.load(j * STRIP, _ROW) - new_max)
+        weights.store(j * STRIP, weight)
+        first, second, third, fourth = second, third, fourth, first + weight
+    rescale = exp_of_negative(old_max - new_max)
+    state.max.store(0, new_max)
+    state.sum.store(0, fma(state.sum.load(0, _ROW), rescale, (first + third) + (second + fourth)))
+    return rescale
+
+
+@routine
+def _apply_mask(problem: Problem, item: Item, first_row: int, block: _Block, edge: _Edge, scratch: _Scratch) -> None:
+    """Marks the keys of the edge that each row sees, and sets its other scores to -inf."""
+    strip, shown, has_mask, at = scratch.strip(first_row), scratch.shown, problem.mask.present, block.at
     for r in range(STRIP if has_mask else 0):
-        query, head = job.locate(first_row + r)
-        mask = problem.mask[job.tile.sequence, head, query]
-        for j in range(count):
-            shown[j * STRIP + r] = mask.flag(keys.first + j)
+        query, head = item.locate(first_row + r)
+        mask = problem.mask[item.job.sequence, head, query]
+        for j in range(edge.first, edge.end):
+            shown[j * STRIP + r] = mask.flag(block.first + j)
     begin, end, seen = strip.begin.load(0, _ROW), strip.end.load(0, _ROW), strip.seen.load(0, _ROW)
-    for j in range(count):
+    for j in range(edge.first, edge.end):
         flags = shown.load(j * STRIP, _ROW) if has_mask else full(_ROW, 1.0)
-        visible = (begin <= at + j) & (end > at + j) & (flags > 0.0)
-        scratch.scores.store(j * STRIP, where(visible, scratch.scores.load(j * STRIP, _ROW), -math.inf))
-        seen = where(visible, 1.0, seen)
+        flags = where((begin <= at + j) & (end > at + j), flags, 0.0)
+        shown.store(j * STRIP, flags)
+        scratch.weights.store(j * STRIP, where(flags > 0.0, scratch.weights.load(j * STRIP, _ROW), -math.inf))
+        seen = maximum(flags, seen)
     strip.seen.store(0, seen)
 
 
 @routine
-def _is_finite(scratch: _Scratch, count: int) -> bool:
-    """Tells whether all of the block's values are finite."""
+def _is_finite(edge: _Edge, scratch: _Scratch) -> bool:
+    """Tells whether all of the edge's values are finite."""
     poison = zeros(VECTOR)
-    for j in range(count):
+    for j in range(edge.first, edge.end):
         of_key = zeros(VECTOR)
-        for c in range(0, scratch.channels, LANES):
+        for c in range(0, scratch.v_channels, LANES):
             of_key = fma(scratch.v.load(j * scratch.pitch + c, VECTOR), 0.0, of_key)
         poison += of_key
     return not any_of(poison != 0.0)
 
 
 @routine
-def _finish(problem: Problem, job: _Job, first: int, scratch: _Scratch) -> None:
-    """Divides a strip's results by their sums, and stores them."""
-    strip = scratch.strip(first)
+def _fold(strip: _Strip, channels: int) -> None:
+    """Folds a strip's split into its total, and starts the next split."""
+    split, total = strip.split, strip.total
+    fold = fold_of(total.max.load(0, _ROW), split.max.load(0, _ROW))
+    for c in range(channels):
+        total.out.store(c * STRIP, fold.add(total.out.load(c * STRIP, _ROW), split.out.load(c * STRIP, _ROW)))
+        split.out.store(c * STRIP, zeros(_ROW))
+    total.max.store(0, fold.max)
+    total.sum.store(0, fold.add(total.sum.load(0, _ROW), split.sum.load(0, _ROW)))
+    split.max.store(0, full(_ROW, LOWEST))
+    split.sum.store(0, zeros(_ROW))
+
+
+@routine
+def _finish(problem: Problem, item: Item, first: int, partials: States, scratch: _Scratch) -> None:
+    """Transposes a strip's totals into a state for each row, and delivers those."""
+    strip, results = scratch.strip(first), scratch.results
     for r in range(0, STRIP, LANES):
-        inverse = where(strip.seen.load(r, VECTOR) > 0.0, 1.0 / strip.sum.load(r, VECTOR), 0.0)
-        for c in range(0, scratch.channels, LANES):
-            results = transposed(strip.out.load(c * STRIP + r, _SQUARE, STRIP) * inverse)
-            scratch.k.store(r * scratch.pitch + c, results, scratch.pitch)
-    for r in range(min(STRIP, job.rows - first)):
-        query, head = job.locate(first + r)
-        narrow_row(scratch.k + r * scratch.pitch, problem.out[job.tile.token + query, head])
+        for c in range(0, scratch.v_channels, LANES):
+            results[r].values.store(c, transposed(strip.total.out.load(c * STRIP + r, _SQUARE, STRIP)), results.pitch)
+    for r in range(min(STRIP, item.rows - first)):
+        words = results[r].words
+        words[MAX], words[SUM], words[SEEN] = strip.total.max[r], strip.total.sum[r], strip.seen[r]
+        deliver(problem, item, first + r, results[r], partials)
 
 
-def plan(program: Program, problem: Problem, tiles: JobList[QueryTile], dim: int) -> None:
-    channels = round_up(dim, PADDING)
-    pitch = channels + 16  # a power of two would crowd a block's keys into few sets of the cache
+def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[Job], partials: States) -> None:
+    k_channels, v_channels = round_up(call.dim, PADDING), round_up(call.value_dim, PADDING)
+    pitch = max(k_channels, v_channels) + 16  # a power of two would crowd a block's keys into few sets of the cache
+    rows = min(TILE_ROWS, round_up(call.queries * call.group, STRIP))
+    split, total = (_Softmax(*map(program.scratch, (rows * pitch, rows, rows))) for _ in range(2))
     strips = _Strip(
-        q=program.scratch(TILE_ROWS * pitch),
-        out=program.scratch(TILE_ROWS * pitch),
-        max=program.scratch(TILE_ROWS),
-        sum=program.scratch(TILE_ROWS),
-        seen=program.scratch(TILE_ROWS),
-        begin=program.scratch(TILE_ROWS, int32),
-        end=program.scratch(TILE_ROWS, int32),
+        program.scratch(rows * pitch),
+        split,
+        total,
+        seen=program.scratch(rows),
+        begin=program.scratch(rows, int32),
+        end=program.scratch(rows, int32),
     )
     scratch = _Scratch(
         strips,
-        k=program.scratch(_KEYS * pitch),
-        v=program.scratch(_KEYS * pitch),
-        scores=program.scratch(_KEYS * STRIP),
-        weights=program.scratch(_KEYS * STRIP),
-        channels=variable(channels),
+        tables=(new_table(program), new_table(program)),
+        k=program.scratch(KEYS * pitch + PADDING),
+        v=program.scratch(KEYS * pitch + PADDING),
+        weights=program.scratch(KEYS * STRIP),
+        shown=program.scratch(KEYS * STRIP),
+        results=new_states(program.scratch, STRIP, call),
+        k_channels=variable(k_channels),
+        v_channels=variable(v_channels),
         pitch=variable(pitch),
     )
-    program.launch(_prefill, tiles.items, TILE_ROWS * _KEYS * dim, problem, tiles, scratch)
+    program.launch(_prefill, jobs.items, rows * KEYS * call.dim, problem, jobs, partials, scratch)

@@ -1,0 +1,145 @@
+"""These are the register tiles of `decode`, which read keys and values where they lie.
+
+For the scores, a vector holds four adjacent channels of each of several keys. With AVX2:
+
+    key 0: c0 c1 c2 c3 | key 1: c0 c1 c2 c3     times     q: c0 c1 c2 c3 | c0 c1 c2 c3
+
+For the weighted sums, it holds adjacent channels of one value.
+"""
+
+import numpy as np
+
+from wootz.backends.cpu.isa import LANES, LINE
+from wootz.backends.cpu.jit import Record
+from wootz.backends.cpu.jit.tile import F32, I16, I32, I64, Tile
+from wootz.backends.cpu.kernels.attention.blocks import SCALES, bytes_at, load_codes
+from wootz.backends.cpu.kernels.attention.jobs import KEYS
+from wootz.backends.cpu.kernels.attention.problem import QUAD
+from wootz.backends.cpu.simd.basics import VECTOR, Int, Shape, fma, where, zeros
+from wootz.backends.cpu.simd.lanes import join
+from wootz.backends.cpu.simd.memory import Pointer
+from wootz.backends.cpu.simd.storage import widened
+from wootz.core.dtypes import DType, bfloat16, float16, float32, int8
+from wootz.core.sizes import ceil_div
+
+_IN_VECTOR = LANES // QUAD  # keys
+_PIECE = 16  # the bytes that one load takes of a key
+Sums = tuple[Tile, ...]
+
+
+def lines_in_order(tiling: "Tiling", key_channels: int, value_channels: int) -> tuple[int, ...]:
+    """Lists the cache lines of a tile's values in the order of their addresses, which memory serves fastest."""
+    count = ceil_div(key_channels, tiling.step) * tiling._lines_per_piece
+    lines = [(key, at) for key in range(tiling.keys) for at in range(0, value_channels * tiling.dtype.itemsize, LINE)]
+    lines = lines or [(0, 0)]
+    return tuple(word for i in range(count) for word in lines[i * len(lines) // count])
+
+
+class Tiling(Record):
+    """A register tile is `breadth` vectors for each of `rows` rows."""
+
+    rows: int
+    breadth: int
+    dtype: DType  # of the keys and values as the tiles read them
+
+    @property
+    def keys(self) -> int:
+        """A tile of scores has so many keys."""
+        return self.breadth * _IN_VECTOR
+
+    @property
+    def step(self) -> int:
+        """A piece of a key has so many channels."""
+        return _PIECE // self.dtype.itemsize
+
+    def zeros(self) -> Sums:
+        return (zeros(Shape(self.rows, LANES)),) * self.breadth
+
+    def key_scales(self, keys: Pointer, run: Int) -> Sums | None:
+        """Gives each listed key's lanes its scale for a run of channels, if it has scales."""
+        if self.dtype != int8:
+            return None
+        scales = [Pointer(keys[SCALES + j], float32)[run].expand(1, QUAD) for j in range(self.keys)]
+        return tuple(join(scales[j : j + _IN_VECTOR]) for j in range(0, self.keys, _IN_VECTOR))
+
+    def add_scores(self, sums: Sums, q: Pointer, pitch: Int, keys: Pointer, scales: Sums | None, c: Int) -> Sums:
+        """Adds the products of the queries and a piece of each listed key, from channel c on."""
+        stored = self.dtype if self.dtype == float32 else np.dtype(f"i{self.dtype.itemsize}")
+        pieces = [Pointer(keys[j], stored).load(c, Shape(1, self.step)) for j in range(self.keys)]
+        for first in range(0, self.step, QUAD):
+            queries = q.load(c + first, Shape(self.rows, QUAD), pitch).take([*range(QUAD)] * _IN_VECTOR)
+            quads = [self._quads(pieces[j : j + _IN_VECTOR], first) for j in range(0, self.keys, _IN_VECTOR)]
+            if scales is not None:
+                quads = [codes * scale for codes, scale in zip(quads, scales, strict=True)]
+            sums = tuple(fma(queries, vector, tile) for vector, tile in zip(quads, sums, strict=True))
+        return sums
+
+    def _quads(self, pieces: list[Tile], first: int) -> Tile:
+        """Makes a vector of the four channels from `first` on of each piece."""
+        joined = join(pieces)
+        columns = [key * self.step + first + i for key in range(len(pieces)) for i in range(QUAD)]
+        if self.dtype == bfloat16:  # putting zeros below them takes one shuffle, and none across the pieces
+            return joined.take([at for column in columns for at in (joined.width, column)], joined & 0).view(F32)
+        if self.dtype == int8:  # likewise: a code fills all bytes of its word, and a shift leaves it once
+            return joined.take([column for column in columns for _ in range(4)]).view(I32).signed_shift(24).astype(F32)
+        if self.dtype == float16 and len(pieces) == 4:  # two halves interleave without crossing the pieces either
+            even, odd, half = join(pieces[::2]).view(I64), join(pieces[1::2]).view(I64), first // QUAD
+            return widened(even.take([half, half + 4, half + 2, half + 6], odd).view(I16), float16)
+        return widened(joined.take(columns), self.dtype)
+
+    def scores(self, sums: Sums) -> Tile:
+        """Adds up each key's four sums."""
+        tile = join(sums)
+        for _ in range(2):
+            tile = tile.take(range(0, tile.width, 2)) + tile.take(range(1, tile.width, 2))
+        return tile
+
+    def prefetch_beside(self, values: Pointer, lines: Pointer, c: Int) -> None:
+        """Prefetches as much of the listed values as `add_scores` reads of the keys at channel c.
+
+        `lines` has the pairs of a key and a byte offset that `lines_in_order` gives.
+        """
+        count = self._lines_per_piece
+        pairs = lines + c // self.step * (2 * count)
+        for i in range(count):
+            bytes_at(values[pairs[2 * i]]).prefetch(pairs[2 * i + 1])
+        if self.dtype == int8:
+            bytes_at(values[SCALES + pairs[0]]).prefetch(0)
+
+    @property
+    def _lines_per_piece(self) -> int:
+        return max(1, self.keys * _PIECE // LINE)
+
+    def prefetch(self, key: Pointer, c: Int) -> None:
+        """Prefetches as much of a listed key as `add_value` reads of a value, from channel c on."""
+        for i in range(0, self.breadth * LANES, LINE // self.dtype.itemsize):
+            Pointer(key[0], self.dtype).prefetch(c + i)
+        if self.dtype == int8:
+            bytes_at(key[SCALES]).prefetch(0)
+
+    def runs(self, c: Int, run: Int) -> tuple[Int, ...] | None:
+        """Says which scale each vector from channel c on has, if the values have scales."""
+        return tuple((c + i * LANES) // run for i in range(self.breadth)) if self.dtype == int8 else None
+
+    def add_value(self, sums: Sums, weights: Pointer, value: Pointer, runs: tuple[Int, ...] | None, c: Int) -> Sums:
+        """Adds a listed value, from channel c on, times each row's weight for it."""
+        if runs is None:
+            vectors = [Pointer(value[0], self.dtype).load(c + i * LANES, VECTOR) for i in range(self.breadth)]
+        else:
+            scales = Pointer(value[SCALES], float32)
+            vectors = [load_codes(value[0] + c + i * LANES, VECTOR) * scales[run] for i, run in enumerate(runs)]
+        column = weights.load(0, Shape(self.rows, 1), KEYS)
+        return tuple(fma(column, vector, tile) for vector, tile in zip(vectors, sums, strict=True))
+
+    def where_shown(self, shown: Pointer, added: Sums, sums: Sums) -> Sums:
+        is_shown = shown.load(0, Shape(self.rows, 1), KEYS).expand(self.rows, LANES) > 0.0
+        return tuple(where(is_shown, new, old) for new, old in zip(added, sums, strict=True))
+
+    def load(self, source: Pointer, pitch: Int, rescales: Pointer) -> Sums:
+        """Loads the sums so far, rescaled."""
+        column = rescales.load(0, Shape(self.rows, 1))
+        return tuple(source.load(i * LANES, Shape(self.rows, LANES), pitch) * column for i in range(self.breadth))
+
+    def store(self, sums: Sums, to: Pointer, pitch: Int) -> None:
+        for i, tile in enumerate(sums):
+            to.store(i * LANES, tile, pitch)
