@@ -63,6 +63,11 @@ def pointer(spec: Spec, dtype: DType) -> Pointer:
     return Pointer(Argument("operand", spec.offset << _SLOT_BITS | spec.slot), dtype)
 
 
+def table_of(words: tuple[int, ...]) -> Pointer:
+    """Points to a list of integers that the launch holds."""
+    return Pointer(Argument("table", words), int64)
+
+
 def are_fast(*specs: Spec | None, tile: int = STEP) -> bool:
     """Tells whether these operands can be FastRows, and deserve to be: all of one type, as they are in a model."""
     present = [spec for spec in specs if spec]

@@ -20,14 +20,14 @@ from wootz.backends.cpu.kernels.attention.states import (
     fold_in,
     new_states,
 )
-from wootz.backends.cpu.kernels.attention.tiling import Tiling, lines_in_order
-from wootz.backends.cpu.program import Argument, Program, variable
+from wootz.backends.cpu.kernels.attention.tiling import Tiling
+from wootz.backends.cpu.program import Program, table_of, variable
 from wootz.backends.cpu.simd.basics import PAIR, VECTOR, Int, Shape, fill_from, fma, full, maximum, where, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative, softcap
 from wootz.backends.cpu.simd.lanes import row_max, row_sum, split
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, widen_row
-from wootz.core.dtypes import float32, int32, int64
+from wootz.core.dtypes import float32, int32
 from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
@@ -47,7 +47,7 @@ class _Scratch(Record):
     k_runs: _Runs
     v_runs: _Runs
     tables: tuple[Table, Table]  # of this block and the next
-    lines: Pointer  # the order in which values are prefetched
+    turns: Pointer  # as `Tiling.turns` lists them
     widens: Int  # whether the tiles cannot read this cache
     widened: Pointer  # [key, channel], and then the values
     ones: Pointer  # stands in for a lost row
@@ -170,12 +170,13 @@ def _score(tiling: Tiling, q: Pointer, table: Table, count: int, scratch: _Scrat
     """Multiplies a tile's queries by each key. Meanwhile it prefetches the values."""
     runs = scratch.k_runs
     for j in range(0, count, tiling.keys):
-        keys, sums = table.keys + j, tiling.zeros()
+        keys, sums, turn = table.keys + j, tiling.zeros(), scratch.turns
         for run in range(runs.count):
             scales = tiling.key_scales(keys, run)
-            for c in range(run * runs.size, (run + 1) * runs.size, tiling.step):
-                tiling.prefetch_beside(table.values + j, scratch.lines, c)
-                sums = tiling.add_scores(sums, q, scratch.pitch, keys, scales, c)
+            for _ in range(0, runs.size, tiling.step):
+                tiling.prefetch_values(table.values + j, turn)
+                sums = tiling.add_scores(sums, q, scratch.pitch, keys, scales, turn[0])
+                turn += tiling.turn_words
         scratch.weights.store(j, tiling.scores(sums), KEYS)
 
 
@@ -243,8 +244,9 @@ def _runs_of(cache: Spec, scales: Spec | None, multiple: int) -> _Runs:
 def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[Job], partials: States) -> None:
     usual = call.group * (ceil_div(call.queries, max(1, call.sequences)) if call.q_lens else call.queries)
     usual = usual if usual <= DECODE_ROWS else call.group
-    height = ceil_div(usual, ceil_div(usual, 4))  # the fewest equal tiles of at most four rows
-    breadth = 4 if 5 * height < TARGET.registers else 2  # so that the sums and the queries fit the registers
+    height = ceil_div(usual, ceil_div(usual, TARGET.registers // 4))  # the fewest equal tiles that the registers hold
+    height = round_up(height, 2) if height > 4 else height  # which saves compiling some variants
+    breadth = 4 if 6 * height < TARGET.registers else 2  # so that the sums and the queries fit the registers
     width = breadth * LANES
     caches = (call.k, call.k_scales, PADDING), (call.v, call.v_scales, width)
     is_readable = call.k.dtype == call.v.dtype and all(_is_readable(*cache) for cache in caches)
@@ -252,14 +254,14 @@ def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[
     rows = round_up(min(DECODE_ROWS, call.queries * call.group), height)
     pitch = round_up(max(call.dim, call.value_dim), 4 * LANES) + PAIR.width
     tiling = Tiling(height, breadth, call.k.dtype if is_readable else float32)
-    lines = lines_in_order(tiling, round_up(call.dim, PADDING), call.value_dim)
+    turns = tiling.turns(round_up(call.dim, PADDING), call.value_dim)
     scratch = _Scratch(
         q=program.scratch(rows * pitch),
         pitch=variable(pitch),
         k_runs=k_runs,
         v_runs=v_runs,
         tables=(new_table(program), new_table(program)),
-        lines=Pointer(Argument("table", lines), int64),
+        turns=table_of(turns),
         widens=variable(not is_readable),
         widened=program.scratch(0 if is_readable else 2 * KEYS * pitch),
         ones=program.scratch(pitch, int32),

@@ -22,8 +22,10 @@ from wootz.backends.cpu.simd.rowwise import PADDING, widen_row
 from wootz.core.dtypes import int32
 from wootz.core.sizes import round_up
 
-_HEIGHT = 8 if TARGET.registers == 32 else 6  # keys, or channels, in a register tile
+_HEIGHT = 8 if TARGET.registers == 32 else 6  # the channels in a register tile
 _TILE, _COLUMN, _ROW, _SQUARE = Shape(_HEIGHT, STRIP), Shape(_HEIGHT, 1), Shape(1, STRIP), Shape(LANES, LANES)
+_SCORED = _HEIGHT // 2  # the keys in a tile of scores, which has two sums for each
+_SCORES = Shape(_SCORED, STRIP)
 _OVERHANG = Shape(1, 8)  # at least _HEIGHT channels
 
 
@@ -147,7 +149,7 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
     count = min(block.count, strip.end[STRIP - 1] - at)
     if count <= 0 or at + count <= strip.begin[0]:
         return
-    for j in range(0, count, _HEIGHT):
+    for j in range(0, count, _SCORED):
         _score(problem, strip.q, j, block, scratch)
     for j in range(count if problem.softcap else 0):
         weights.store(j * STRIP, softcap(weights.load(j * STRIP, _ROW), problem.softcap))
@@ -163,7 +165,7 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
     safe = count if _is_finite(edge, scratch) else seen_by_all
     for c in range(0, scratch.v_channels, _HEIGHT):
         sums = strip.split.out.load(c * STRIP, _TILE) * rescale
-        strip.split.out.store(c * STRIP, _product(sums, scratch.v + c, 1, scratch.pitch, weights, STRIP, safe))
+        strip.split.out.store(c * STRIP, _add_values(sums, scratch.v + c, scratch.pitch, weights, safe))
     for j in range(safe, count):
         for c in range(scratch.v_channels):
             row = strip.split.out.load(c * STRIP, _ROW)
@@ -174,24 +176,39 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
 @routine
 def _score(problem: Problem, q: Pointer, first: int, block: _Block, scratch: _Scratch) -> None:
     """Scores a tile of keys. Meanwhile it prefetches their like in the next block."""
-    k, count, scores = scratch.k + first * scratch.pitch, scratch.k_channels // QUAD, scratch.weights + first * STRIP
-    for c in range(0, QUAD, 2):
-        for j in range(first + c * _HEIGHT // QUAD, min(first + (c + 2) * _HEIGHT // QUAD, block.to_prefetch)):
-            prefetch_row(problem.k, block.following.keys + j)
-            prefetch_row(problem.v, block.following.values + j)
-        even = _product(zeros(_TILE), k + c, scratch.pitch, QUAD, q + c * STRIP, QUAD * STRIP, count)
-        odd = _product(zeros(_TILE), k + (c + 1), scratch.pitch, QUAD, q + (c + 1) * STRIP, QUAD * STRIP, count)
-        scores.store(0, (scores.load(0, _TILE) + (even + odd)) * problem.scale if c else even + odd)
+    for j in range(first, min(first + _SCORED, block.to_prefetch)):
+        prefetch_row(problem.k, block.following.keys + j)
+        prefetch_row(problem.v, block.following.values + j)
+    k = scratch.k + first * scratch.pitch
+    sums = _half_scores(k, q, scratch) + _half_scores(k + 2, q + 2 * STRIP, scratch)
+    scratch.weights.store(first * STRIP, sums * problem.scale)
 
 
 @routine
-def _product(sums: Tile, a: Pointer, row_step: int, step: int, b: Pointer, b_step: int, count: int) -> Tile:
-    """Adds to `sums[i, r]` the sum over j of `a[i * row_step + j * step] * b[j * b_step + r]`."""
+def _half_scores(k: Pointer, q: Pointer, scratch: _Scratch) -> Tile:
+    """Sums the products of the channels that are 0 modulo 4, and of those that are 1, and adds the two."""
+    even = odd = zeros(_SCORES)
+    for c in range(0, scratch.k_channels, 2 * QUAD):
+        even, odd = _add_channels(even, odd, k + c, scratch.pitch, q + c * STRIP)
+    return even + odd
+
+
+@traced
+def _add_channels(even: Tile, odd: Tile, k: Pointer, pitch: Int, q: Pointer) -> tuple[Tile, Tile]:
+    for c in (0, QUAD):
+        even = fma(k.load(c, Shape(_SCORED, 1), pitch), q.load(c * STRIP, _ROW), even)
+        odd = fma(k.load(c + 1, Shape(_SCORED, 1), pitch), q.load((c + 1) * STRIP, _ROW), odd)
+    return even, odd
+
+
+@routine
+def _add_values(sums: Tile, v: Pointer, pitch: int, weights: Pointer, count: int) -> Tile:
+    """Adds to `sums[c, r]` the sum over the keys j of `v[j, c] * weights[j, r]`."""
     for j in range(0, count - 1, 2):
-        sums = fma(a.load(j * step, _COLUMN, row_step), b.load(j * b_step, _ROW), sums)
-        sums = fma(a.load((j + 1) * step, _COLUMN, row_step), b.load((j + 1) * b_step, _ROW), sums)
+        sums = fma(v.load(j * pitch, _COLUMN), weights.load(j * STRIP, _ROW), sums)
+        sums = fma(v.load((j + 1) * pitch, _COLUMN), weights.load((j + 1) * STRIP, _ROW), sums)
     if count % 2:
-        sums = fma(a.load((count - 1) * step, _COLUMN, row_step), b.load((count - 1) * b_step, _ROW), sums)
+        sums = fma(v.load((count - 1) * pitch, _COLUMN), weights.load((count - 1) * STRIP, _ROW), sums)
     return sums
 
 

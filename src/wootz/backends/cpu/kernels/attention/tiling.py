@@ -20,23 +20,15 @@ from wootz.backends.cpu.simd.lanes import join
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.storage import widened
 from wootz.core.dtypes import DType, bfloat16, float16, float32, int8
-from wootz.core.sizes import ceil_div
 
 _IN_VECTOR = LANES // QUAD  # keys
+_MOST_KEYS = 8  # whose addresses fit the registers
 _PIECE = 16  # the bytes that one load takes of a key
 Sums = tuple[Tile, ...]
 
 
-def lines_in_order(tiling: "Tiling", key_channels: int, value_channels: int) -> tuple[int, ...]:
-    """Lists the cache lines of a tile's values in the order of their addresses, which memory serves fastest."""
-    count = ceil_div(key_channels, tiling.step) * tiling._lines_per_piece
-    lines = [(key, at) for key in range(tiling.keys) for at in range(0, value_channels * tiling.dtype.itemsize, LINE)]
-    lines = lines or [(0, 0)]
-    return tuple(word for i in range(count) for word in lines[i * len(lines) // count])
-
-
 class Tiling(Record):
-    """A register tile is `breadth` vectors for each of `rows` rows."""
+    """A register tile has `rows` rows, and at most `breadth` vectors for each."""
 
     rows: int
     breadth: int
@@ -45,7 +37,7 @@ class Tiling(Record):
     @property
     def keys(self) -> int:
         """A tile of scores has so many keys."""
-        return self.breadth * _IN_VECTOR
+        return min(self.breadth * _IN_VECTOR, _MOST_KEYS)
 
     @property
     def step(self) -> int:
@@ -53,7 +45,8 @@ class Tiling(Record):
         return _PIECE // self.dtype.itemsize
 
     def zeros(self) -> Sums:
-        return (zeros(Shape(self.rows, LANES)),) * self.breadth
+        """Starts a tile of scores."""
+        return (zeros(Shape(self.rows, LANES)),) * (self.keys // _IN_VECTOR)
 
     def key_scales(self, keys: Pointer, run: Int) -> Sums | None:
         """Gives each listed key's lanes its scale for a run of channels, if it has scales."""
@@ -94,21 +87,31 @@ class Tiling(Record):
             tile = tile.take(range(0, tile.width, 2)) + tile.take(range(1, tile.width, 2))
         return tile
 
-    def prefetch_beside(self, values: Pointer, lines: Pointer, c: Int) -> None:
-        """Prefetches as much of the listed values as `add_scores` reads of the keys at channel c.
-
-        `lines` has the pairs of a key and a byte offset that `lines_in_order` gives.
-        """
-        count = self._lines_per_piece
-        pairs = lines + c // self.step * (2 * count)
-        for i in range(count):
-            bytes_at(values[pairs[2 * i]]).prefetch(pairs[2 * i + 1])
-        if self.dtype == int8:
-            bytes_at(values[SCALES + pairs[0]]).prefetch(0)
-
     @property
-    def _lines_per_piece(self) -> int:
-        return max(1, self.keys * _PIECE // LINE)
+    def turn_words(self) -> int:
+        """A turn is a piece's first channel, and then the key and byte offset of each line of values to prefetch."""
+        return 1 + 2 * max(1, self.keys * _PIECE // LINE)
+
+    def turns(self, key_channels: int, value_channels: int) -> tuple[int, ...]:
+        """Lists a turn for each piece of the keys. The lines go in order of address, which memory serves fastest.
+
+        Reading the channel from a list also keeps LLVM from advancing a pointer for every key, all on the stack.
+        """
+        starts, per_turn = range(0, key_channels, self.step), self.turn_words // 2
+        row_bytes = max(1, value_channels) * self.dtype.itemsize
+        lines = [(key, offset) for key in range(self.keys) for offset in range(0, row_bytes, LINE)]
+        words: list[int] = []
+        for turn, c in enumerate(starts):
+            words.append(c)
+            for i in range(turn * per_turn, (turn + 1) * per_turn):
+                words += lines[i * len(lines) // (len(starts) * per_turn)]
+        return tuple(words)
+
+    def prefetch_values(self, values: Pointer, turn: Pointer) -> None:
+        for i in range(1, self.turn_words, 2):
+            bytes_at(values[turn[i]]).prefetch(turn[i + 1])
+        if self.dtype == int8:
+            bytes_at(values[SCALES + turn[1]]).prefetch(0)
 
     def prefetch(self, key: Pointer, c: Int) -> None:
         """Prefetches as much of a listed key as `add_value` reads of a value, from channel c on."""
