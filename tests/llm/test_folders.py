@@ -174,7 +174,7 @@ def test_ids_need_no_tokenizer_and_text_names_the_missing_file(folder, model):
         ({"device": "tpu"}, wz.UnsupportedError, "no backend runs on device 'tpu'"),
         ({"quantize": "q3"}, ValueError, "needs to be 'q8_0', 'q4_0' or 'int4', got 'q3'"),
         ({"dtype": "int8"}, TypeError, "dtype needs to be float32, float16 or bfloat16"),
-        ({"kv_dtype": "float64"}, TypeError, "kv_dtype needs to be float32, float16 or bfloat16"),
+        ({"kv_dtype": "float64"}, TypeError, "kv_dtype needs to be float32, float16, bfloat16 or int8"),
         ({"max_context": 0}, ValueError, "max_context needs to be at least 1"),
         ({"max_context": 1281}, ValueError, "max_context needs to fit in the context of 1280 tokens"),
     ],

@@ -6,7 +6,7 @@ import pytest
 from llm.samples import TEXTS, edit_json, letters, reciting_llama, save, tiny_tokenizer
 
 import wootz as wz
-from wootz.llm.engine.passes import CHUNK
+from wootz.llm.engine.state import CHUNK
 
 CHAT = [{"role": "user", "content": "Hello"}]
 SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.5}

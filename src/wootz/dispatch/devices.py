@@ -8,7 +8,7 @@ from wootz.backends.cpu import threads
 from wootz.core import arrays, tensors
 from wootz.core.arrays import Array, HostArray
 from wootz.core.device import HOST, Device, DeviceArray, open_device
-from wootz.core.dtypes import FLOATS, INDICES, as_dtype, boolean
+from wootz.core.dtypes import FLOATS, INDICES, as_dtype, boolean, int8
 from wootz.core.errors import prefixed
 from wootz.core.exchange import AnyArray, as_array, kept, on_host
 from wootz.core.weight import Packed
@@ -26,7 +26,8 @@ def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
             raise TypeError(f"shape needs to hold integers, got {shape!r}") from None
         if any(size < 0 for size in sizes):
             raise ValueError(f"shape needs sizes of at least 0, got {sizes}")
-        return (named(device) or arrays).zeros(sizes, as_dtype("dtype", dtype, (*FLOATS, *INDICES, boolean)))
+        gpu, dtypes = named(device), (*FLOATS, *INDICES, boolean)
+        return (gpu or arrays).zeros(sizes, as_dtype("dtype", dtype, dtypes if gpu else (*dtypes, int8)))
 
 
 def to_device(array_or_weight: Any, device: str) -> Any:

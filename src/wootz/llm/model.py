@@ -7,8 +7,8 @@ from typing import Any, Unpack, overload
 
 import wootz as wz
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32
-from wootz.core.errors import prefixed
+from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32, int8
+from wootz.core.errors import UnsupportedError, prefixed
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.decoder import Decoder, ModelWeights
 from wootz.llm.blocks.tensors import Projection
@@ -43,15 +43,17 @@ def load(
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
     the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
     float16, but on CUDA both bfloat16 for bfloat16 weights and for Gemma, and else float16. `max_context`
-    may shorten the model's own context, or lengthen it as far as its YaRN reaches.
+    may shorten the model's own context, or lengthen it as far as its YaRN reaches. On the CPU, `kv_dtype` may be int8.
     """
     with prefixed("load"):
         dtype = None if dtype is None else as_dtype("dtype", dtype, STORAGE)
-        kv_dtype = None if kv_dtype is None else as_dtype("kv_dtype", kv_dtype, STORAGE)
+        kv_dtype = None if kv_dtype is None else as_dtype("kv_dtype", kv_dtype, (*STORAGE, int8))
         if max_context is not None:
             max_context = require.integer("max_context", max_context, minimum=1)
         # On an empty matrix, a wrong device or format fails before a long download.
         empty = wz.zeros((0, 32), float32, device)
+        if kv_dtype == int8 and device != "cpu":
+            raise UnsupportedError(f"kv_dtype int8 needs device 'cpu', got {device!r}")
         quantize = None if quantize is None else wz.quantize(empty, quantize).format
     architecture, tensors, eos_ids, tokenizer = open_checkpoint(source)
     if max_context is not None:

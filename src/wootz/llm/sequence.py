@@ -11,6 +11,8 @@ from wootz.llm.blocks.decoder import Decoder
 from wootz.llm.engine.passes import Engine, Step, require_fit
 from wootz.ops import require
 
+_MOST_REPLAYED = 16  # tokens; the calls of a longer pass cost little beside its work
+
 
 def as_ids(ids: Any, vocab_size: int) -> list[int]:
     """Check a list or an array of token ids."""
@@ -37,10 +39,11 @@ class Sequence:
     def __init__(self, decoder: Decoder) -> None:
         self._architecture = decoder.architecture
         self._engine = Engine(decoder, [decoder.architecture.max_context])
-        self._step: Step | None = None
+        self._steps: dict[int, Step] = {}  # by their number of tokens
         self._ids: list[int] = []
         # How many tokens the recurrent state has taken in, or None in the middle of a pass, where it is neither.
         self._taken_in: int | None = 0
+        self._reached = 0  # the greatest length that the cache has been written to
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -55,10 +58,11 @@ class Sequence:
             require_fit(self._engine.decoder, length + len(tokens), len(tokens) if all_logits else 1)
         self._catch_up()
         try:
-            self._taken_in = None
-            if len(tokens) == 1 and not all_logits:
-                self._step = self._step or Step(self._engine)
-                logits = wz.to_numpy(self._step(tokens, [length])).copy()
+            self._taken_in, self._reached = None, max(self._reached, length + len(tokens))
+            if (count := len(tokens)) <= (_MOST_REPLAYED if all_logits else 1):
+                if count not in self._steps:
+                    self._steps[count] = Step(self._engine, count=count)
+                logits = wz.to_numpy(self._steps[count](tokens, [length])).copy()
             else:
                 logits = wz.to_numpy(self._engine.prefill([tokens], length, all_logits=all_logits))
             self._ids += tokens
@@ -69,28 +73,35 @@ class Sequence:
             raise
 
     def truncate(self, n: int) -> None:
-        """Keep the first `n` tokens."""
+        """Keep the first `n` tokens. If a window's cache has lost what they need, the next `feed` computes it again."""
         if not 0 <= (n := require.integer("truncate: n", n)) <= len(self._ids):
             raise ValueError(f"truncate: n needs to be from 0 to {len(self._ids)}, the length, got {n}")
         del self._ids[n:]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The recorded step holds addresses, so a copy records its own.
+        # A recorded step holds addresses, so a copy records its own.
         self._catch_up()
         held = [wz.to_numpy(array) for array in self._engine.cache.in_use(len(self._ids))]
-        return Sequence, (self._engine.decoder,), (self._ids, held)
+        return Sequence, (self._engine.decoder,), (self._ids, self._reached, held)
 
-    def __setstate__(self, state: tuple[list[int], list[HostArray]]) -> None:
-        ids, held = state
+    def __setstate__(self, state: tuple[list[int], int, list[HostArray]]) -> None:
+        ids, self._reached, held = state
         for values, array in zip(held, self._engine.cache.in_use(len(ids)), strict=True):
-            wz.copy(values, out=array)
+            if isinstance(array, np.ndarray):  # `copy` takes no int8
+                array[...] = values
+            else:
+                wz.copy(values, out=array)
         self._ids, self._taken_in = list(ids), len(ids)
 
     def _catch_up(self) -> None:
-        """Compute recurrent state afresh if it is not that of the ids: unlike a KV cache, it cannot be cut back."""
-        if self._engine.cache.is_recurrent and self._taken_in != len(self._ids):
-            self._taken_in = self._step = None
+        """Compute the state afresh if it cannot be cut back to the ids.
+
+        Recurrent state never can, and a window's cache cannot once later tokens have taken the place of its last ones.
+        """
+        cache, length = self._engine.cache, len(self._ids)
+        if (cache.is_recurrent and self._taken_in != length) or not cache.holds_window(length, self._reached):
+            self._taken_in, self._steps = None, {}  # until the last line, an interrupt leaves all still to be done
             self._engine = Engine(self._engine.decoder, [self._architecture.max_context])
             if self._ids:
                 self._engine.prefill([self._ids])
-            self._taken_in = len(self._ids)
+            self._taken_in = self._reached = length

@@ -1,11 +1,16 @@
 """Causal attention with grouped queries, over a paged KV cache."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 import wootz as wz
 from wootz.core.arrays import Array
-from wootz.llm.blocks.block import Block, Paged, Pass, State, StateKind
+from wootz.core.dtypes import float32
+from wootz.llm.blocks.block import Block, Paged, Pass, State, StateKind, scales_of
 from wootz.llm.blocks.norm import Norm
 from wootz.llm.blocks.positions import QueryScale, Rope
 from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Weights, matrix
@@ -27,7 +32,7 @@ class Attention(Block):
     v_norm_eps: float | None = None  # of a norm without a weight
     query_scale: QueryScale | None = None
     keys_are_values: bool = False  # one matrix gives both, before their norms and RoPE
-    kv_from: int | None = None  # an earlier layer, whose cache it reads instead of keeping its own
+    kv_from: int | None = None  # an earlier layer with the same window, whose cache it reads instead of its own
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -54,39 +59,40 @@ class Attention(Block):
             yield self.k_norm.weight
 
     def state(self) -> Mapping[str, StateKind]:
-        return dict.fromkeys(("keys", "values"), Paged(self.kv_heads, self.head_dim)) if self.kv_from is None else {}
+        paged = Paged(self.kv_heads, self.head_dim, self.window)
+        return dict.fromkeys(("keys", "values"), paged) if self.kv_from is None else {}
 
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
-        heads = self._heads(self.qkv(x, weights, run.buffer("qkv", self.qkv.rows)))
-        q = heads[:, : self.heads]
-        if self.q_norm:
-            self.q_norm(q, weights, out=q)
+        projected = self.qkv(x, weights, run.buffer("qkv", self.qkv.rows))
+        state = state if self.kv_from is None else run.states[self.kv_from]
+        cache = {"k_cache": state["keys"], "v_cache": state["values"]}
+        cache |= {"k_scales": state.get(scales_of("keys")), "v_scales": state.get(scales_of("values"))}
         if self.kv_from is None:
-            self._rotate_and_cache(heads, weights, state, run)
-        else:
-            state = run.states[self.kv_from]
-            if self.rope:
-                self.rope.apply(q, weights, run)
+            self._store(self._heads(projected), weights, cache, run)
+        q = self._heads(run.narrow(projected))[:, : self.heads]
+        if not run.tokens:
+            return run.buffer("update", self.width)
+        if self.kv_from is not None:
+            self._finish(q, weights, run)
         if self.query_scale:
             self.query_scale.apply(q, weights, run)
 
         batch, attended = run.batch, run.buffer("attended", self.o.columns)
         wz.paged_attention(
-            q,
-            state["keys"],
-            state["values"],
-            batch.page_table,
-            batch.kv_lens,
-            batch.q_lens,
+            q if cache["k_scales"] is None else self._mixed("queries", q, run),
+            page_table=batch.placements[self.window].page_table,
+            kv_lens=batch.kv_lens,
+            q_lens=batch.q_lens,
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
             out=self._heads(attended),
+            **cache,
         )
         return self.o(attended, weights, run.buffer("update", self.width))
 
-    def _rotate_and_cache(self, heads: Array, weights: Weights, state: State, run: Pass) -> None:
-        """Finish the keys and values among `heads`, and store them. One RoPE call turns queries and keys."""
+    def _store(self, heads: Array, weights: Weights, cache: dict[str, Any], run: Pass) -> None:
+        """Finish the queries, keys and values among `heads`, and store the latter two."""
         qk, v = heads[:, : self.heads + self.kv_heads], heads[:, -self.kv_heads :]
         k = qk[:, self.heads :]
         if self.keys_are_values:
@@ -95,9 +101,30 @@ class Attention(Block):
             wz.rms_norm(v, eps=self.v_norm_eps, out=v)
         if self.k_norm:
             self.k_norm(k, weights, out=k)
+        self._finish(qk, weights, run)
+        k = k if cache["k_scales"] is None else self._mixed("keys", k, run)
+        wz.write_kv(k, v, slots=run.batch.placements[self.window].slots, **cache)
+
+    def _finish(self, heads: Array, weights: Weights, run: Pass) -> None:
+        """Normalize the queries, and turn them and any keys after them in one RoPE call."""
+        if self.q_norm:
+            self.q_norm(heads[:, : self.heads], weights, out=heads[:, : self.heads])
         if self.rope:
-            self.rope.apply(qk, weights, run)
-        wz.write_kv(k, v, state["keys"], state["values"], run.batch.slots)
+            self.rope.apply(heads, weights, run)
+
+    def _mixed(self, name: str, heads: Array, run: Pass) -> Array:
+        """Spread each channel over all, or a key's few large ones would take most of the 8 bits. No score changes."""
+        out = self._heads(run.buffer(f"mixed {name}", heads.shape[1] * self.head_dim, float32))
+        return wz.linear(heads, _hadamard(self.head_dim), out=out)
 
     def _heads(self, rows: Array) -> Array:
         return rows.reshape(len(rows), rows.shape[1] // self.head_dim, self.head_dim)
+
+
+@functools.cache
+def _hadamard(size: int) -> wz.Weight:
+    """Make an orthogonal matrix with Hadamard matrices along its diagonal, each as large as `size` allows."""
+    matrix = np.ones((1, 1))
+    while size % (2 * len(matrix)) == 0:
+        matrix = np.kron([[1, 1], [1, -1]], matrix) * 0.5**0.5
+    return wz.pack(np.kron(np.eye(size // len(matrix)), matrix).astype(float32))

@@ -8,7 +8,7 @@ import wootz as wz
 from wootz.core.arrays import Array
 from wootz.core.dtypes import DType, float32
 from wootz.llm.blocks.architecture import Architecture
-from wootz.llm.blocks.block import Batch, Buffers, Pass, State
+from wootz.llm.blocks.block import Batch, Buffers, Pass, State, Wanted, keep_rows
 from wootz.llm.blocks.norm import Norm
 from wootz.llm.blocks.tensors import Weights, product
 
@@ -17,13 +17,6 @@ class ModelWeights(NamedTuple):
     outer: Weights
     layers: Sequence[Weights]
     least_bytes: int
-
-
-class Wanted(NamedTuple):
-    """The tokens of a batch whose logits are needed."""
-
-    rows: list[int]
-    batch: Batch  # of only those
 
 
 class _Residual:
@@ -42,9 +35,6 @@ class _Residual:
     def normed(self, norm: Norm, weights: Weights, run: Pass) -> Array:
         out, update, self.update = run.buffer("normed", norm.size), self.update, None
         return norm(self.values, weights, out) if update is None else norm.of_sum(update, self.values, weights, out)
-
-    def keep(self, rows: list[int]) -> None:
-        self.values, self.update = wz.embedding(self.values, rows), wz.embedding(self.update, rows)
 
 
 @dataclass(eq=False)
@@ -84,16 +74,13 @@ class Decoder:
         for number, (layer, weights, state) in enumerate(zip(model.layers, self.weights.layers, states, strict=True)):
             for place, (norm, block, post_norm, scale) in enumerate(layer.branches):
                 x = residual.normed(norm, weights, run) if norm else residual.summed()
+                run.wanted = last = wanted if (number, place) == self._last_stateful else None
                 update = block(x, weights, state, run)
-                residual.update = _scaled(post_norm(update, weights, out=update) if post_norm else update, scale)
-                if wanted and (number, place) == self._last_stateful:
-                    # Nothing from here on reaches a later token, so only the wanted go on: T becomes W.
-                    if not wanted.rows:
+                if last:  # nothing from here on reaches a later token, so only the wanted go on: T becomes W
+                    if not last.rows:
                         return
-                    residual.keep(wanted.rows)
-                    carried = {name: wz.embedding(values, wanted.rows) for name, values in run.carried.items()}
-                    run = Pass(wanted.batch, states, buffers)
-                    run.carried = carried
+                    update, residual.values = run.narrow(update), keep_rows(residual.values, last.rows)
+                residual.update = _scaled(post_norm(update, weights, out=update) if post_norm else update, scale)
             if layer.scalar:
                 wz.mul(residual.summed(), weights[layer.scalar.role], out=residual.values)
 

@@ -1,4 +1,4 @@
-"""Feeds tokens to the decoder: many of them eagerly, in chunks, and one of each sequence as a graph."""
+"""Feeds tokens to the decoder: many of them eagerly, in chunks, and a few of each sequence as a graph."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +9,9 @@ import wootz as wz
 from wootz.core.arrays import Array
 from wootz.core.dtypes import float32, int32
 from wootz.core.memory import require_memory
-from wootz.llm.blocks.block import Batch, Buffers
-from wootz.llm.blocks.decoder import Decoder, Wanted
-from wootz.llm.engine.state import Cache, Span, state_bytes
-
-CHUNK = 512  # the most tokens in a pass
+from wootz.llm.blocks.block import Batch, Buffers, Placement, Wanted
+from wootz.llm.blocks.decoder import Decoder
+from wootz.llm.engine.state import CHUNK, Cache, Span, state_bytes
 
 
 def require_fit(decoder: Decoder, tokens: int, logits: int, sequences: int = 1) -> None:
@@ -59,36 +57,54 @@ class Engine:
 
 
 def _passes(prompts: Sequence[list[int]], start: int) -> Iterator[list[Span]]:
-    """Share passes among prompts. A prompt is cut where it would be alone, since the cuts affect its bits."""
+    """Fill passes with the prompts, end to end."""
     spans: list[Span] = []
+    room = CHUNK
     for row, prompt in enumerate(prompts):
-        for offset in range(0, len(prompt), CHUNK):
-            span = Span(row, start + offset, prompt[offset : offset + CHUNK])
-            if sum(len(other.ids) for other in spans) + len(span.ids) > CHUNK:
+        offset = 0
+        while offset < len(prompt):
+            if not room:
                 yield spans
-                spans = []
-            spans.append(span)
+                spans, room = [], CHUNK
+            ids = prompt[offset : offset + room]
+            spans.append(Span(row, start + offset, ids))
+            offset, room = offset + len(ids), room - len(ids)
     yield spans
 
 
 class Step:
-    """A recorded pass over one token of each sequence in the cache. `then(logits)` is recorded after it."""
+    """A recorded pass over `count` tokens of each sequence in the cache. `then(logits)` is recorded after it."""
 
-    def __init__(self, engine: Engine, then: Callable[[Array], Array] = lambda logits: logits) -> None:
-        self._cache = cache = engine.cache
-        rows = len(cache.page_table)
-        ids, positions, slots, kv_lens = np.zeros((4, rows), int32)
-        self._batch = Batch(ids, positions, slots, cache.page_table, kv_lens, None, cache.sequences)
-        logits = engine.new_logits(rows)
+    def __init__(self, engine: Engine, then: Callable[[Array], Array] = lambda logits: logits, count: int = 1) -> None:
+        self._cache, self._count = engine.cache, count
+        rows = len(self._cache.sequences)
+        tokens = rows * count
+        self._batch = Batch(
+            ids=np.zeros(tokens, int32),
+            positions=np.zeros(tokens, int32),
+            placements={
+                window: Placement(np.zeros(tokens, int32), table) for window, table in self._cache.page_tables.items()
+            },
+            kv_lens=np.zeros(rows, int32),
+            q_lens=None if count == 1 else np.full(rows, count, int32),
+            sequences=self._cache.sequences,
+        )
+        logits = engine.new_logits(tokens)
         with wz.capture() as self._graph:
             engine.forward(self._batch, logits)
             self._result = then(logits)
 
     def __call__(self, tokens: Sequence[int], at: Sequence[int]) -> Array:
-        """Feed each sequence a token at a position. The next call overwrites the result."""
+        """Feed the sequences their tokens, which lie end to end, from these positions on.
+
+        The next call overwrites the result.
+        """
         batch = self._batch
-        for row, position in enumerate(at):
-            batch.ids[row], batch.positions[row], batch.kv_lens[row] = tokens[row], position, position + 1
-            batch.slots[row] = self._cache.slot(row, position)
+        for index, token in enumerate(tokens):
+            row, offset = divmod(index, self._count)
+            position = at[row] + offset
+            batch.ids[index], batch.positions[index], batch.kv_lens[row] = token, position, position + 1
+            for window, placement in batch.placements.items():
+                placement.slots[index] = self._cache.slot(window, row, position)
         self._graph.replay()
         return self._result
