@@ -4,7 +4,9 @@ Every such value has one Numba type, made from its Tree. To type an operation on
 into a function that is thrown away; to lower it, we trace it again in place.
 """
 
+import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -124,7 +126,15 @@ class _Attributes(AttributeTemplate):  # type: ignore[misc]
 
 @lower_getattr_generic(TreeType)  # type: ignore[untyped-decorator]
 def _lower_attribute(context: Any, builder: Any, kind: TreeType, value: Any, name: str) -> Any:
-    return _apply(_getter(name), builder, [kind], [value])[1]
+    tree = kind.tree
+    names = [field.name for field in dataclasses.fields(tree.cls)] if dataclasses.is_dataclass(tree.cls) else []
+    if name not in names:
+        return _apply(_getter(name), builder, [kind], [value])[1]
+    # Taking all of a large record apart for one field would double the time to compile.
+    index = names.index(name)
+    start = sum(len(field.kinds()) for field in tree.detail[:index])
+    with emitting(builder):
+        return _to_numba(tree.detail[index].build(builder.extract_value(value, i) for i in itertools.count(start)))[1]
 
 
 def _register_operator(function: Callable[..., Any]) -> None:
