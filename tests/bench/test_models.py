@@ -8,7 +8,7 @@ from llm import samples
 
 import wootz as wz
 from wootz.bench import gguf_files, peers
-from wootz.bench.models import breakdown, loading, passes, runners, speed, strain
+from wootz.bench.models import breakdown, cache, loading, passes, runners, speed, strain
 from wootz.bench.models.subject import CHECKPOINT, Subject
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
@@ -128,6 +128,10 @@ def test_a_peer_without_logits_has_to_draw_likely_tokens(source, monkeypatch, ch
 def test_passes_of_several_rows_are_timed_beside_one_row(source):
     measurements = passes.measure(Subject(source, CHECKPOINT), TIMER)
     assert [(m.rows, list(m.times)) for m in measurements] == [(rows, [OURS, passes.ONE_ROW]) for rows in (4, 8)]
+
+
+def test_an_int8_cache_is_timed_beside_a_float16_one(source):
+    assert list(cache.measure(Subject(source, CHECKPOINT), TIMER, 2000).times) == [OURS, cache.FLOAT16]
 
 
 @pytest.mark.parametrize("is_prefill", [False, True])

@@ -3,7 +3,7 @@
 import faulthandler
 import sys
 
-from cpu import fences
+from cpu import cuts, fences
 
 import wootz as wz
 from wootz.backends.cpu.isa import TARGET
@@ -14,4 +14,6 @@ for op in sys.argv[2:]:
     assert report.passed, str(report)
     assert report.counts["passed"] == len(report.results), str(report)
     assert fences.run_fenced(op, int(sys.argv[1])) > 100
+if "paged_attention" in sys.argv:
+    cuts.assert_same_bits_on_a_sample()
 print(TARGET.path, TARGET.lanes)

@@ -33,3 +33,8 @@ def test_checking_ones_own_kernel():
 def test_a_partial_backend():
     chosen, other, summary = python("partial_backend.py").splitlines()
     assert (chosen, other, summary.split()[1:]) == ("softcap runs on mine", "silu runs on cpu", ["passed"])
+
+
+def test_a_context_split_between_processes_gives_the_result_of_one():
+    *_, of_out, of_lse = python("split_context.py").split()
+    assert max(float(of_out), float(of_lse)) < 1e-5

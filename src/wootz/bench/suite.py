@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers
-from wootz.bench.models import breakdown, loading, passes, speed, startup, strain
+from wootz.bench.models import breakdown, cache, loading, passes, speed, startup, strain
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops import gpu
@@ -29,6 +29,7 @@ _ONLY_ON = {
     "long": (_SMALL, "Q8_0"),
     "batch": (_MEDIUM, "Q4_0"),
     "passes": (_LARGE, "Q4_K_M"),
+    "cache": (_LARGE, "Q4_K_M"),
     "load": (_LARGE, "Q4_K_M"),
     "quantize": (_LARGE, "BF16"),
     "breakdown": (_SMALL, "Q8_0"),
@@ -176,6 +177,8 @@ def _measure_work(subject: Subject, work: str, selection: Selection, timer: Time
     match work:
         case "passes":
             return passes.measure(subject, timer)
+        case "cache":
+            return [cache.measure(subject, timer)]
         case "load":
             return [loading.measure(subject, selection.peers, timer)]
         case "quantize":

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wootz.bench.models import loading, passes, startup, strain
+from wootz.bench.models import cache, loading, passes, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED
+from wootz.bench.ops.attention import LATENT
 from wootz.bench.ops.axes import AXES
 from wootz.bench.peers import LLAMA, OPENVINO, TORCH, TRANSFORMERS
 from wootz.bench.results import OURS, Measurement, Run
@@ -97,6 +98,8 @@ def _large_model_targets() -> Iterator[Target]:
         text = f"Time of a pass of {rows} rows over that of one, 1.7B Q4_K_M; or else 70% of the int8 peak"
         where = file | {"group": (passes.GROUP,), "rows": (rows,)}
         yield Target(text, goal, where, _slowing, at_most=True, or_share=0.7)
+    text = f"Decode after {cache.CONTEXT:,} tokens, 1.7B Q4_K_M, with an int8 cache against a float16 one"
+    yield Target(text, 1.3, file | {"group": (cache.GROUP,)})
     yield Target("Loading 1.7B Q4_K_M from the page cache, against llama.cpp", 1, file | {"name": (loading.LOADING,)})
     where = {"shape": (_LARGE,), "name": (loading.QUANTIZING,)}
     yield Target("`quantize=` while loading 1.7B, in source weights", 1, where, _rate, "{:.2f} GB/s")
@@ -133,6 +136,7 @@ def _targets() -> Iterator[Target]:
         ("`linear` in every format at 512 rows, share of float32 FMA peak", 0.75, "linear", 512),
         ("`linear` in every format at one row, share of read bandwidth", 0.85, "linear", 1),
         ("`add_rms_norm` on 512×4096 with `out` and `sum_out`, share of a copy's speed", 0.8, "traffic", 512),
+        ("Latent attention of one token, share of float32 FMA peak", 0.7, LATENT, 1),
     ):
         yield Target(text, goal, {"group": (group,), "rows": (rows,)}, lambda case: case.share, SHARE)
 

@@ -26,7 +26,7 @@ def merge_attention(
 
     A result whose lse is -inf has no effect, whatever its `out` holds.
     """
-    return run(MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b, out, lse), (), backend)  # type: ignore[no-any-return]
+    return run(MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b, out, lse), (), backend)
 
 
 def _merge_attention(

@@ -1,4 +1,4 @@
-"""Causal attention of a prompt, and of one token over a long context.
+"""Causal attention of a prompt, and of one token over a long context; latent attention, int8 caches, and merging.
 
 Everyone reads the same arrays, in which each head is contiguous, as it is in a model's cache.
 """
@@ -6,20 +6,22 @@ Everyone reads the same arrays, in which each head is contiguous, as it is in a 
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import wootz as wz
 from wootz.bench import limits
 from wootz.bench.ops import in_torch, onnx_graph
-from wootz.bench.ops.case import Call, Case, Setup, bound, duplicate, is_close, normal, some, wide, written_in
+from wootz.bench.ops.case import Call, Case, Setup, bound, duplicate, is_close, normal, rotating, some, wide, written_in
 from wootz.bench.peers import ONNX
 from wootz.core.arrays import HostArray
-from wootz.core.dtypes import STORAGE, DType, float32, int32
+from wootz.core.dtypes import STORAGE, DType, float16, float32, int8, int32
 from wootz.testing import assert_matches
 
-_QUERY_BLOCK = 256
+_QUERY_BLOCK, _PAGE = 256, 64
+LATENT = "latent attention"
+_LATENT, _LATENT_VALUES, _LATENT_CONTEXT = 576, 512, 4096
 
 
 class Heads(NamedTuple):
@@ -41,6 +43,61 @@ def cases() -> Iterator[Case]:
         preview = (partial(build, Heads(2, 1, heads.size)), heads.query / 2) if rows > 512 else None
         shape = heads.over(context)
         yield Case("attention", "attention", shape, rows, dtype.name, partial(build, heads), preview)
+    for count in (16, 128):  # as in DeepSeek-V2-Lite and V3
+        shape = Heads(count, 1, _LATENT).over(_LATENT_CONTEXT)
+        yield Case(LATENT, "attention latent", shape, 1, float16.name, partial(_latent, count))
+    for heads in HEADS:
+        yield Case(
+            "int8 cache", "paged_attention int8", heads.over(16384), 1, float32.name, partial(_int8, heads, 16384)
+        )
+    for rows, dtype in itertools.product((1, 512), STORAGE):
+        yield Case("attention", "merge_attention", "32/128", rows, dtype.name, partial(_merge, (rows, 32, 128), dtype))
+
+
+def _latent(heads: int) -> Setup:
+    """Each byte of the cache takes as many FLOPs as there are heads, and more, so the FMA peak binds."""
+    q, k = normal((1, 1, heads, _LATENT), float32, 0), normal((1, _LATENT_CONTEXT, 1, _LATENT), float16, 1)
+    caches = [k, *(duplicate(k) for _ in range(limits.copies_beyond_cache(k.nbytes) - 1))]
+    operands = [(q, keys, keys[..., :_LATENT_VALUES]) for keys in caches]
+    flops = 2 * heads * _LATENT_CONTEXT * (_LATENT + _LATENT_VALUES)
+
+    def check(y: HostArray) -> None:
+        assert_matches("attention", y[:, :, some(heads)], q[:, :, some(heads)], *operands[0][1:])
+
+    return Setup(bound(wz.attention, operands), check, {}, limits=limits.fma(flops))
+
+
+def _int8(heads: Heads, context: int) -> Setup:
+    q, new = normal((1, heads.query, heads.size), float32, 0), normal((context, heads.kv, heads.size), float32, 1)
+    pages, nbytes = context // _PAGE, 2 * context * heads.kv * (heads.size + float32.itemsize)
+
+    def cache() -> dict[str, Any]:
+        kinds = {"cache": (heads.size, int8), "scales": (1, float32)}
+        arrays = {
+            f"{side}_{name}": _by_token(wz.zeros((pages, heads.kv, _PAGE, width), dtype))
+            for side, (name, (width, dtype)) in itertools.product("kv", kinds.items())
+        }
+        wz.write_kv(new, new[::-1], slots=np.arange(context), **arrays)
+        return arrays | {"page_table": np.arange(pages)[None], "kv_lens": np.array([context])}
+
+    caches = [cache() for _ in range(limits.copies_beyond_cache(nbytes))]
+    ours = rotating([partial(wz.paged_attention, q, **each) for each in caches])
+    return Setup(ours, lambda y: assert_matches("paged_attention", y, q, **caches[0]), {}, limits=limits.read(nbytes))
+
+
+def _merge(shape: tuple[int, ...], dtype: DType) -> Setup:
+    parts = [array for seed in (0, 2) for array in (normal(shape, dtype, seed), normal(shape[:-1], float32, seed + 1))]
+    return Setup(
+        partial(wz.merge_attention, *parts),
+        lambda results: assert_matches("merge_attention", results, *parts),
+        written_in(_merge_with, partial(_merge_with, np), parts),
+    )
+
+
+def _merge_with(library: Any, out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> tuple[Any, Any]:
+    lse = library.logaddexp(lse_a, lse_b)
+    out = out_a * library.exp(lse_a - lse)[..., None] + out_b * library.exp(lse_b - lse)[..., None]
+    return library.asarray(out, dtype=out_a.dtype), lse
 
 
 def _attention(heads: Heads, rows: int, context: int, dtype: DType) -> Setup:

@@ -199,7 +199,7 @@ def _sinks_and_lse() -> Iterator[Case]:
         call = _call(2, queries, 21, (4, 2, 16), bfloat16) | {"return_lse": True}
         yield Case("lse", **call, lse=blank((2, queries, 4), float32, layouts.TRANSPOSED).fixed())
         yield Case("lse", **call, mask=_mask((4, queries, 1)))
-        yield Case("lse", **call | {"q": normal(call["q"].shape, bfloat16, 600)})
+        yield Case("lse", **call | {"q": normal((2, queries, 4, 16), bfloat16, 600)})
 
 
 def _value_widths() -> Iterator[Case]:

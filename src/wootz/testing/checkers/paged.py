@@ -141,7 +141,8 @@ def _paged_attention_cases() -> Iterator[Case]:
 def _additions() -> Iterator[Case]:
     """These are sinks, the lse, values of another width, and int8 caches."""
     lengths = [210, 5, 9, 400, 0], [1, 5, 0, 15, 1]
-    for options, dtype, small in sweep(({}, {"window": 20}, {"softcap": 3.0})):
+    some: tuple[dict[str, Any], ...] = {}, {"window": 20}, {"softcap": 3.0}
+    for options, dtype, small in sweep(some):
         call = _paged(*lengths, (4, 2, 16), dtype, window=options.get("window"), q=normal((24, 4, 16), dtype)) | options
         yield Case("lse", small=small, **call, return_lse=True)
         yield Case("sinks", small=small, **call, sinks=normal((4,), dtype, 3, 4))

@@ -217,6 +217,7 @@ def plan(program: Program, call: AttentionCall, problem: Problem) -> tuple[Lists
         affordable = max(splits, _PARTIAL_WORDS // (call.heads * (call.value_dim + STRIP)))
         shared = min(splits * min(tokens, _FEW_QUERIES * call.sequences), affordable)
     most_jobs = call.sequences + shared + (tokens + shared) * call.group // TILE_ROWS
-    lists = Lists(*(_new_list(program, Job, most_jobs) for _ in range(2)), _new_list(program, Merge, shared))
+    prefill, decode = (_new_list(program, Job, most_jobs) for _ in range(2))
+    lists = Lists(prefill, decode, _new_list(program, Merge, shared))
     program.launch(_list_jobs, 1, 0, problem, lengths, lists, shared * call.heads)
     return lists, shared * call.heads
