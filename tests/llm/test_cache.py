@@ -72,7 +72,7 @@ def test_the_memory_of_a_window_stops_growing(kv_dtype, tmp_path):
 
 @pytest.mark.parametrize("length", [0, 30, 757, 758, 1269])
 def test_truncate_goes_back_any_distance_and_computes_again_only_if_it_must(windowed, length):
-    (model, expected), sequence = windowed, windowed[0].sequence()
+    sequence, expected = windowed[0].sequence(), windowed[1]
     sequence.feed(IDS)
     engine = sequence._engine
     sequence.truncate(length)
@@ -82,7 +82,7 @@ def test_truncate_goes_back_any_distance_and_computes_again_only_if_it_must(wind
 
 
 def test_short_steps_back_add_up_in_a_copy_too(windowed):
-    (model, expected), sequence = windowed, windowed[0].sequence()
+    sequence, expected = windowed[0].sequence(), windowed[1]
     sequence.feed(IDS)
     for length in (1000, 700, 400):
         sequence.truncate(length)
