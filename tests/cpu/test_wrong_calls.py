@@ -99,7 +99,7 @@ def spoil(rng, op, arguments):
 
 def outcome(op, arguments):
     before = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in arguments.items()}
-    written = [arguments.get(name) for name in op.outputs + op.updates]
+    written = [x for name in op.outputs + op.updates if (x := arguments.get(name)) is not None]
     try:
         result = op.function(**arguments, backend="cpu")
     except (ValueError, TypeError, wz.UnsupportedError) as error:

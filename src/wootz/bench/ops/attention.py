@@ -48,7 +48,7 @@ def cases() -> Iterator[Case]:
         yield Case(LATENT, "attention latent", shape, 1, float16.name, partial(_latent, count))
     for heads in HEADS:
         yield Case(
-            "int8 cache", "paged_attention int8", heads.over(16384), 1, float32.name, partial(_int8, heads, 16384)
+            "int8 cache", "paged_attention int8", heads.over(16384), 1, float16.name, partial(_int8, heads, 16384)
         )
     for rows, dtype in itertools.product((1, 512), STORAGE):
         yield Case("attention", "merge_attention", "32/128", rows, dtype.name, partial(_merge, (rows, 32, 128), dtype))
@@ -68,7 +68,7 @@ def _latent(heads: int) -> Setup:
 
 
 def _int8(heads: Heads, context: int) -> Setup:
-    q, new = normal((1, heads.query, heads.size), float32, 0), normal((context, heads.kv, heads.size), float32, 1)
+    q, new = normal((1, heads.query, heads.size), float16, 0), normal((context, heads.kv, heads.size), float32, 1)
     pages, nbytes = context // _PAGE, 2 * context * heads.kv * (heads.size + float32.itemsize)
 
     def cache() -> dict[str, Any]:
