@@ -84,4 +84,6 @@ def subtracts_the_squared_mean(right, x, eps):
 
 @wrong("layer_norm", "standardize")
 def takes_the_sample_variance(right, x, eps):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) * F(x.shape[-1] / max(1, x.shape[-1] - 1)) + F(eps))
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(
+        x.var(-1, keepdims=True) * F(x.shape[-1] / max(1, x.shape[-1] - 1)) + F(eps)
+    )
