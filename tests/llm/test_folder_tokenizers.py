@@ -158,6 +158,13 @@ def test_damaged_declarations_name_the_file(declared, files):
         read(files, added_tokens_decoder=declared)
 
 
+@pytest.mark.parametrize("index", [None, "400"])
+def test_an_added_token_needs_its_id(index, files):
+    (files / "added_tokens.json").write_text(json.dumps({"<a>": index, "<b>": 401}))
+    with pytest.raises(ValueError, match=r"added_tokens\.json: <a> needs to be an integer"):
+        read(files)
+
+
 def test_a_processors_template_serves_a_tokenizer_without_one(files):
     def text(**settings):
         ours = read(files, **settings)

@@ -21,7 +21,7 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.prefix = prefix
+        self.prefix, self.nulls = prefix, values.keys() - self.values.keys()
         self._stated = self.values.keys() | (values.keys() & _OFF_IF_NULL)
         self._asked: set[str] = set()
 

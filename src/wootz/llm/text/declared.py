@@ -66,6 +66,8 @@ def _add_numbered(codec: tokenizers.Tokenizer, entries: Mapping[str, Any]) -> No
 
 
 def _add_listed(codec: tokenizers.Tokenizer, ids: Settings, special: set[str]) -> None:
+    if ids.nulls:  # leaving one out would shift the ids of the others
+        ids.needs(min(ids.nulls), "to be an integer", None)
     texts = sorted(ids.values.keys() - _added_texts(codec), key=lambda text: ids.get(text, int))
     codec.add_tokens([AddedToken(text, special=text in special, normalized=text not in special) for text in texts])
 
