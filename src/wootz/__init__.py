@@ -27,6 +27,7 @@ from wootz.ops.elementwise import (
     softcap,
     softplus,
 )
+from wootz.ops.experts import expert_linear, route, weighted_sum
 from wootz.ops.linear import embedding, linear
 from wootz.ops.merge import merge_attention
 from wootz.ops.norm import add_rms_norm, layer_norm, rms_norm
@@ -66,6 +67,7 @@ __all__ = [
     "copy",
     "dequantize",
     "embedding",
+    "expert_linear",
     "explain",
     "gated_delta_rule",
     "gelu",
@@ -84,6 +86,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_tables",
+    "route",
     "sample",
     "set_num_threads",
     "sigmoid",
@@ -98,6 +101,7 @@ __all__ = [
     "to_device",
     "to_numpy",
     "use_backend",
+    "weighted_sum",
     "write_kv",
     "zeros",
 ]

@@ -63,6 +63,7 @@ CASES = {
     "gemma3_text": Case("gemma3_text", CONFIGS["gemma3_text"], _GEMMA3_IN_GGUF),
     "smollm3": Case("smollm3", _SMOLLM3 | {"sliding_window": WINDOW}, {"use_sliding_window": False}),
     "granite": Case("granite", _GRANITE | {"attention_bias": True}),
+    "granitemoe": Case("granitemoe", _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
     "phi3": Case("phi3", {"sliding_window": WINDOW}),
     "phi3 with longrope": Case("phi3", _PHI3),
     "ministral3": Case("ministral3", _MINISTRAL3 | {"sliding_window": WINDOW}, {"sliding_window": None}),

@@ -39,8 +39,10 @@ def gelu(x, approximate):
     return F.gelu(x.double(), approximate=approximate)
 
 
-def silu_mul(gate, up):
-    return silu(gate) * up.double()
+def silu_mul(gate, up, alpha, limit, up_offset):
+    if limit is not None:
+        gate, up = gate.double().clamp(max=limit), up.double().clamp(-limit, limit)
+    return silu(alpha * gate.double()) / alpha * (up.double() + up_offset)
 
 
 def gelu_mul(gate, up, approximate):
@@ -99,6 +101,30 @@ def argmax(logits):
 
 def linear(x, weight, bias, activations):
     return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+
+
+def route(logits, bias, top_k, score, normalize, groups, top_groups, scale):
+    scores = logits.double().softmax(-1) if score == "softmax" else logits.double().sigmoid()
+    keys = scores if bias is None else scores + bias.double()
+    if top_groups is not None:
+        runs = keys.unflatten(-1, (groups, -1))
+        best = runs.topk(2).values.sum(-1).argsort(descending=True, stable=True)[..., :top_groups]
+        is_kept = torch.zeros(runs.shape[:-1], dtype=torch.bool).scatter(-1, best, True)
+        keys = runs.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2)
+    ids = keys.argsort(descending=True, stable=True)[..., :top_k]
+    weights = scores.gather(-1, ids)
+    weights = weights / weights.sum(-1, keepdim=True) if normalize else weights
+    return ids, (weights * scale).masked_fill(logits.isnan().any(-1, keepdim=True), torch.nan)
+
+
+def expert_linear(x, weight, ids, bias, activations):
+    rows = x if x.ndim == 3 else x[:, None].expand(-1, ids.shape[1], -1)
+    y = torch.einsum("tkc,tknc->tkn", rows.double(), weight.double()[ids])
+    return (y if bias is None else y + bias.double()[ids]).masked_fill(ids[..., None] < 0, 0)
+
+
+def weighted_sum(x, weights):
+    return torch.einsum("tkn,tk->tn", x.double(), weights.double())
 
 
 def embedding(table, ids):

@@ -11,6 +11,7 @@ from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
 ON_GPUS = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"}
+ON_GPUS |= {"route", "expert_linear", "weighted_sum"}
 GAPS = {"cpu": set(), "cuda": ON_GPUS, "webgpu": ON_GPUS}
 X = np.ones((2, 8), np.float32)
 

@@ -216,8 +216,8 @@ def test_a_pickle_has_the_oldest_version_that_reads_it_right(name, version):
 
 
 def test_a_pickle_from_the_future_is_refused():
-    state = wz.pack(np.ones((1, 1), np.float32)).__getstate__() | {"version": 3}
-    with pytest.raises(ValueError, match="format version 3"):
+    state = wz.pack(np.ones((1, 1), np.float32)).__getstate__() | {"version": 4}
+    with pytest.raises(ValueError, match="format version 4"):
         wz.Weight.__new__(wz.Weight).__setstate__(state)
 
 

@@ -108,8 +108,13 @@ class Plain:
     def gelu(self, x, *, approximate, out=None):
         return self.emit(f32(x) * self.phi(f32(x), approximate), x.dtype, out)
 
-    def silu_mul(self, gate, up, *, out=None):
-        return self.emit(self.gate(self.swish(f32(gate)), up), gate.dtype, out)
+    def clamp(self, gate, up, limit):
+        return np.minimum(gate, F(limit)), np.clip(up, -F(limit), F(limit))
+
+    def silu_mul(self, gate, up, *, alpha, limit=None, up_offset, out=None):
+        g, up = (f32(gate), up) if limit is None else self.clamp(f32(gate), f32(up), limit)
+        activated = self.swish(g) if alpha == 1 else g / (1 + self.exp(-F(alpha) * g))
+        return self.emit(self.gate(activated, f32(up) + F(up_offset) if up_offset else up), gate.dtype, out)
 
     def gelu_mul(self, gate, up, *, approximate, out=None):
         return self.emit(self.gate(f32(gate) * self.phi(f32(gate), approximate), up), gate.dtype, out)
@@ -182,6 +187,55 @@ class Plain:
     def embedding(self, table: wz.Weight, ids, *, out_dtype=None, out=None):
         own_type = table.dtype if isinstance(table, np.ndarray) else F if is_quantized(table) else table.format
         return self.emit(self.matrix(table)[ids], out_dtype or own_type, out)
+
+    # Experts
+
+    def best_first(self, keys):
+        return np.argsort(-keys, axis=-1, kind="stable")
+
+    def group_scores(self, runs):
+        return np.sort(runs)[..., -2:].sum(-1)
+
+    def chosen_scores(self, scores, keys, ids):
+        return np.take_along_axis(scores, ids, -1)
+
+    def route(
+        self, logits, top_k, *, score, normalize, bias=None, groups, top_groups=None, scale, ids=None, weights=None
+    ):
+        scores = self.probabilities(f32(logits)) if score == "softmax" else 1 / (1 + self.exp(-f32(logits)))
+        keys = scores if bias is None else scores + f32(bias)
+        if top_groups is not None:
+            places = self.best_first(self.group_scores(keys.reshape(*keys.shape[:-1], groups, -1))).argsort(-1)
+            keys = np.where(places.repeat(keys.shape[-1] // groups, -1) < top_groups, keys, -np.inf)
+        best = self.best_first(keys)[..., :top_k].astype(np.int32)
+        y = self.chosen_scores(scores, keys, best)
+        y = (y / self.sum(y) if normalize else y) * F(scale)
+        y = np.where(np.isnan(f32(logits)).any(-1, keepdims=True), np.nan, y)
+        return self.copy(best, out=ids), self.emit(y, F, weights)
+
+    def rows_of_slots(self, rows, ids):
+        return rows.repeat(ids.size // max(1, len(rows)), 0)
+
+    def has_expert(self, ids, expert, experts):
+        return ids == expert
+
+    def expert_linear(self, x, weight: wz.Weight, ids, bias=None, *, activations, out_dtype=None, out=None):
+        rows, matrices = self.operands(x.reshape(-1, x.shape[-1]), weight, activations)
+        rows, y = self.rows_of_slots(rows, ids), np.zeros((ids.size, weight.shape[1]), F)
+        for expert, matrix in enumerate(matrices):
+            if (own := self.has_expert(ids.ravel(), expert, len(matrices))).any():
+                y[own] = self.dot(rows[own], matrix)
+                y[own] = y[own] if bias is None else self.add_bias(y[own], bias[expert])
+        return self.emit(y.reshape(*ids.shape, weight.shape[1]), out_dtype or x.dtype, out)
+
+    def term(self, x, weight):
+        return f32(x) * f32(weight)
+
+    def weighted_sum(self, x, weights, *, out_dtype=None, out=None):
+        y = np.zeros((len(x), x.shape[2]), F)
+        for j in range(x.shape[1]):
+            y += self.term(x[:, j], weights[:, j, None])
+        return self.emit(y, out_dtype or x.dtype, out)
 
     # Attention
 

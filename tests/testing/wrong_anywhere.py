@@ -150,8 +150,8 @@ def masks_an_overread_by_multiplying(right, x, cap, *, out=None):
 
 
 @wrong("silu_mul", says="input gate was changed")
-def uses_its_input_as_scratch(right, gate, up, *, out=None):
-    result = right(gate, up, out=out)
+def uses_its_input_as_scratch(right, gate, up, **options):
+    result = right(gate, up, **options)
     gate[...] = result
     return result
 

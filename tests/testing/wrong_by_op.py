@@ -83,6 +83,11 @@ def rounds_the_activation(right, activated, up):
     return right(through(activated, up.dtype), up)
 
 
+@wrong("silu_mul", "clamp")
+def clamps_the_gate_from_below_too(right, gate, up, limit):
+    return right(np.maximum(gate, -F(limit)), up, limit)
+
+
 @wrong("softcap", "cap")
 def clips_instead(right, x, cap):
     return np.clip(x, -cap, cap)
@@ -106,6 +111,39 @@ def starts_its_maximum_at_zero(right, x):
 @wrong("log_softmax", "log_probabilities")
 def takes_the_log_of_softmax(right, x):
     return np.log(Plain().probabilities(x))
+
+
+# Experts
+
+
+@wrong("route", "best_first", says="before it")
+def gives_ties_to_the_highest_id(right, keys):
+    return keys.shape[-1] - 1 - right(keys[..., ::-1])
+
+
+@wrong("route", "group_scores", says="outside the best")
+def ranks_a_group_by_its_best(right, runs):
+    return runs.max(-1)
+
+
+@wrong("route", "chosen_scores", says="weight 0")
+def weighs_with_the_bias(right, scores, keys, ids):
+    return right(keys, keys, ids)
+
+
+@wrong("expert_linear", "has_expert")
+def takes_minus_one_for_the_last_expert(right, ids, expert, experts):
+    return right(ids % experts, expert, experts)
+
+
+@wrong("expert_linear", "rows_of_slots")
+def deals_tokens_out_in_turn(right, rows, ids):
+    return np.resize(rows, (ids.size, rows.shape[1]))
+
+
+@wrong("weighted_sum", "term")
+def rounds_each_term(right, x, weight):
+    return through(right(x, weight), x.dtype)
 
 
 # Weights

@@ -1,5 +1,6 @@
 """Every quantized format is read into this one form, and every backend packs from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
@@ -94,6 +95,20 @@ def levels(scheme: Scheme) -> HostArray:
     """Returns the level of each code, in float32."""
     codes = np.arange(2**scheme.bits, dtype=np.uint8)
     return np.array(codes.view(E4M3) if scheme.coding == "e4m3" else scheme.table or codes, float32)
+
+
+def joined(matrices: Sequence[Quantized]) -> Quantized:
+    """Returns the matrix that has the rows of all these."""
+    first, *others = matrices
+    if not others:
+        return first
+    kinds = {(each.scheme, *((name, array.dtype) for name, array in each.arrays().items())) for each in matrices}
+    if len(kinds) > 1 or any(each.order is not None for each in matrices):
+        raise ValueError("need to be quantized alike and without act-order, to be joined")
+    parts: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in matrices]) for name in first.arrays()
+    }
+    return replace(first, **parts)
 
 
 def stored_columns(order: HostArray) -> HostArray:

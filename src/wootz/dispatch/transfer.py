@@ -9,7 +9,7 @@ from wootz.core.exchange import AnyArray, on_host
 from wootz.core.op import Backend, Call, Operands, Runner
 from wootz.core.quantized import Quantized
 from wootz.core.stored import Stored
-from wootz.core.weight import Layout, Packed, unpacked
+from wootz.core.weight import Layout, Packed, shaped, unpacked
 from wootz.dispatch.choice import CPU
 
 
@@ -29,7 +29,7 @@ def moved(operand: AnyArray | Packed, device: Device | None) -> Any:
     if device_of(operand) is device:
         return operand
     if isinstance(operand, Packed):
-        return type(operand)(*pack_on(device, unpacked(operand)))
+        return type(operand)(*shaped(operand._layout.shape, *pack_on(device, unpacked(operand))))
     values: HostArray = on_host(operand)
     return values if device is None else device.holding(values)
 

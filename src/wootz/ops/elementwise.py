@@ -25,9 +25,22 @@ def gelu(x: Array, *, approximate: str = "tanh", out: Array | None = None, backe
     return run(GELU, (x, out), (approximate,), backend)
 
 
-def silu_mul(gate: Array, up: Array, *, out: Array | None = None, backend: Any = None) -> Array:
-    """`silu(gate) * up`, for arrays of one shape, rounded once."""
-    return run(SILU_MUL, (gate, up, out), (), backend)
+def silu_mul(
+    gate: Array,
+    up: Array,
+    *,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    out: Array | None = None,
+    backend: Any = None,
+) -> Array:
+    """`silu(gate) * up`, for arrays of one shape, rounded once.
+
+    The options make it gpt-oss's: `g * sigmoid(alpha * g) * (clip(up, ±limit) + up_offset)`, with `g = min(gate,
+    limit)`. They are taken as float32.
+    """
+    return run(SILU_MUL, (gate, up, out), (alpha, limit, up_offset), backend)
 
 
 def gelu_mul(
@@ -84,6 +97,14 @@ def _check_gelu(approximate: Any) -> dict[str, Any]:
     return {"approximate": require.choice("approximate", approximate, ("tanh", "none"))}
 
 
+def _check_silu_mul(alpha: Any, limit: Any, up_offset: Any) -> dict[str, Any]:
+    return {
+        "alpha": float(np.float32(require.positive("alpha", alpha))),
+        "limit": None if limit is None else float(np.float32(require.positive("limit", limit))),
+        "up_offset": float(np.float32(require.number("up_offset", up_offset))),
+    }
+
+
 def _check_softcap(cap: Any) -> dict[str, Any]:
     return {"cap": require.positive("cap", cap)}
 
@@ -100,6 +121,13 @@ def _check_narrowing(final: Collection[str], x: HostArray, out: HostArray | None
 def _silu(x: HostArray) -> HostArray:
     x = wide(x)
     return x / (1 + np.exp(-x))
+
+
+def _silu_mul(gate: HostArray, up: HostArray, alpha: float, limit: float | None, up_offset: float) -> HostArray:
+    gate, up = wide(gate), wide(up)
+    if limit is not None:
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    return gate / (1 + np.exp(-alpha * gate)) * (up + up_offset if up_offset else up)
 
 
 def _gelu(x: HostArray, approximate: str) -> HostArray:
@@ -128,7 +156,7 @@ _BINARY: _Arrays = {
 }
 SILU = Op(silu, _UNARY, _silu)
 GELU = Op(gelu, _UNARY, _gelu, check=_check_gelu)
-SILU_MUL = Op(silu_mul, _GATED, lambda gate, up: _silu(gate) * wide(up))
+SILU_MUL = Op(silu_mul, _GATED, _silu_mul, check=_check_silu_mul)
 GELU_MUL = Op(gelu_mul, _GATED, lambda gate, up, approximate: _gelu(gate, approximate) * wide(up), check=_check_gelu)
 SIGMOID = Op(sigmoid, _UNARY, _sigmoid)
 SIGMOID_MUL = Op(

@@ -40,7 +40,7 @@ def embedding(
     return run(EMBEDDING, (table, ids, out), (), backend, out_dtype)
 
 
-def _check_linear(activations: Any) -> dict[str, Any]:
+def check_activations(activations: Any) -> dict[str, Any]:
     return {"activations": require.choice("activations", activations, ("exact", "int8", "mxint8"))}
 
 
@@ -62,7 +62,7 @@ LINEAR = Op(
     linear,
     {"x": Input("..., K"), "weight": Input("N, K", may_be_weight=True), "bias": Input("N"), "out": Output("..., N")},
     _linear,
-    check=_check_linear,
+    check=check_activations,
 )
 EMBEDDING = Op(
     embedding,

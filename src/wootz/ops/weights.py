@@ -1,5 +1,6 @@
 """Weights: matrices laid out once for the kernels that read them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from wootz.core.dtypes import FLOATS, STORAGE, DType, float32, one_of
 from wootz.core.errors import prefixed
 from wootz.core.exchange import AnyArray, as_array, on_host
 from wootz.core.stored import Stored
-from wootz.core.weight import Packed, unpacked, values
+from wootz.core.weight import Packed, shaped, unpacked, values
 from wootz.dispatch.choice import CPU
 from wootz.dispatch.graph import require_filled
 from wootz.dispatch.transfer import device_of, pack_on
@@ -21,6 +22,8 @@ from wootz.ops.formats import checkpoints, ggml, pickled, rounding
 class Weight(Packed):
     """A Weight is an immutable `[N, K]` matrix for `linear` and `embedding`. Its pickle opens on any machine.
 
+    One of shape `[E, N, K]` holds a matrix for each expert, for `expert_linear`.
+
     It is made by `pack`, `quantize` and the `from_` methods, which copy what they are given and stay on its device.
     `to_device` moves one. An unpickled one is on the host.
     """
@@ -30,7 +33,7 @@ class Weight(Packed):
 
     @classmethod
     def from_gguf(cls, data: Any, type: str, shape: Sequence[int]) -> Self:
-        """Make one from the raw blocks of a GGUF tensor of `shape` (N, K), as bytes or an array of them.
+        """Make one from the raw blocks of a GGUF tensor of `shape` (N, K) or (E, N, K), as bytes or an array.
 
         `type` is any quantized type that the `gguf` package dequantizes, such as "Q4_K", "IQ4_XS" or "MXFP4", by its
         name or as that package's enum member.
@@ -38,12 +41,12 @@ class Weight(Packed):
         with prefixed("from_gguf"):
             name = getattr(type, "name", type)
             name = require.choice("type", name.upper() if isinstance(name, str) else name, tuple(ggml.TYPES))
-            if np.shape(shape) != (2,):
-                raise ValueError(f"shape needs to be (N, K), got {shape!r}")
-            rows, columns = (require.integer("shape", size, minimum=0) for size in shape)
+            if np.shape(shape) not in ((2,), (3,)):
+                raise ValueError(f"shape needs to be (N, K) or (E, N, K), got {shape!r}")
+            sizes = tuple(require.integer("shape", size, minimum=0) for size in shape)
             blocks = _bytes(data)
-            matrix = ggml.as_rows(on_host(blocks).ravel().view(np.uint8), name, (rows, columns))
-            return cls(*pack_on(device_of(blocks), Stored((matrix,), ggml.TYPES[name])))
+            matrix = ggml.as_rows(on_host(blocks).ravel().view(np.uint8), name, sizes)
+            return cls(*shaped(sizes, *pack_on(device_of(blocks), Stored((matrix,), ggml.TYPES[name]))))
 
     @classmethod
     def from_gptq(cls, qweight: Array, scales: Array, qzeros: Array | None = None, g_idx: Array | None = None) -> Self:
@@ -69,7 +72,7 @@ class Weight(Packed):
             return cls(*pack_on(device_of(codes), matrix))
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         return self._layout.shape
 
     @property
@@ -94,26 +97,27 @@ class Weight(Packed):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy it on its own device, whereas a pickle comes back on the host."""
-        return type(self)(*pack_on(device_of(self), unpacked(self)))
+        return type(self)(*shaped(self.shape, *pack_on(device_of(self), unpacked(self))))
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickled.write(unpacked(self))
+        return pickled.write(unpacked(self), self.shape)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._layout, self._data = CPU.pack(pickled.read(state))
+        matrix = pickled.read(state)
+        self._layout, self._data = shaped(state.get("shape") or matrix.shape, *CPU.pack(matrix))
 
 
 def pack(weight: Array | Weight) -> Weight:
-    """Return the `[N, K]` matrix with the same values and type, laid out for its device."""
+    """Return the `[N, K]` or `[E, N, K]` array with the same values and type, laid out for its device."""
     if isinstance(weight, Weight):
         return weight
     with prefixed("pack"):
         matrix = _matrix(weight, STORAGE)
-        return Weight(*pack_on(device_of(matrix), matrix))
+        return Weight(*shaped(matrix.shape, *pack_on(device_of(matrix), _all_rows(matrix))))
 
 
 def quantize(weight: Array | Weight, format: str) -> Weight:
-    """Round an `[N, K]` matrix to "q8_0" or "q4_0" (ggml's values) or "int4".
+    """Round an `[N, K]` or `[E, N, K]` array to "q8_0" or "q4_0" (ggml's values) or "int4".
 
     "int4" has codes from -8 to 7 and a float16 scale per 128 columns. A row's last block may be short.
     """
@@ -121,7 +125,8 @@ def quantize(weight: Array | Weight, format: str) -> Weight:
         name = require.choice("format", format.lower() if isinstance(format, str) else format, tuple(rounding.FORMATS))
         source = weight if isinstance(weight, Weight) else _matrix(weight, FLOATS)
         matrix = values(source) if isinstance(source, Weight) else on_host(source)
-        return Weight(*pack_on(device_of(source), Stored((matrix,), quantizer=rounding.quantizer(name))))
+        stored = Stored((_all_rows(matrix),), quantizer=rounding.quantizer(name))
+        return Weight(*shaped(matrix.shape, *pack_on(device_of(source), stored)))
 
 
 def dequantize(weight: Weight) -> HostArray:
@@ -135,9 +140,14 @@ def _matrix(weight: Array, dtypes: Sequence[DType]) -> AnyArray:
     matrix = _filled("weight", weight)
     if matrix.dtype not in dtypes:
         raise TypeError(f"weight needs type {one_of(dtypes)}, got {matrix.dtype}")
-    if matrix.ndim != 2:
-        raise ValueError(f"weight needs shape [N, K], got {matrix.shape}")
+    if matrix.ndim not in (2, 3):
+        raise ValueError(f"weight needs shape [N, K] or [E, N, K], got {matrix.shape}")
     return matrix
+
+
+def _all_rows(array: AnyArray) -> Any:
+    """Join the rows of a stack into one matrix."""
+    return array if array.ndim == 2 else on_host(array).reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def _filled(name: str, value: Array) -> AnyArray:

@@ -1,11 +1,14 @@
 """Parts of a weight matrix, whether it is an array or a Weight."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from wootz.core.arrays import HostArray
 from wootz.core.quantized import Quantized
-from wootz.core.weight import Packed, unpacked
+from wootz.core.weight import Packed, shaped, unpacked
 from wootz.dispatch.choice import CPU
 from wootz.ops.weights import Weight
 
@@ -21,9 +24,13 @@ def rows_of(matrix: Matrix, rows: Any) -> Matrix:
 
 
 def cut(weight: Packed, axis: int, part: slice) -> Weight:
-    """Some rows or columns of a Weight, in the same format. Raises ValueError if that splits a block."""
+    """Some experts, rows or columns of a Weight, in the same format. Raises ValueError if that splits a block."""
     matrix = unpacked(weight)
-    return Weight(*CPU.pack(rows_of(matrix, part) if axis == 0 else _columns_of(matrix, part)))
+    *outer, columns = weight._layout.shape
+    if axis == len(outer):
+        return Weight(*shaped((*outer, len(range(columns)[part])), *CPU.pack(_columns_of(matrix, part))))
+    rows = np.arange(math.prod(outer)).reshape(outer)[(slice(None),) * axis + (part,)]
+    return Weight(*shaped((*rows.shape, columns), *CPU.pack(rows_of(matrix, rows.ravel()))))
 
 
 def _columns_of(matrix: Matrix, part: slice) -> Matrix:

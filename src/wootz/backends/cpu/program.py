@@ -68,6 +68,11 @@ def table_of(words: tuple[int, ...]) -> Pointer:
     return Pointer(Argument("table", words), int64)
 
 
+def temp_at(temp: Pointer, index: int) -> Pointer:
+    """Points to an element of a temp."""
+    return temp.replace(address=Argument("temp", temp.address.parts[0] + index * temp.dtype.itemsize))
+
+
 def are_fast(*specs: Spec | None, tile: int = STEP) -> bool:
     """Tells whether these operands can be FastRows, and deserve to be: all of one type, as they are in a model."""
     present = [spec for spec in specs if spec]

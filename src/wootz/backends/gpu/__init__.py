@@ -26,7 +26,16 @@ class GpuBackend(PlanningBackend):
     """Its runners have the `device` that they run on."""
 
     gaps: Mapping[str, str] = dict.fromkeys(
-        ("causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"),
+        (
+            "causal_conv1d",
+            "gated_delta_rule",
+            "ssm_scan",
+            "layer_norm",
+            "merge_attention",
+            "route",
+            "expert_linear",
+            "weighted_sum",
+        ),
         "its kernel is written only for cpu",
     )
 
@@ -43,6 +52,8 @@ class GpuBackend(PlanningBackend):
     def _recording(self, steps: Sequence[tuple[Any, Operands]], device: Any) -> Callable[[], object]: ...
 
     def declines(self, call: Call) -> str | None:
+        if call.op.name == "silu_mul" and tuple(call.options.values()) != (1, None, 0):
+            return "does not implement alpha, limit and up_offset"
         feature = beyond_plain_attention(call)
         return f"does not implement {feature}" if feature else super().declines(call)
 

@@ -17,14 +17,20 @@ class Mlp(Block):
     inner_width: int
     activation: Callable[..., Array] = wz.silu_mul
     biased: frozenset[str] = frozenset()  # of "gate", "up" and "down"
+    prefix: str = ""  # of its tensors' roles, such as "shared_" for the MLP among experts
 
     @property
     def gate_up(self) -> Linear:
-        return Linear("gate_up", self.width, dict.fromkeys(("gate", "up"), self.inner_width), self.biased)
+        return Linear(
+            f"{self.prefix}gate_up",
+            self.width,
+            {self.prefix + role: self.inner_width for role in ("gate", "up")},
+            self.biased,
+        )
 
     @property
     def down(self) -> Linear:
-        return matrix("down", self.width, self.inner_width, self.biased)
+        return matrix(f"{self.prefix}down", self.width, self.inner_width, self.biased)
 
     def tensors(self) -> Iterable[Declaration]:
         return self.gate_up, self.down

@@ -51,6 +51,7 @@ class Linear:
     columns: int
     parts: Mapping[str, int]  # the rows of each, by its own role
     biased: frozenset[str] = frozenset()  # the roles that need a bias. Those of other matrices may be among them.
+    is_sensitive: bool = False  # if so, `quantize` leaves it as it is stored
 
     @property
     def rows(self) -> int:
@@ -65,11 +66,40 @@ class Linear:
         return out
 
 
+@dataclass(frozen=True)
+class ExpertLinear:
+    """A `Linear` for each expert. It loads as a Projection of Weights `[E, N, K]`."""
+
+    role: str
+    experts: int
+    chosen: int  # for each token
+    columns: int
+    parts: Mapping[str, int]
+    biased: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+    def __call__(self, x: Array, ids: Array, weights: Weights, out: Array) -> Array:
+        (matrices, bias), start = weights[self.role], 0
+        for matrix in matrices:
+            own = np.s_[..., start : start + matrix.shape[1]]
+            own_bias = None if bias is None else bias[own]
+            wz.expert_linear(x, matrix, ids, own_bias, activations=_activations(matrix), out=out[own])
+            start += matrix.shape[1]
+        return out
+
+
 def product(x: Array, matrix: wz.Weight, bias: Array | None, out: Array) -> None:
-    """Multiply with x rounded to 8 bits, but no more coarsely than llama.cpp would. A float matrix stays exact."""
+    wz.linear(x, matrix, bias, activations=_activations(matrix), out=out)
+
+
+def _activations(matrix: wz.Weight) -> str:
+    """Round x to 8 bits, but no more coarsely than llama.cpp would. A float matrix stays exact."""
     # For formats with blocks of 256, llama.cpp has one scale of x per such block, which loses more than "mxint8".
     has_long_blocks = matrix.format.endswith("_k") or (matrix.format[:2] in ("iq", "tq") and matrix.format != "iq4_nl")
-    wz.linear(x, matrix, bias, activations="mxint8" if has_long_blocks else "int8", out=out)
+    return "mxint8" if has_long_blocks else "int8"
 
 
 def matrix(role: str, rows: int, columns: int, biased: frozenset[str] = frozenset()) -> Linear:
@@ -90,4 +120,4 @@ class ByPosition(Protocol):
     def tables(self, context: int) -> tuple[HostArray, ...]: ...
 
 
-Declaration = Vector | Table | Ignored | Linear | ByPosition
+Declaration = Vector | Table | Ignored | Linear | ExpertLinear | ByPosition

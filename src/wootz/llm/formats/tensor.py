@@ -1,12 +1,16 @@
 """A tensor in a file, in one form for every container. It is read only when it is asked for."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import bfloat16, float16, float32
+from wootz.core.stored import FileArray
 
 FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
 # The types of matrices that a checkpoint stores as several tensors, with the bits of their codes.
@@ -22,3 +26,14 @@ class Tensor(NamedTuple):
 
     def floats(self) -> HostArray:
         return np.asarray(self.read(), float32)
+
+    def matrices(self) -> list["Tensor"]:
+        """Cut a stack `[E, N, K]` into its matrices. One that lies in a file stays unread."""
+        if isinstance(stack := self.read, FileArray):
+            size = math.prod(stack.shape[1:]) * stack.dtype.itemsize
+            reads: list[Any] = [
+                replace(stack, start=stack.start + index * size, shape=stack.shape[1:]) for index in range(len(stack))
+            ]
+        else:
+            reads = [partial(np.ascontiguousarray, matrix) for matrix in self.read()]
+        return [Tensor(self.name, self.type, self.shape[1:], read) for read in reads]

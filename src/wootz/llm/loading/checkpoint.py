@@ -106,7 +106,8 @@ def _open_folder(files: Files) -> Checkpoint:
     with naming(path):
         names = {role: name.folder for role, name in family.names.items()}
         container = Container(names, "model.layers.{}.", tied, states_biases=True)
-        return Checkpoint(architecture, assign_roles(architecture, _renamed(stored), container), eos_ids, tokenizer)
+        tensors = assign_roles(architecture, family.adapt(architecture, _renamed(stored)), container)
+        return Checkpoint(architecture, tensors, eos_ids, tokenizer)
 
 
 def _text_model(outer: Settings) -> tuple[Family, Settings, Wrapper | None]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
-from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Table, Vector
+from wootz.llm.blocks.tensors import Declaration, ExpertLinear, Ignored, Linear, Table, Vector
 from wootz.llm.formats.tensor import CHECKPOINT_TYPES, FLOAT_TYPES, Tensor
 from wootz.ops.formats import ggml
 
@@ -19,7 +19,10 @@ class Container(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """Tensors by role. A bias has its matrix's role with "_bias", and a tied head is the embedding's own Tensor."""
+    """Tensors by role. A bias has its matrix's role with "_bias", and a tied head is the embedding's own Tensor.
+
+    Experts that are stored one by one have their role with ".0", ".1" and so on.
+    """
 
     outer: dict[str, Tensor]
     layers: list[dict[str, Tensor]]
@@ -44,7 +47,7 @@ class _Taker:
 
     def __init__(self, unused: dict[str, Tensor], container: Container, prefix: str) -> None:
         self._unused, self._states_biases = unused, container.states_biases
-        self._names = {role: prefix + name for role, name in container.names.items()}
+        self._names = {role: prefix + name for role, name in container.names.items() if name}
         self._taken: dict[str, Tensor] = {}
 
     def take_all(self, declarations: Iterable[Declaration]) -> dict[str, Tensor]:
@@ -62,24 +65,47 @@ class _Taker:
                     for role, rows in parts.items():
                         self._take(role, self._names[role], (rows, declared.columns))
                         self._take_bias(role, rows, is_stated=role in declared.biased)
+                case ExpertLinear():
+                    self._take_experts(declared)
         return self._taken
+
+    def _take_experts(self, declared: ExpertLinear) -> None:
+        is_fused = self._names.get(declared.role) in self._unused or not declared.parts.keys() <= self._names.keys()
+        for role, rows in ({declared.role: declared.rows} if is_fused else declared.parts).items():
+            if "{}" in (name := self._names[role]):
+                for expert in range(declared.experts):
+                    self._take(own := f"{role}.{expert}", name.format(expert), (rows, declared.columns))
+                    self._drop_zero_bias(own, self._bias_name(role).format(expert))
+            else:
+                self._take(role, name, (declared.experts, rows, declared.columns))
+            if declared.biased:
+                self._take(f"{role}_bias", self._bias_name(role), (declared.experts, rows))
 
     def _take_bias(self, role: str, rows: int, is_stated: bool) -> None:
         bias = self._unused.get(name := self._bias_name(role))
         if is_stated or (bias and not self._states_biases):
             self._take(f"{role}_bias", name, (rows,))
-        elif bias and self._taken[role].type in CHECKPOINT_TYPES and not bias.read().any():
+        else:
+            self._drop_zero_bias(role, name)
+
+    def _drop_zero_bias(self, role: str, name: str) -> None:
+        if (bias := self._unused.get(name)) and self._taken[role].type in CHECKPOINT_TYPES and not bias.read().any():
             del self._unused[name]  # some quantizers store zeros as the bias of every matrix
 
     def _bias_name(self, role: str) -> str:
-        return self._names[role].removesuffix("weight") + "bias"
+        name = self._names[role]
+        return name.removesuffix("weight") + "bias" if name.endswith("weight") else f"{name}_bias"
 
     def _take(self, role: str, name: str, shape: tuple[int, ...]) -> None:
         if (tensor := self._unused.pop(name, None)) is None:
             raise ValueError(f"has no tensor {name}")
         if tensor.shape != shape:
             raise ValueError(f"tensor {tensor.name} needs shape {shape} to match the config, got {tensor.shape}")
-        is_quantized_matrix = len(shape) > 1 and (tensor.type in ggml.TYPES or tensor.type in CHECKPOINT_TYPES)
+        is_quantized_matrix = (
+            len(shape) > 1
+            and not role.endswith("_bias")
+            and (tensor.type in ggml.TYPES or tensor.type in CHECKPOINT_TYPES)
+        )
         if tensor.type not in FLOAT_TYPES and not is_quantized_matrix:
             raise ValueError(f"tensor {tensor.name} needs a float type, got {tensor.type}")
         self._taken[role] = tensor

@@ -10,15 +10,29 @@ import numpy as np
 import wootz as wz
 from wootz.backends.gpu.layouts import lacks_formats
 from wootz.core.arrays import Array
+from wootz.core.device import kind_of
 from wootz.core.dtypes import float32
 from wootz.core.errors import UnsupportedError, prefixed
 from wootz.core.memory import require_memory
+from wootz.core.quantized import joined
 from wootz.core.stored import FileArray, Stored
+from wootz.core.weight import shaped
+from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.devices import named
 from wootz.dispatch.transfer import pack_on
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.decoder import ModelWeights
-from wootz.llm.blocks.tensors import ByPosition, Declaration, Ignored, Linear, Projection, Table, Vector, Weights
+from wootz.llm.blocks.tensors import (
+    ByPosition,
+    Declaration,
+    ExpertLinear,
+    Ignored,
+    Linear,
+    Projection,
+    Table,
+    Vector,
+    Weights,
+)
 from wootz.llm.formats.tensor import CHECKPOINT_TYPES, FLOAT_TYPES, Tensor
 from wootz.llm.loading.roles import Tensors
 from wootz.ops.formats import ggml, rounding
@@ -29,6 +43,7 @@ def load_weights(architecture: Architecture, tensors: Tensors, device: str, quan
     if device == "cpu":
         require_memory("the model", least_bytes)
     else:
+        _require_ops(architecture, device)
         _require_gpu_formats(tensors, quantize)
     loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0)
     # The largest go first, while there is room for their temporaries.
@@ -54,7 +69,10 @@ class _Loader:
                 case Table(role):
                     weights[role] = self._table(stored[role])
                 case Linear(role):
-                    weights[role] = self._projection([role] if role in stored else list(declared.parts), stored)
+                    roles = [role] if role in stored else list(declared.parts)
+                    weights[role] = self._projection(roles, stored, None if declared.is_sensitive else self._quantize)
+                case ExpertLinear(role):
+                    weights[role] = self._experts(declared, stored)
                 case _:
                     weights[declared.role] = self._by_position(declared)
         return weights
@@ -66,11 +84,11 @@ class _Loader:
             self._tables[tensor.name] = _matrix([tensor], format, self._device)
         return self._tables[tensor.name]
 
-    def _projection(self, roles: list[str], stored: dict[str, Tensor]) -> Projection:
+    def _projection(self, roles: list[str], stored: dict[str, Tensor], format: str | None) -> Projection:
         parts, biases = [stored[role] for role in roles], [stored.get(f"{role}_bias") for role in roles]
         # Each matrix of a quantized checkpoint may group its columns in its own way, so those are never joined.
         runs = itertools.groupby(parts, key=lambda part: part.name if part.type in CHECKPOINT_TYPES else part.type)
-        matrices = tuple(_matrix(list(run), self._quantize, self._device) for _, run in runs)
+        matrices = tuple(_matrix(list(run), format, self._device) for _, run in runs)
         if not any(biases):
             return Projection(matrices, None)
         filled = [
@@ -78,6 +96,27 @@ class _Loader:
             for bias, part in zip(biases, parts, strict=True)
         ]
         return Projection(matrices, wz.to_device(np.concatenate(filled), self._device))
+
+    def _experts(self, declared: ExpertLinear, stored: dict[str, Tensor]) -> Projection:
+        """Join the parts of one type, so that each expert's rows lie together."""
+        roles, count = [declared.role] if declared.role in stored else list(declared.parts), declared.experts
+        parts = [
+            stored[role].matrices() if role in stored else [stored[f"{role}.{expert}"] for expert in range(count)]
+            for role in roles
+        ]
+        matrices = []
+        for kind, run in itertools.groupby(parts, key=lambda part: part[0].type):
+            tensors = [tensor for expert in zip(*run, strict=True) for tensor in expert]
+            if other := next((tensor for tensor in tensors if tensor.type != kind), None):
+                raise ValueError(f"tensor {other.name} needs type {kind}, as the first expert has, got {other.type}")
+            flat = _matrix(tensors, self._quantize, self._device)
+            matrices.append(
+                wz.Weight(*shaped((count, flat.shape[0] // count, flat.shape[1]), flat._layout, flat._data))
+            )
+        if not declared.biased:
+            return Projection(tuple(matrices), None)
+        bias = np.concatenate([stored[f"{role}_bias"].floats() for role in roles], axis=1)
+        return Projection(tuple(matrices), wz.to_device(bias, self._device))
 
     def _by_position(self, declared: ByPosition) -> tuple[Array, ...]:
         for earlier, tables in self._made:
@@ -104,6 +143,14 @@ def _least_bytes(tensors: Tensors, quantize: str | None) -> int:
     return sum(math.prod(tensor.shape) * min(bits(tensor.type), most) for tensor in stored.values()) // 8
 
 
+def _require_ops(architecture: Architecture, device: str) -> None:
+    """Refuse a model with experts on a device that cannot run them, before any weight is read."""
+    backend = BACKENDS[kind_of(device)]
+    has_experts = any(isinstance(tensor, ExpertLinear) for layer in architecture.layers for tensor in layer.tensors())
+    if has_experts and (reason := backend.lacks("expert_linear")):
+        raise UnsupportedError(f'has experts, so it needs device="cpu": {backend.name} {reason}')
+
+
 def _require_gpu_formats(tensors: Tensors, quantize: str | None) -> None:
     """Name all the formats that a GPU would refuse, before any is read. Quantized tables stay as they are."""
     kept = (tensors.outer,) if quantize else (tensors.outer, *tensors.layers)
@@ -119,8 +166,9 @@ def _matrix(parts: list[Tensor], format: str | None, device: str) -> wz.Weight:
     kind = parts[0].type
     quantizer = rounding.quantizer(format) if format and format != kind.lower() else None
     rows: Any = tuple(part.read if isinstance(part.read, FileArray) else part.read() for part in parts)
-    matrix: Any = rows[0] if kind in CHECKPOINT_TYPES else Stored(rows, ggml.TYPES.get(kind))
-    with prefixed(" + ".join(part.name for part in parts)):
+    names = list(dict.fromkeys(part.name for part in parts))
+    with prefixed(" + ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])):
+        matrix: Any = joined(rows) if kind in CHECKPOINT_TYPES else Stored(rows, ggml.TYPES.get(kind))
         if quantizer and kind not in FLOAT_TYPES:
             rows = ((matrix if kind in CHECKPOINT_TYPES else matrix.read()).values(),)
         return wz.Weight(*pack_on(named(device), Stored(rows, quantizer=quantizer) if quantizer else matrix))

@@ -5,6 +5,7 @@ from wootz.llm.models import (
     gemma3,
     gemma4,
     granite,
+    granite_moe,
     llama,
     mistral,
     mistral3,
@@ -27,6 +28,7 @@ FAMILIES = (
     gemma4.GEMMA4,
     gemma4.GEMMA4_UNIFIED,
     granite.GRANITE,
+    granite_moe.GRANITE_MOE,
     phi3.PHI3,
     smollm3.SMOLLM3,
 )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.formats.settings import Settings
+from wootz.llm.formats.tensor import Tensor
 from wootz.llm.models.gguf_metadata import Metadata
 
 
@@ -31,6 +32,18 @@ NAMES = {
     "gate": Name("mlp.gate_proj.weight", "ffn_gate.weight"),
     "up": Name("mlp.up_proj.weight", "ffn_up.weight"),
     "down": Name("mlp.down_proj.weight", "ffn_down.weight"),
+    "router": Name("mlp.gate.weight", "ffn_gate_inp.weight"),
+    "score_correction": Name("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+    # Experts may be stored fused, or else by part: stacked, or where the name has {}, one by one. "" is neither.
+    "experts_gate_up": Name("mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+    "experts_up": Name("mlp.experts.up_proj", ""),
+    "experts_down": Name("mlp.experts.down_proj", ""),
+    "expert_gate": Name("mlp.experts.{}.gate_proj.weight", "ffn_gate_exps.weight"),
+    "expert_up": Name("mlp.experts.{}.up_proj.weight", "ffn_up_exps.weight"),
+    "expert_down": Name("mlp.experts.{}.down_proj.weight", "ffn_down_exps.weight"),
+    "shared_gate": Name("mlp.shared_experts.gate_proj.weight", "ffn_gate_shexp.weight"),
+    "shared_up": Name("mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"),
+    "shared_down": Name("mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"),
 }
 
 
@@ -54,3 +67,5 @@ class Family(NamedTuple):
     names: Mapping[str, Name] = NAMES
     wrapper: Wrapper | None = None
     follows_tokenizer_class: bool = True  # if not, transformers takes tokenizer.json as it is, whatever class is named
+    # Brings a folder's tensors into the form that the blocks declare. `from_gguf` can edit those of its Metadata.
+    adapt: Callable[[Architecture, dict[str, Tensor]], dict[str, Tensor]] = lambda architecture, stored: stored

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
+from wootz.llm.blocks.experts import Router
 from wootz.llm.blocks.positions import Rope
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
@@ -20,8 +21,9 @@ class Metadata(Settings):
         super().__init__(own, prefix)
         self.tensors = tensors
         self.allow("attention.causal", True)
-        self.allow("expert_count", 0)
-        self.allow("expert_used_count", 0)
+        for key in ("expert_count", "expert_used_count"):
+            if self.values.get(key) == 0:
+                self.ignore(key)
 
     @property
     def layers(self) -> int:
@@ -49,6 +51,12 @@ class Metadata(Settings):
             head_dim=head_dim,
             max_context=self.size("context_length", most=MAX_CONTEXT),
             norm_eps=self.number("attention.layer_norm_rms_epsilon"),
+        )
+
+    def router(self, **options: Any) -> Router:
+        """Read how many experts there are, and how many a token takes. The family knows the other `options`."""
+        return Router(
+            self.size("embedding_length"), self.size("expert_count"), self.size("expert_used_count"), **options
         )
 
     def window(self) -> int | None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.block import Block
 from wootz.llm.blocks.positions import Rope
 from wootz.llm.formats.settings import Settings
 from wootz.llm.models import config_json
@@ -18,14 +19,15 @@ class Multipliers(NamedTuple):
     logits: float  # a divisor
 
 
-def from_config(config: Settings) -> Architecture:
-    sizes, biased = config_json.sizes(config), config_json.biased(config, "attention_bias", "mlp_bias")
+def from_config(config: Settings, experts: Block | None = None) -> Architecture:
+    sizes = config_json.sizes(config)
+    biased = config_json.biased(config, "attention_bias", *([] if experts else ["mlp_bias"]))
     keys = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
     multipliers = Multipliers(*(config.positive(key, 1) for key in keys))
-    return _build(sizes, config_json.rope(config, sizes), multipliers, biased)
+    return _build(sizes, config_json.rope(config, sizes), multipliers, biased, experts)
 
 
-def from_gguf(metadata: Metadata) -> Architecture:
+def from_gguf(metadata: Metadata, experts: Block | None = None) -> Architecture:
     sizes = metadata.sizes()
     multipliers = Multipliers(
         embedding=metadata.positive("embedding_scale", 1),
@@ -35,12 +37,14 @@ def from_gguf(metadata: Metadata) -> Architecture:
     )
     rope = metadata.rope(sizes, interleaved=True)
     has_rope = metadata.get("rope.scaling.finetuned", bool, True)  # this family's files use the key as a switch
-    return _build(sizes, rope if has_rope else None, multipliers, frozenset())
+    return _build(sizes, rope if has_rope else None, multipliers, frozenset(), experts)
 
 
-def _build(sizes: Sizes, rope: Rope | None, multipliers: Multipliers, biased: frozenset[str]) -> Architecture:
+def _build(
+    sizes: Sizes, rope: Rope | None, multipliers: Multipliers, biased: frozenset[str], experts: Block | None
+) -> Architecture:
     attention = sizes.attention(rope, scale=multipliers.attention, biased=biased)
-    layers = [sizes.layer(attention, sizes.mlp(biased=biased), multipliers.residual)] * sizes.layers
+    layers = [sizes.layer(attention, experts or sizes.mlp(biased=biased), multipliers.residual)] * sizes.layers
     return sizes.architecture(layers, embedding_scale=multipliers.embedding, logit_scale=1 / multipliers.logits)
 
 

@@ -1,6 +1,7 @@
 """These are the block types of GGUF files. The comment on each lists its fields, with their bytes."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import ml_dtypes
@@ -154,9 +155,9 @@ _TYPES = (
 TYPES = {type.scheme.format.upper(): type for type in _TYPES}
 
 
-def as_rows(data: HostArray, name: str, shape: tuple[int, int]) -> HostArray:
+def as_rows(data: HostArray, name: str, shape: tuple[int, ...]) -> HostArray:
     """Cuts a flat array of bytes into the rows of a matrix of this type and shape."""
-    type, (rows, columns) = TYPES[name], shape
+    type, rows, columns = TYPES[name], math.prod(shape[:-1]), shape[-1]
     if columns % type.scheme.span:
         raise ValueError(f"shape needs a K that is a multiple of {type.scheme.span} for {name}, got {shape}")
     if len(data) != (size := rows * type.row_bytes(columns)):

@@ -7,17 +7,22 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.quantized import BASIC_FIELDS, Quantized, Scheme
 
-VERSION = 2  # what version 1 can hold is still written in it, so that the first release opens it
+# Version 2 has further schemes, and 3 stacks. A Weight is written in the first that holds it, for older releases.
+VERSION = 3
 
 
-def write(matrix: HostArray | Quantized) -> dict[str, Any]:
+def write(matrix: HostArray | Quantized, shape: tuple[int, ...]) -> dict[str, Any]:
+    return _write_matrix(matrix) | ({"version": 3, "shape": shape} if len(shape) == 3 else {})
+
+
+def _write_matrix(matrix: HostArray | Quantized) -> dict[str, Any]:
     if not isinstance(matrix, Quantized):
         return {"version": 1, "values": _plain(matrix)}
     planes = [np.packbits(matrix.codes & (1 << bit), axis=1) for bit in range(matrix.scheme.bits)]
     arrays = matrix.arrays() | {"codes": np.stack(planes)}
     scheme = list(matrix.scheme._asdict().items())
     return {
-        "version": 1 if matrix.is_basic else VERSION,
+        "version": 1 if matrix.is_basic else 2,
         "scheme": dict(scheme[:BASIC_FIELDS] if matrix.is_basic else scheme),
         "columns": matrix.columns,
         "arrays": {name: _plain(array) for name, array in arrays.items()},

@@ -38,6 +38,17 @@ def _silu_mul_cases() -> Iterator[Case]:
     gate, up = _halves(given(1, float16, (2, 3420)), given(2, float16, (2, 3420)))
     yield Case("halves", gate=gate, up=up, expect={"out": 1.461914})
     yield from gated_cases()
+    yield from _clamped()
+
+
+def _clamped() -> Iterator[Case]:
+    clamped = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
+    yield Case(
+        "clamped", gate=given([9, 0, 9]), up=given([9, 1, -9]), **clamped, expect={"out": [55.999625, 0, -41.999719]}
+    )
+    for options, dtype, small in sweep([clamped, {"alpha": 0.3}, {"limit": 0.5}, {"up_offset": -2.0}]):
+        gate, up = normal((3, 150), dtype, 8), normal((3, 150), dtype, 8)
+        yield Case("clamped", small=small, gate=gate.having((0, 1), np.nan), up=up.having((1, 2), np.nan), **options)
 
 
 def _gelu_mul_cases() -> Iterator[Case]:
@@ -138,11 +149,19 @@ def _near_ties(dropped: int) -> Input:
 
 def _silu_bound(problem: Problem) -> list[Bound]:
     x, up = _argument_and_factor(problem)
-    exact = problem.exact()
+    exact, alpha, steps = problem.exact(), problem.arguments.get("alpha", 1), 5
+    if _is_clamped(problem):
+        limit = problem["limit"] or np.inf
+        x, up = alpha * np.minimum(x, limit), np.abs(np.clip(wide(problem["up"]), -limit, limit) + problem["up_offset"])
+        steps += 1 + np.minimum(np.abs(x), 128) / (1 + np.exp(x))  # the offset is rounded, and so is exp's argument
     # An error in exp(-x) reaches 1 + exp(-x) in proportion to its share of that sum.
-    relative = exp_error(x) / (1 + np.exp(x)) + roundings(5)
-    underflow = np.where(x < -80, np.minimum(np.abs(x), 128) * EXP_FLOOR, 0) + problem.tiny
+    relative = exp_error(x) / (1 + np.exp(x)) + roundings(steps)
+    underflow = np.where(x < -80, np.minimum(np.abs(x), 128) / alpha * EXP_FLOOR, 0) + problem.tiny
     return [Bound.around(exact, np.abs(exact) * relative + underflow * up + problem.tiny)]
+
+
+def _is_clamped(problem: Problem) -> bool:
+    return problem.op is SILU_MUL and (problem["alpha"], problem["limit"], problem["up_offset"]) != (1, None, 0)
 
 
 def _gelu_bound(problem: Problem) -> list[Bound]:
@@ -172,11 +191,13 @@ def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
         yield 'the erf form of GELU, approximate="none"', problem.but(approximate="none")
     elif "approximate" in options:
         yield 'the tanh form of GELU, approximate="tanh"', problem.but(approximate="tanh")
-    if "gate" in problem.arguments:
+    if _is_clamped(problem):
+        yield "ignoring alpha, limit and up_offset", problem.but(alpha=1.0, limit=None, up_offset=0.0)
+    elif "gate" in problem.arguments:
         gate, up = problem["gate"], problem["up"]
         yield "gate and up exchanged", problem.but(gate=up, up=gate)
         op, bound_of = (SILU, _silu_bound) if problem.op is SILU_MUL else (GELU, _gelu_bound)
-        (bound,) = bound_of(Problem(op, {"x": gate} | options, problem.outputs))
+        (bound,) = bound_of(Problem(op, {"x": gate} | (options if op is GELU else {}), problem.outputs))
         a, b = (rounded(end, gate.dtype) * wide(up) for end in (bound.low, bound.high))
         product = Bound(ours[0].exact, np.minimum(a, b), np.maximum(a, b))
         yield f"rounding the activation to {gate.dtype} before the product", [product]

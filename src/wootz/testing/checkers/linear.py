@@ -274,7 +274,7 @@ def _embedding_cases() -> Iterator[Case]:
         yield Case("short-block", table=table, ids=ids, out=blank((8, width), bfloat16, layouts.STEPPED))
 
 
-def _linear_bound(problem: Problem) -> list[Bound]:
+def linear_bound(problem: Problem) -> list[Bound]:
     matrix, bias = unpacked(problem["weight"]), problem["bias"]
     rows, columns = matrix.shape
     x = _Activations(problem, matrix)
@@ -362,7 +362,7 @@ def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
     if problem["activations"] == "exact" and isinstance(unpacked(problem["weight"]), Quantized):
         yield 'rounding x to 8 bits, as activations="int8" allows', problem.but(activations="int8")
     if problem["bias"] is not None:
-        (bound,) = _linear_bound(problem.but(bias=None))
+        (bound,) = linear_bound(problem.but(bias=None))
         dtype, bias = problem.outputs["out"].dtype, wide(problem["bias"])
         low, high = (rounded(end, dtype) + bias for end in (bound.low, bound.high))
         yield f"rounding the product to {dtype} before the bias", [Bound(ours[0].exact, low, high)]
@@ -371,7 +371,7 @@ def _conventions(problem: Problem, ours: list[Bound]) -> Alternatives:
 LINEAR_CHECKER = Checker(
     LINEAR,
     _linear_cases,
-    _linear_bound,
+    linear_bound,
     conventions=_conventions,
     promises_same_bits=lambda problem: isinstance(problem["weight"], Packed),
 )

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from wootz.backends.cpu.jit import routine, traced
+from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.program import Program, are_fast, rows
+from wootz.backends.cpu.program import Program, are_fast, rows, variable
 from wootz.backends.cpu.simd import functions
 from wootz.backends.cpu.simd.arrays import Rows
-from wootz.backends.cpu.simd.basics import STEP, WIDE, fma, full, maximum, where
+from wootz.backends.cpu.simd.basics import STEP, WIDE, Float, fma, full, maximum, minimum, where
 from wootz.core.dtypes import INDICES
 from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec, merge_axes
@@ -51,6 +51,17 @@ def _mul(a: Tile, b: Tile) -> Tile:
 @traced
 def _silu_mul(gate: Tile, up: Tile) -> Tile:
     return gate / (1 + functions.exp(-gate)) * up
+
+
+class _ClampedSiluMul(Record):
+    alpha: Float
+    limit: Float
+    up_offset: Float
+
+    def __call__(self, gate: Tile, up: Tile) -> Tile:
+        # In this order of their arguments, `minimum` and `maximum` keep NaN.
+        gate, up = minimum(self.limit, gate), maximum(-self.limit, minimum(self.limit, up))
+        return gate / (1 + functions.exp(gate * -self.alpha)) * (up + self.up_offset)
 
 
 @traced
@@ -105,8 +116,14 @@ def mul(program: Program, a: Spec, b: Spec, out: Spec) -> None:
     _launch(program, _mul, a, b, out)
 
 
-def silu_mul(program: Program, gate: Spec, up: Spec | None, out: Spec) -> None:
-    _launch(program, _silu_mul, gate, up, out)
+def silu_mul(
+    program: Program, gate: Spec, up: Spec, out: Spec, alpha: float, limit: float | None, up_offset: float
+) -> None:
+    if (alpha, limit, up_offset) == (1, None, 0):
+        _launch(program, _silu_mul, gate, up, out)
+    else:
+        settings = alpha, math.inf if limit is None else limit, up_offset
+        _launch(program, _ClampedSiluMul(*map(variable, settings)), gate, up, out)
 
 
 def gelu_mul(program: Program, gate: Spec, up: Spec | None, out: Spec, approximate: str) -> None:
@@ -114,7 +131,7 @@ def gelu_mul(program: Program, gate: Spec, up: Spec | None, out: Spec, approxima
 
 
 def silu(program: Program, x: Spec, out: Spec) -> None:
-    silu_mul(program, x, None, out)
+    _launch(program, _silu_mul, x, None, out)
 
 
 def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:

@@ -6,7 +6,7 @@ not depend on the batch.
 """
 
 import itertools
-from typing import Any
+from typing import Any, Protocol
 
 from wootz.backends.cpu import panels
 from wootz.backends.cpu.isa import TARGET
@@ -35,10 +35,10 @@ from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 from wootz.core.weight import Layout
 
-_STAGED = 4096  # float32 words of the weight in the L1 cache: half of the smallest
-_BAND = 192  # rows of x that pass over a staged piece; their share of x stays in the L2 cache
+STAGED = 4096  # float32 words of the weight in the L1 cache: half of the smallest
+BAND = 192  # rows of x that pass over a staged piece; their share of x stays in the L2 cache
 _GROUP = 8  # panels that use that share before the next is read
-_PITCH = _GROUP * ROWS  # from one row's sums to the next's
+PITCH = _GROUP * ROWS  # from one row's sums to the next's
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
 _AHEAD = 24576  # bytes by which a stream prefetches into the L2 cache
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
@@ -47,7 +47,7 @@ _DOT_TILE, _DOT_SUMS = Shape(_DOTS, ROWS), Shape(_DOT_ROWS, ROWS)
 _Arithmetic = Arithmetic[Any, Any]  # the planner picks one that takes the weight's kind of blocks
 
 
-class _Encoded(Record):
+class Encoded(Record):
     """The encoded blocks of x lie in the order that the product reads them: `[piece of K, tile, block, row]`."""
 
     arithmetic: _Arithmetic
@@ -65,6 +65,11 @@ class _Encoded(Record):
         return self.data + (first_block * self.padded_rows + first_row * depth) * self.arithmetic.encoded_size
 
 
+class Output(Protocol):
+    def write(self, r: Int, panel: Int, sums: Tile) -> None:
+        """Stores one panel's sums for row r of x."""
+
+
 class _Output(Record):
     out: Rows
     bias: Row
@@ -76,7 +81,7 @@ class _Output(Record):
 
 
 @routine
-def _encode(first: int, last: int, x: Rows, order: Row, encoded: _Encoded) -> None:
+def encode(first: int, last: int, x: Rows, order: Row, encoded: Encoded) -> None:
     """Encodes x for its arithmetic. An item is a row, and those that pad the last tile are zeros."""
     size = encoded.arithmetic.encoded_size
     for r in range(first, last):
@@ -101,7 +106,7 @@ def _gather(x: Row, order: Row, first: int) -> Tile:
     return values.load(0, ROW_BLOCK)
 
 
-class _Streams(Record):
+class Streams(Record):
     """So many panels, each from its own part of the weight, stream at once through tiles of so many rows."""
 
     count: int
@@ -113,7 +118,7 @@ class _Streams(Record):
 
     def panels(self, item: Int, panels: Int) -> tuple[Int, ...]:
         """Returns an item's panels. A stream that has run out repeats the last panel."""
-        return tuple(minimum(item + stream * self.items(panels), panels - 1) for stream in range(self.count))
+        return tuple(minimum(item + number * self.items(panels), panels - 1) for number in range(self.count))
 
     def no_sums(self) -> tuple[Tile, ...]:
         return (zeros(Shape(self.rows, ROWS)),) * self.count
@@ -131,7 +136,7 @@ class _Streams(Record):
 
 
 @routine
-def _stream(first: int, last: int, streams: _Streams, x: _Encoded, weight: Panels, output: _Output, count: int) -> None:
+def stream(first: int, last: int, streams: Streams, x: Encoded, weight: Panels, output: Output, count: int) -> None:
     """Multiplies one tile of x by `count` panels. An item is a panel from each stream."""
     for item in range(first, last):
         chosen, sums = streams.panels(item, count), streams.no_sums()
@@ -145,7 +150,7 @@ def _stream(first: int, last: int, streams: _Streams, x: _Encoded, weight: Panel
             kept += streams.rows * ROWS
 
 
-class _Scratch(Record):
+class Scratch(Record):
     staged: Pointer | None  # a piece of a panel, decoded; None if each tile decodes it for itself
     sums: Pointer  # [row of the band, panel of the group, lane]
 
@@ -185,8 +190,8 @@ _piece, _prefetch = traced(_Piece), traced(_Prefetch)
 
 
 @routine
-def _multiply(
-    first: int, last: int, x: _Encoded, weight: Matrix, output: _Output, count: int, band: int, scratch: _Scratch
+def multiply(
+    first: int, last: int, x: Encoded, weight: Matrix, output: Output, count: int, band: int, scratch: Scratch
 ) -> None:
     """Multiplies many rows of x by `count` panels. An item is a panel times a band of rows."""
     sums = scratch.sums
@@ -196,7 +201,7 @@ def _multiply(
         tiles = (height + x.tile_rows - 1) // x.tile_rows
         for r in range(tiles * x.tile_rows):
             for p in range(group):
-                sums.store(r * _PITCH + p * ROWS, zeros(PAIR))
+                sums.store(r * PITCH + p * ROWS, zeros(PAIR))
         for start in range(0, x.blocks, x.depth):
             depth = min(x.depth, x.blocks - start)
             for p in range(group):
@@ -211,10 +216,10 @@ def _multiply(
                     next_panel, next_block = left + group, 0
                 for t in range(tiles):
                     r, ahead = t * x.tile_rows, _prefetch(next_panel, next_block, t, tiles)
-                    _fitting_tile(height - r, x.tile(top + r, start), piece, sums + (r * _PITCH + p * ROWS), ahead)
+                    _fitting_tile(height - r, x.tile(top + r, start), piece, sums + (r * PITCH + p * ROWS), ahead)
         for r in range(height):
             for p in range(group):
-                output.write(x.start + top + r, left + p, sums.load(r * _PITCH + p * ROWS, PAIR))
+                output.write(x.start + top + r, left + p, sums.load(r * PITCH + p * ROWS, PAIR))
         first += group
 
 
@@ -238,7 +243,7 @@ def _fitting_tile(rows: Int, x: Pointer, piece: _Piece, sums: Pointer, ahead: _P
 def _tile(shape: Shape, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefetch) -> None:
     """Adds the product of a tile of x and a piece of a panel to `sums`, which it holds in registers meanwhile."""
     arithmetic, weight = piece.arithmetic, piece.weight
-    tile: tuple[Tile, ...] = (sums.load(0, shape, _PITCH),)
+    tile: tuple[Tile, ...] = (sums.load(0, shape, PITCH),)
     for b in range(piece.depth):
         fetch = ahead.turn
         while fetch < weight.fetches:
@@ -246,11 +251,11 @@ def _tile(shape: Shape, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefet
             fetch += ahead.turns
         block = piece.block(b)
         tile = arithmetic.accumulate(tile, x + b * arithmetic.heights[-1] * arithmetic.encoded_size, (block,))
-    sums.store(0, tile[0], _PITCH)
+    sums.store(0, tile[0], PITCH)
 
 
 @routine
-def _dots(first: int, last: int, x: _Encoded, weight: Plain, output: _Output) -> None:
+def _dots(first: int, last: int, x: Encoded, weight: Plain, output: _Output) -> None:
     """Multiplies a few rows of x by a plain array, which it would not pay to transpose.
 
     An item is a panel's worth of the array's rows.
@@ -278,25 +283,24 @@ def _some_rows(weight: Plain, first: Int, k: Int) -> Tile:
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
     m, count = out.size // out.shape[-1], panels.count(out.shape[-1])
     matrix, order, blocks = reader(weight), column_order(weight), stored_columns(weight) // BLOCK
-    panel_bytes = blocks * (matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize)
     output = _Output(rows(out), row(bias))
 
-    arithmetic = _choose_arithmetic(x, weight.layout, m, activations)
-    streams = _choose_streams(matrix, arithmetic, m) if isinstance(matrix, Panels) else None
+    arithmetic = choose_arithmetic(x, weight.layout, m, activations)
+    streams = choose_streams(matrix, arithmetic, m) if isinstance(matrix, Panels) else None
     is_tiled = m > _DOT_ROWS if isinstance(matrix, Plain) else streams is None
     tile_rows = arithmetic.heights[-1] if is_tiled else streams.rows if streams else 1
-    depth = _even_share(blocks, _STAGED // arithmetic.staged_size) if is_tiled else max(1, blocks)
+    depth = piece_depth(blocks, arithmetic) if is_tiled else max(1, blocks)
 
     row_words = max(1, blocks) * arithmetic.encoded_size
-    per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (row_words * _BAND)) * _BAND)
+    per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (row_words * BAND)) * BAND)
     data = program.temp(per_round * row_words)
-    scratch = _Scratch(
-        staged=program.scratch(_STAGED) if _staging_pays(weight, arithmetic, ceil_div(m, tile_rows)) else None,
-        sums=program.scratch(min(per_round, _BAND) * _PITCH),
+    scratch = Scratch(
+        staged=program.scratch(STAGED) if staging_pays(weight, arithmetic, ceil_div(m, tile_rows)) else None,
+        sums=program.scratch(min(per_round, BAND) * PITCH),
     )
     for start in range(0, m, per_round):
         height = min(per_round, m - start)
-        encoded = _Encoded(
+        encoded = Encoded(
             arithmetic,
             data,
             start=variable(start),
@@ -306,19 +310,19 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
             blocks=variable(blocks),
             depth=variable(depth),
         )
-        program.launch(_encode, round_up(height, tile_rows), 2 * BLOCK * blocks, rows(x), order, encoded)
+        program.launch(encode, round_up(height, tile_rows), 2 * BLOCK * blocks, rows(x), order, encoded)
         if is_tiled:
-            band = round_up(_even_share(height, _BAND), tile_rows)
-            items, cost = count * ceil_div(height, band), panel_bytes * band // 4
-            program.launch(_multiply, items, cost, encoded, matrix, output, count, band, scratch)
+            band = round_up(_even_share(height, BAND), tile_rows)
+            items, cost = count * ceil_div(height, band), panel_bytes(weight) * band // 4
+            program.launch(multiply, items, cost, encoded, matrix, output, count, band, scratch)
         elif streams:
-            cost = streams.count * panel_bytes
-            program.launch(_stream, streams.items(count), cost, streams, encoded, matrix, output, count)
+            cost = streams.count * panel_bytes(weight)
+            program.launch(stream, streams.items(count), cost, streams, encoded, matrix, output, count)
         else:
-            program.launch(_dots, count, panel_bytes, encoded, matrix, output)
+            program.launch(_dots, count, panel_bytes(weight), encoded, matrix, output)
 
 
-def _choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: str) -> _Arithmetic:
+def choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: str) -> _Arithmetic:
     # Permuted columns would group x into other blocks than those that the caller allowed to be rounded.
     if isinstance(layout, CodedPanels) and layout.codec.has_integers and not layout.permuted and activations != "exact":
         return Int8(layout.codec) if activations == "int8" else MxInt8(layout.codec)
@@ -327,18 +331,18 @@ def _choose_arithmetic(x: Spec, layout: Layout | None, rows: int, activations: s
     return Exact()
 
 
-def _choose_streams(matrix: Panels, arithmetic: _Arithmetic, rows: int) -> _Streams | None:
+def choose_streams(matrix: Panels, arithmetic: _Arithmetic, rows: int) -> Streams | None:
     """Returns how to stream the weight, or None if x has too many rows for that."""
     heights = arithmetic.lone_heights if isinstance(arithmetic, Integer) else (1,)
     if rows > heights[-1]:
         return None
     if rows == 1:
-        return _Streams(TARGET.streaming.streams, 1, TARGET.streaming.far_lines if matrix.codec else 0)
+        return Streams(TARGET.streaming.streams, 1, TARGET.streaming.far_lines if matrix.codec else 0)
     # The arithmetic of several rows leaves the processor too few loads in flight to fetch ahead by itself.
-    return _Streams(1, min(height for height in heights if height >= rows), matrix.fetches)
+    return Streams(1, min(height for height in heights if height >= rows), matrix.fetches)
 
 
-def _staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
+def staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
     """Tells whether to decode each piece once, before its tiles run.
 
     Otherwise every tile decodes the weight for itself, which overlaps better with waiting for memory.
@@ -346,6 +350,16 @@ def _staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
     if isinstance(weight.layout, DensePanels):
         return isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
     return isinstance(arithmetic, Exact) or tiles > 2
+
+
+def panel_bytes(weight: Spec) -> int:
+    matrix = reader(weight)
+    block_bytes = matrix.block_bytes if isinstance(matrix, Panels) else BLOCK * ROWS * weight.dtype.itemsize
+    return stored_columns(weight) // BLOCK * block_bytes
+
+
+def piece_depth(blocks: int, arithmetic: _Arithmetic) -> int:
+    return _even_share(blocks, STAGED // arithmetic.staged_size)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -126,6 +126,10 @@ class Row(Record):
     def set_integer(self, index: Int, value: Int) -> None:
         _by_type(self.code, INDICES, lambda dtype: Pointer(self._at(index), dtype).store(0, value))
 
+    def set_float32(self, index: Int, value: Float) -> None:
+        """Writes one element of a row that is known to hold float32."""
+        Pointer(self._at(index), float32).store(0, value)
+
     def _scalar(self, index: Int, dtypes: Sequence[DType], default: Tile) -> Tile:
         def read(dtype: DType) -> Tile:
             return Pointer(self._at(index), dtype)[0].astype(default.element)

@@ -66,7 +66,7 @@ def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
     _launch(program, _GELU[approximate], x, None, out)
 
 
-def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
+def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec, **defaults: float | None) -> None:
     _launch(program, "SILU", gate, up, out)
 
 

@@ -45,7 +45,7 @@ def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
     _dispatch(program, approximate, x, None, out)
 
 
-def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec) -> None:
+def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec, **defaults: float | None) -> None:
     _dispatch(program, "silu", gate, up, out)
 
 
