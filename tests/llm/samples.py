@@ -136,7 +136,11 @@ def assert_close(logits, expected, share=1e-4):
     np.testing.assert_allclose(logits, expected, rtol=0, atol=share * np.abs(expected).max(), strict=True)
 
 
-def mean_kl(truth, logits):
-    """Of the rows of `logits` from those of `truth`."""
+def token_kls(truth, logits):
+    """Of each row of `logits` from that of `truth`."""
     p, q = (torch.from_numpy(np.asarray(rows, np.float64)).log_softmax(-1) for rows in (truth, logits))
-    return (p.exp() * (p - q)).sum(-1).mean().item()
+    return (p.exp() * (p - q)).sum(-1)
+
+
+def mean_kl(truth, logits):
+    return token_kls(truth, logits).mean().item()
