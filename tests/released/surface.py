@@ -102,6 +102,9 @@ def _of_commands():
             kind = "KEYWORD_ONLY" if each.param_type_name == "option" else "POSITIONAL_ONLY"
             default = None if each.required else repr(each.default)
             annotation = each.type_descriptor.annotation
+            if get_origin(annotation) is list:  # an entry of its own, so that a flag may come to repeat
+                [annotation] = get_args(annotation)
+                yield f"wootz {name} {each.opts[0]} repeats", []
             # Each choice is an entry of its own, so that a flag may gain others.
             choices = get_args(annotation) if get_origin(annotation) is Literal else ()
             takes = "" if choices else str(annotation)
