@@ -5,7 +5,7 @@ import math
 from wootz.backends.cpu.isa import LANES, LINE
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import F32, I64, Tile
-from wootz.backends.cpu.kernels.attention.jobs import KEYS, Item
+from wootz.backends.cpu.kernels.attention.jobs import KEYS, Item, Job, JobList, item_of
 from wootz.backends.cpu.kernels.attention.problem import Cache, Problem
 from wootz.backends.cpu.program import Program
 from wootz.backends.cpu.simd.arrays import Row, Rows, as_row
@@ -58,6 +58,15 @@ def list_block(problem: Problem, item: Item, first: int, end: int, table: Table)
         _list_rows(problem.v.scales, page, offset, item.kv_head, run, table.values + (SCALES + j))
         j, index, offset = j + run, index + 1, 0
     return count
+
+
+@routine
+def list_following(problem: Problem, jobs: JobList[Job], index: int, first: int, end: int, table: Table) -> int:
+    """Lists an item's next block. After its last comes the next item's first, to prefetch: it is likely ours too."""
+    is_over = first == end and index + 1 < jobs.items[0]
+    item = item_of(problem, jobs, index + 1 if is_over else index)
+    first, end = (item.job.first_key, item.job.end_key) if is_over else (first, end)
+    return list_block(problem, item, first, end, table)
 
 
 @routine

@@ -6,9 +6,17 @@ from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.blocks import SCALES, Table, list_block, new_table, widen
+from wootz.backends.cpu.kernels.attention.blocks import (
+    SCALES,
+    Table,
+    list_block,
+    list_following,
+    new_table,
+    prefetch_row,
+    widen,
+)
 from wootz.backends.cpu.kernels.attention.jobs import DECODE_ROWS, KEYS, Item, Job, JobList, item_of, split_end
-from wootz.backends.cpu.kernels.attention.problem import QUAD, Problem
+from wootz.backends.cpu.kernels.attention.problem import QUAD, Cache, Problem
 from wootz.backends.cpu.kernels.attention.states import (
     MAX,
     SEEN,
@@ -32,6 +40,7 @@ from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
 _QUAD = Shape(1, QUAD)
+_HEAD_START = 8  # the rows that are prefetched at once before a step that reads no memory
 
 
 class _Runs(Record):
@@ -87,11 +96,7 @@ def _decode(
             for r in range(padded):
                 clear(scratch.states[r])
             while key < stop:
-                # After the last block comes the next item's first, which is most often this thread's too.
-                is_last = key + count == end and index + 1 < jobs.items[0]
-                ahead = item_of(problem, jobs, index + 1) if is_last else item
-                next_key = ahead.job.first_key if is_last else key + count
-                next_count = list_block(problem, ahead, next_key, ahead.job.end_key, following)
+                next_count = list_following(problem, jobs, index, key + count, end, following)
                 shown = _show(problem, item, key, count, padded, scratch.shown)
                 if shown:
                     _attend(problem, tiling, _block(table, following, count, shown < padded * count), padded, scratch)
@@ -137,11 +142,19 @@ def _attend(problem: Problem, tiling: Tiling, block: _Block, rows: int, scratch:
     for j in range(count, count + -count % tiling.keys):  # pad the last tile with any key
         table.keys[j], table.keys[SCALES + j] = table.keys[0], table.keys[SCALES]
     for r in range(0, rows, tiling.rows):
-        _score(tiling, scratch.q + r * scratch.pitch, table, count, scratch)
+        _score(tiling, scratch.q + r * scratch.pitch, block, scratch)
+        _head_start(problem.k, block.following.keys, r == 0)
         for i in range(tiling.rows):
             weights, shown = scratch.weights + i * KEYS, scratch.shown + (r + i) * KEYS
             scratch.rescales[i] = _online_softmax(problem, block, weights, shown, scratch.states[r + i])
         _sum_values(tiling, block, r, scratch)
+    _head_start(problem.v, block.following.values, True)
+
+
+@routine
+def _head_start(cache: Cache, entries: Pointer, is_due: bool) -> None:
+    for j in range(_HEAD_START if is_due else 0):
+        prefetch_row(cache, entries + j)
 
 
 @routine
@@ -166,11 +179,12 @@ def _replace_lost(table: Table, count: int, scratch: _Scratch) -> None:
 
 
 @routine
-def _score(tiling: Tiling, q: Pointer, table: Table, count: int, scratch: _Scratch) -> None:
+def _score(tiling: Tiling, q: Pointer, block: _Block, scratch: _Scratch) -> None:
     """Multiplies a tile's queries by each key. Meanwhile it prefetches the values."""
-    runs = scratch.k_runs
+    table, count, runs = block.table, block.count, scratch.k_runs
     for j in range(0, count, tiling.keys):
         keys, sums, turn = table.keys + j, tiling.zeros(), scratch.turns
+        tiling.prefetch_scales(table.values + j, block.following.keys + j)
         for run in range(runs.count):
             scales = tiling.key_scales(keys, run)
             for _ in range(0, runs.size, tiling.step):

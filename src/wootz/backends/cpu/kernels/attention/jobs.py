@@ -91,7 +91,9 @@ class JobList(Record, Generic[Entry]):
 
 @traced
 def item_of(problem: Problem, jobs: JobList[Job], index: Int) -> Item:
-    return Item(jobs[index // problem.kv_heads], index % problem.kv_heads, problem.group)
+    """Numbers the items head by head: jobs differ in size, and so equal runs of items are about equal work."""
+    count = jobs.items[0] // problem.kv_heads
+    return Item(jobs[index % count], index // count, problem.group)
 
 
 def _words_in(kind: type[Entry]) -> int:

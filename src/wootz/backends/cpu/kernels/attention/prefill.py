@@ -9,7 +9,14 @@ from wootz.backends.attention import AttentionCall
 from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
-from wootz.backends.cpu.kernels.attention.blocks import Table, list_block, new_table, prefetch_row, widen
+from wootz.backends.cpu.kernels.attention.blocks import (
+    Table,
+    list_block,
+    list_following,
+    new_table,
+    prefetch_row,
+    widen,
+)
 from wootz.backends.cpu.kernels.attention.jobs import KEYS, STRIP, TILE_ROWS, Item, Job, JobList, item_of, split_end
 from wootz.backends.cpu.kernels.attention.problem import LOWEST, QUAD, Problem
 from wootz.backends.cpu.kernels.attention.states import MAX, SEEN, SUM, States, deliver, fold_of, new_states
@@ -41,7 +48,7 @@ class _Softmax(Record):
 
 
 class _Strip(Record):
-    q: Pointer  # [channel, row]
+    q: Pointer  # [channel, row], in the order that `_store_halves` gives
     split: _Softmax  # over the keys of this split so far
     total: _Softmax  # over the splits before it
     seen: Pointer  # 1 once a key was visible
@@ -100,7 +107,7 @@ def _prefill(first: int, last: int, problem: Problem, jobs: JobList[Job], partia
         while key < end:
             start, stop = key, min(end, split_end(key, problem.window))
             while key < stop:
-                next_count = list_block(problem, item, key + count, end, following)
+                next_count = list_following(problem, jobs, index, key + count, end, following)
                 _widen_block(problem, table, count, scratch)
                 for r in range(0, rows, STRIP):
                     block = _block(key, key - origin, count, following, next_count if r + STRIP >= rows else 0)
@@ -125,7 +132,7 @@ def _start(problem: Problem, item: Item, first: int, origin: int, stop: int, scr
     for r in range(0, STRIP, LANES):
         for c in range(0, scratch.k_channels, LANES):
             square = scratch.k.load(r * scratch.pitch + c, _SQUARE, scratch.pitch)
-            strip.q.store(c * STRIP + r, transposed(square), STRIP)
+            _store_halves(transposed(square), strip.q + (c // 2 * STRIP + r), scratch.k_channels)
     for softmax in (strip.split, strip.total):
         for c in range(scratch.v_channels + _HEIGHT):
             softmax.out.store(c * STRIP, zeros(_ROW))
@@ -149,8 +156,7 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
     count = min(block.count, strip.end[STRIP - 1] - at)
     if count <= 0 or at + count <= strip.begin[0]:
         return
-    for j in range(0, count, _SCORED):
-        _score(problem, strip.q, j, block, scratch)
+    _score(problem, strip.q, count, block, scratch)
     for j in range(count if problem.softcap else 0):
         weights.store(j * STRIP, softcap(weights.load(j * STRIP, _ROW), problem.softcap))
     seen_by_all = 0 if problem.mask.present or at < strip.begin[STRIP - 1] else min(max(strip.end[0] - at, 0), count)
@@ -174,31 +180,40 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
 
 
 @routine
-def _score(problem: Problem, q: Pointer, first: int, block: _Block, scratch: _Scratch) -> None:
-    """Scores a tile of keys. Meanwhile it prefetches their like in the next block."""
-    for j in range(first, min(first + _SCORED, block.to_prefetch)):
-        prefetch_row(problem.k, block.following.keys + j)
-        prefetch_row(problem.v, block.following.values + j)
-    k = scratch.k + first * scratch.pitch
-    sums = _half_scores(k, q, scratch) + _half_scores(k + 2, q + 2 * STRIP, scratch)
-    scratch.weights.store(first * STRIP, sums * problem.scale)
+def _score(problem: Problem, q: Pointer, count: int, block: _Block, scratch: _Scratch) -> None:
+    """Scores a block's keys, and meanwhile prefetches the next block.
 
-
-@routine
-def _half_scores(k: Pointer, q: Pointer, scratch: _Scratch) -> Tile:
-    """Sums the products of the channels that are 0 modulo 4, and of those that are 1, and adds the two."""
-    even = odd = zeros(_SCORES)
-    for c in range(0, scratch.k_channels, 2 * QUAD):
-        even, odd = _add_channels(even, odd, k + c, scratch.pitch, q + c * STRIP)
-    return even + odd
+    One pass takes the channels that are 0 and 1 modulo 4, and a second the others, so half of q has to stay in L1.
+    """
+    for half in range(2):
+        queries = q + half * (scratch.k_channels // 2 * STRIP)
+        for first in range(0, count, _SCORED):
+            for j in range(first, min(first + _SCORED, block.to_prefetch)):
+                if half:
+                    prefetch_row(problem.v, block.following.values + j)
+                else:
+                    prefetch_row(problem.k, block.following.keys + j)
+            k, scores = scratch.k + (first * scratch.pitch + 2 * half), scratch.weights + first * STRIP
+            even = odd = zeros(_SCORES)
+            for c in range(0, scratch.k_channels // 2, QUAD):
+                even, odd = _add_channels(even, odd, k + 2 * c, scratch.pitch, queries + c * STRIP)
+            scores.store(0, (scores.load(0, _SCORES) + (even + odd)) * problem.scale if half else even + odd)
 
 
 @traced
 def _add_channels(even: Tile, odd: Tile, k: Pointer, pitch: Int, q: Pointer) -> tuple[Tile, Tile]:
-    for c in (0, QUAD):
-        even = fma(k.load(c, Shape(_SCORED, 1), pitch), q.load(c * STRIP, _ROW), even)
-        odd = fma(k.load(c + 1, Shape(_SCORED, 1), pitch), q.load((c + 1) * STRIP, _ROW), odd)
+    for c in (0, 2):
+        even = fma(k.load(2 * c, Shape(_SCORED, 1), pitch), q.load(c * STRIP, _ROW), even)
+        odd = fma(k.load(2 * c + 1, Shape(_SCORED, 1), pitch), q.load((c + 1) * STRIP, _ROW), odd)
     return even, odd
+
+
+@traced
+def _store_halves(square: Tile, to: Pointer, channels: Int) -> None:
+    """Stores some channels of a strip's queries: those that are 0 and 1 modulo 4 in the first half of all."""
+    for c in range(square.rows):
+        half, place = c % QUAD // 2, c // QUAD * 2 + c % 2
+        to.store((half * (channels // 2) + place) * STRIP, square[c])
 
 
 @routine

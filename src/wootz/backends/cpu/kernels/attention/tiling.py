@@ -110,15 +110,17 @@ class Tiling(Record):
     def prefetch_values(self, values: Pointer, turn: Pointer) -> None:
         for i in range(1, self.turn_words, 2):
             bytes_at(values[turn[i]]).prefetch(turn[i + 1])
-        if self.dtype == int8:
-            bytes_at(values[SCALES + turn[1]]).prefetch(0)
+
+    def prefetch_scales(self, *entries: Pointer) -> None:
+        """Prefetches the scales of a tile's rows, taking it that those of four share a line."""
+        for first in entries if self.dtype == int8 else ():
+            for j in range(0, self.keys, QUAD):
+                bytes_at(first[SCALES + j]).prefetch(0)
 
     def prefetch(self, key: Pointer, c: Int) -> None:
         """Prefetches as much of a listed key as `add_value` reads of a value, from channel c on."""
         for i in range(0, self.breadth * LANES, LINE // self.dtype.itemsize):
             Pointer(key[0], self.dtype).prefetch(c + i)
-        if self.dtype == int8:
-            bytes_at(key[SCALES]).prefetch(0)
 
     def runs(self, c: Int, run: Int) -> tuple[Int, ...] | None:
         """Says which scale each vector from channel c on has, if the values have scales."""
