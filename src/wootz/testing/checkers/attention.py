@@ -36,7 +36,7 @@ _WITH_LENGTHS: tuple[dict[str, Any], ...] = (
 )
 # (Tq, Tk), around blocks of keys and the switch from decoding to prefill.
 _LENGTHS = [
-    *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700, 96, 97, 193)),
+    *((1, keys) for keys in (1, 2, 15, 63, 64, 65, 129, 700, 192, 193)),
     *(
         (2, 128),
         (3, 66),

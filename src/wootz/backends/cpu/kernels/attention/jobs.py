@@ -17,11 +17,11 @@ from wootz.backends.cpu.simd.rowwise import fill_row
 from wootz.core.dtypes import int64
 from wootz.core.sizes import ceil_div
 
-KEYS = 96  # in a block of the online softmax
+KEYS = 64  # in a block of the online softmax. One that straddles two usual pages streams more slowly.
 STRIP = 2 * LANES  # rows in a register tile of `prefill`
 TILE_ROWS = 8 * STRIP  # rows that share a block of keys widened to float32
 DECODE_ROWS = 3 * STRIP // 4  # more would fill enough of a strip
-_LEAST_SPLIT = 2 * KEYS
+_LEAST_SPLIT = 3 * KEYS
 _FEW_QUERIES = 16  # a sequence with no more shares out its splits among the threads
 _PARTIAL_WORDS = 8 << 20  # the most that those splits' results may take, beyond what one query needs
 

@@ -321,9 +321,9 @@ def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[
     scratch = _Scratch(
         strips,
         tables=(new_table(program), new_table(program)),
-        k=program.scratch(KEYS * pitch + PADDING),
+        k=program.scratch(round_up(KEYS, _SCORED) * pitch + PADDING),
         v=program.scratch(KEYS * pitch + PADDING),
-        weights=program.scratch(KEYS * STRIP),
+        weights=program.scratch(round_up(KEYS, _SCORED) * STRIP),
         shown=program.scratch(KEYS * STRIP),
         results=new_states(program.scratch, STRIP, call),
         k_channels=variable(k_channels),
