@@ -86,18 +86,19 @@ def test_a_preview_spares_the_full_call_of_a_hopeless_peer_only():
     assert measurement.fastest_peer() == "overstated"
 
 
+# Each op in float16, or else in the one type that it is measured in.
+TYPES = {case.name: case.type for case in sorted(ops.CASES, key=lambda case: case.type == "float16")}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "type"),
-    [(name, "float16") for name in dict.fromkeys(case.name for case in ops.CASES)] + [("linear", "q4_0")],
-)
+@pytest.mark.parametrize(("name", "type"), [*TYPES.items(), ("linear", "q4_0")])
 def test_the_peers_of_each_op_compute_the_same(name, type, monkeypatch):
     if absent := [peer for peer in (peers.NUMPY, peers.ONNX) if not peers.is_installed(peer)]:
         pytest.skip(f"needs the extra wootz[bench], for the peer {absent[0]}")
     monkeypatch.setattr(limits, "copies_beyond_cache", lambda nbytes: 2)
     monkeypatch.setattr(limits, "read", lambda nbytes: {})
     case = smallest(name, type)
-    measurement = measure(case, [peers.TORCH, peers.NUMPY, peers.ONNX], ONCE)
+    measurement = measure(case, [peers.TORCH, peers.NUMPY, peers.ONNX, peers.TRANSFORMERS], ONCE)
     assert not measurement.fault
     assert OURS in measurement.times
     assert not [reason for reason in measurement.missing.values() if reason.startswith("failed")]

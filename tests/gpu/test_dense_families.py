@@ -10,7 +10,7 @@ from llm.samples import assert_close, mean_kl, oracle_logits, save
 import wootz as wz
 
 # A wrapper changes only how files are read, which is the same for every device.
-NAMES = [name for name, case in CASES.items() if not case.wrapper] + ["in qwen3_vl"]
+NAMES = [name for name, case in CASES.items() if not case.wrapper] + ["in qwen3_vl", "in muse_glimmer"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -18,6 +18,12 @@ def test_logits_match_transformers(device, name, tmp_path):
     model, ids = random_model(name), IDS[:36]
     if any("experts" in tensor for tensor in model.state_dict()):
         with pytest.raises(wz.UnsupportedError, match=r'has experts, so it needs device="cpu": .* expert_linear'):
+            wz.llm.load(save(model, tmp_path), device=device)
+        return
+    if any("conv" in tensor for tensor in model.state_dict() if "vis" not in tensor):
+        with pytest.raises(
+            wz.UnsupportedError, match=r'has recurrent layers, so it needs device="cpu": .* causal_conv1d'
+        ):
             wz.llm.load(save(model, tmp_path), device=device)
         return
     sequence = wz.llm.load(save(model, tmp_path), device=device, dtype="float32", kv_dtype="float32").sequence()

@@ -3,6 +3,7 @@
 The random models' tokenizer is none that it knows, so their files get no vocabulary.
 """
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ source, *folders = map(Path, sys.argv[1:])
 sys.path[:0] = [str(source), str(source / "gguf-py")]  # it needs the `gguf` package of its own commit
 main = runpy.run_path(str(source / "convert_hf_to_gguf.py"))["main"]
 
-from conversion.base import TextModel  # noqa: E402
+from conversion.base import ModelBase, TextModel  # noqa: E402
 
 with_vocabulary = TextModel.prepare_metadata
 
@@ -24,7 +25,25 @@ def without_vocabulary(model, vocab_only):
     with_vocabulary(model, vocab_only)
 
 
+def as_published(*arguments, load=ModelBase.load_hparams, **options):
+    """Spells Nemotron's layers as its models came out, which the converter needs."""
+    config = load(*arguments, **options)
+    if config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in config.pop("layers_block_type"))
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        if "E" not in pattern:
+            config = {key: value for key, value in config.items() if not re.search("expert|moe|n_group$|topk", key)}
+    return config
+
+
+ModelBase.load_hparams = staticmethod(as_published)
 TextModel.prepare_metadata = without_vocabulary
 for folder in folders:
     sys.argv[1:] = [str(folder), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
+    config = (folder / "config.json").read_text()
+    sys.argv += ["--no-mtp"] * ('"qwen3_5' in config or '"qwen3_next' in config)  # a random model has no such head
+    if '"granitemoehybrid"' in config:  # likewise
+        config = config.replace('"linear_attention"', '"mamba"').replace('"full_attention"', '"attention"')
+        (folder / "config.json").write_text(config)
     main()

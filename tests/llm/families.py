@@ -48,11 +48,40 @@ _GEMMA4_SMALL = _GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_la
 _GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "attention_bias": True,
+}
+_QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48}
+_QWEN3_NEXT = _QWEN3_5_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+_LFM2_MOE = _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5}
+_GRANITE_4 = _GRANITE | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+_GRANITE_4 |= {"shared_intermediate_size": 48, "mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
+_GRANITE_4_WIDER = {"mamba_n_groups": 2, "mamba_proj_bias": True, "position_embedding_type": "rope"}
+_NEMOTRON = {"num_hidden_layers": 4, "head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2}
+_NEMOTRON |= {"ssm_state_size": 8, "chunk_size": 16}
+_NEMOTRON_MOE = _NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 8, "routed_scaling_factor": 2.5}
+_NEMOTRON_MOE |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48}
+_MUSE = {"head_dim": 32, "sliding_window": WINDOW, "final_logit_softcapping": 4.0, "qk_scale_factor": 1.7}
+
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SIGLIP = {"vision_config": _TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4}
 _PIXTRAL = {"vision_config": _TOWER | {"image_size": 8, "patch_size": 4, "head_dim": 16}, "image_token_index": 0}
 _QWEN_TOWER = {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 _GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8}
+_QWEN3_5_TOWER = {
+    "vision_config": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+}
+_MUSE_TOWER = {"vision_config": _TOWER | {"patch_size": 2}, "out_hidden_size": 64, "projector_hidden_size": 16}
 
 CASES = {
     "llama": Case("llama", CONFIGS["llama"]),
@@ -69,6 +98,24 @@ CASES = {
     "ministral3": Case("ministral3", _MINISTRAL3 | {"sliding_window": WINDOW}, {"sliding_window": None}),
     "gemma4 small": Case("gemma4_text", _GEMMA4_SMALL),
     "gemma4 large": Case("gemma4_text", _GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}),
+    "qwen3_5": Case("qwen3_5_text", _QWEN3_5),
+    "qwen3_next": Case("qwen3_next", _QWEN3_NEXT, {"mlp_only_layers": [], "norm_topk_prob": True}),
+    "lfm2": Case("lfm2", _LFM2 | {"block_multiple_of": 16, "block_ffn_dim_multiplier": 1.1}, {"conv_bias": False}),
+    "lfm2_moe": Case("lfm2_moe", _LFM2_MOE, {"routed_scaling_factor": 1.0, "conv_bias": False}),
+    "granite 4 h": Case("granitemoehybrid", _GRANITE_4 | _NO_EXPERTS),
+    "granite 4 h with experts": Case(
+        "granitemoehybrid", _GRANITE_4 | _GRANITE_4_WIDER, {"position_embedding_type": "nope"}
+    ),
+    "granite 4": Case(
+        "granitemoehybrid",
+        _GRANITE_4 | _NO_EXPERTS | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
+    "nemotron_h": Case("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron_h with experts": Case("nemotron_h", _NEMOTRON_MOE | {"n_group": 2, "topk_group": 1}),
+    "nemotron_h with latent experts": Case("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 32}),
+    "in qwen3_5": Case("qwen3_5_text", _QWEN3_5, {}, "qwen3_5", _QWEN3_5_TOWER),
+    "in qwen3_5_moe": Case("qwen3_5_moe_text", _QWEN3_5_MOE, {}, "qwen3_5_moe", _QWEN3_5_TOWER),
+    "in muse_glimmer": Case("muse_glimmer_text", _MUSE, {}, "muse_glimmer", _MUSE_TOWER),
     "in gemma3": Case(
         "gemma3_text", CONFIGS["gemma3_text"] | {"final_logit_softcapping": None}, _GEMMA3_IN_GGUF, "gemma3", _SIGLIP
     ),
@@ -96,10 +143,12 @@ def random_model(name, **changes):
 
 
 def assert_same_logits(source, model, ids=IDS, **options):
-    """In one pass, after a prompt, and token by token."""
+    """In one pass, after a prompt, after going back, and token by token."""
     loaded = wz.llm.load(source, dtype="float32", kv_dtype="float32", **options)
     expected, sequence = oracle_logits(model, ids), loaded.sequence()
     assert_close(sequence.feed(ids), expected[-1])
+    sequence.truncate(half := len(ids) // 2)
+    assert_close(sequence.feed(ids[half : half + 1]), expected[half])
     sequence.truncate(0)
     for logits in (loaded.logits(ids), np.array([sequence.feed([token]) for token in ids])):
         assert_close(logits, expected)

@@ -51,7 +51,7 @@ def test_a_text_model_saved_alone(name, tmp_path):
     assert_same_logits(tmp_path, model, IDS[:20])
 
 
-@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES])
+@pytest.mark.parametrize("model_type", dict.fromkeys(family.model_type for family in FAMILIES))
 def test_a_key_that_is_left_out_has_the_default_of_transformers(model_type):
     def read(config):
         family, settings, _ = _text_model(Settings(config))
@@ -64,7 +64,9 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(model_type):
     for layers in zip(ours.layers, theirs.layers, strict=True):
         first, second = (layer.branches[0].block for layer in layers)
         assert vars(first) | {"rope": None} == vars(second) | {"rope": None}
-        np.testing.assert_array_equal(*(block.rope and block.rope.tables(9) for block in (first, second)))
+        np.testing.assert_array_equal(
+            *(getattr(block, "rope", None) and block.rope.tables(9) for block in (first, second))
+        )
         assert layers[0].branches[1:] == layers[1].branches[1:]
     assert vars(ours) | {"layers": None} == vars(theirs) | {"layers": None}
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers
-from wootz.bench.models import breakdown, cache, loading, passes, speed, startup, strain
+from wootz.bench.models import breakdown, cache, hybrids, loading, passes, speed, startup, strain
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED, Subject, label
-from wootz.bench.ops import gpu
+from wootz.bench.ops import gpu, recurrent
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
 from wootz.bench.results import PARTS, Measurement
@@ -23,7 +23,7 @@ from wootz.core.dtypes import one_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 _SMALL, _MEDIUM, _LARGE = MODELS.values()
-_LARGE_MODEL, _SMALL_MODELS, _ROWWISE, _PRODUCTS = PARTS
+_LARGE_MODEL, _SMALL_MODELS, _ROWWISE, _PRODUCTS, _HYBRID = PARTS
 # Unless they are asked for by name, these take too long to run on every file.
 _ONLY_ON = {
     "long": (_SMALL, "Q8_0"),
@@ -105,6 +105,7 @@ def tasks(selection: Selection) -> list[Task]:
     of_models = selection.model or selection.work
     chosen = [
         *(_model_tasks(selection, timer) if of_models or not of_ops else ()),
+        *(_hybrid_tasks(selection, timer) if of_models or not of_ops else ()),
         *(_op_tasks(selection, timer) if of_ops or not of_models else ()),
     ]
     if not chosen:
@@ -120,19 +121,37 @@ def _when_done() -> float:
 def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
     def run(case: Case) -> Iterator[Measurement]:
         peers.keep_freed_memory()
-        with peers.configured(_installed(selection, peers.TORCH, peers.COMPILED, peers.NUMPY)):
+        with peers.configured(_installed(selection, peers.TORCH, peers.COMPILED, peers.NUMPY, peers.TRANSFORMERS)):
             measurement = measure(case, selection.peers, timer)
         yield measurement
 
     for case in selection.cases:
         if (
             ("all" in selection.op or _keeps(selection.op, case.op))
-            and _keeps(selection.part, _PRODUCTS if "linear" in case.op or "attention" in case.op else _ROWWISE)
+            and _keeps(selection.part, _part_of(case))
             and _keeps(selection.rows, case.rows)
             and selection.has_type(case.type)
             and any(text.replace("x", "×") in case.shape for text in selection.shape or [""])
         ):
             yield Task(f"{case.name} {case.shape} × {case.rows} {case.type}", partial(run, case))
+
+
+def _part_of(case: Case) -> str:
+    if case.family in (recurrent.RECURRENT, recurrent.GATES):
+        return _HYBRID
+    return _PRODUCTS if "linear" in case.op or "attention" in case.op else _ROWWISE
+
+
+def _hybrid_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
+    works = [WORKS[work] for work in ("prefill", "decode") if _keeps(selection.work, work)]
+
+    def run(name: str) -> Iterator[Measurement]:
+        subject = hybrids.RandomSubject(name, hybrids.TYPE)
+        for work in works:
+            yield from speed.measure(subject, work, set(selection.peers) - {peers.OPENVINO}, timer)
+
+    if works and not selection.model and _keeps(selection.part, _HYBRID) and selection.has_type(hybrids.TYPE):
+        yield from (Task(f"{name} {hybrids.TYPE}", partial(run, name)) for name in hybrids.MODELS)
 
 
 def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wootz.bench.models import cache, loading, passes, startup, strain
+from wootz.bench.models import cache, hybrids, loading, passes, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED
 from wootz.bench.ops.attention import LATENT
 from wootz.bench.ops.axes import AXES
+from wootz.bench.ops.recurrent import RECURRENT
 from wootz.bench.peers import LLAMA, OPENVINO, TORCH, TRANSFORMERS
 from wootz.bench.results import OURS, Measurement, Run
 
@@ -124,9 +125,23 @@ def _small_model_targets() -> Iterator[Target]:
     yield _model(text, 1, TRANSFORMERS, "prefill", (*PATCHED,), _SMALL)
 
 
+def _hybrid_targets() -> Iterator[Target]:
+    for name, shape, goals in (
+        (hybrids.QWEN, "Qwen3.5-4B", (3, 1.2)),
+        (hybrids.GRANITE, "Granite 4 H Micro", (2.5, 1.15)),
+    ):
+        for work, goal in zip(("prefill", "decode"), goals, strict=True):
+            text = (
+                f"{WORKS[work].title.capitalize()}, eight random layers of {shape} in Q4_K_M with a vocabulary of 16k"
+            )
+            yield _model(f"{text}, against llama.cpp", goal, LLAMA, work, (hybrids.TYPE,), name)
+    yield Target("Each recurrent op at 1 and 512 tokens, against transformers", 5, {"group": (RECURRENT,)})
+
+
 def _targets() -> Iterator[Target]:
     yield from _large_model_targets()
     yield from _small_model_targets()
+    yield from _hybrid_targets()
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
     for family in _FAMILIES:

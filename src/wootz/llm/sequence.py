@@ -9,6 +9,7 @@ from wootz.core.arrays import HostArray, as_numpy
 from wootz.core.errors import prefixed
 from wootz.llm.blocks.decoder import Decoder
 from wootz.llm.engine.passes import Engine, Step, require_fit
+from wootz.llm.engine.snapshots import MOST, Snapshots
 from wootz.ops import require
 
 _MOST_REPLAYED = 16  # tokens; the calls of a longer pass cost little beside its work
@@ -30,6 +31,13 @@ def require_room(what: str, tokens: int, context: int) -> None:
         raise ValueError(f"{what} needs to fit in the context of {context} tokens, got {tokens}")
 
 
+def _new_engine(decoder: Decoder) -> Engine:
+    engine = Engine(decoder, [decoder.architecture.max_context])
+    if engine.cache.is_recurrent:
+        engine.snapshots = Snapshots(engine.cache.recurrent(), decoder.device)
+    return engine
+
+
 class Sequence:
     """Made by `Model.sequence`. It belongs to one thread at a time; a model can have any number of them.
 
@@ -38,7 +46,7 @@ class Sequence:
 
     def __init__(self, decoder: Decoder) -> None:
         self._architecture = decoder.architecture
-        self._engine = Engine(decoder, [decoder.architecture.max_context])
+        self._engine = _new_engine(decoder)
         self._steps: dict[int, Step] = {}  # by their number of tokens
         self._ids: list[int] = []
         # How many tokens the recurrent state has taken in, or None in the middle of a pass, where it is neither.
@@ -55,11 +63,14 @@ class Sequence:
             if not tokens:
                 raise ValueError("ids needs at least one token, got none")
             require_room("the sequence", length + len(tokens), self._architecture.max_context)
-            require_fit(self._engine.decoder, length + len(tokens), len(tokens) if all_logits else 1)
+            copies = 1 + MOST if self._engine.snapshots else 1  # of recurrent state
+            require_fit(self._engine.decoder, length + len(tokens), len(tokens) if all_logits else 1, copies)
         self._catch_up()
         try:
             self._taken_in, self._reached = None, max(self._reached, length + len(tokens))
             if (count := len(tokens)) <= (_MOST_REPLAYED if all_logits else 1):
+                if self._engine.snapshots:
+                    self._engine.snapshots.before_pass(length, count)
                 if count not in self._steps:
                     self._steps[count] = Step(self._engine, count=count)
                 logits = wz.to_numpy(self._steps[count](tokens, [length])).copy()
@@ -73,7 +84,7 @@ class Sequence:
             raise
 
     def truncate(self, n: int) -> None:
-        """Keep the first `n` tokens. If a window's cache has lost what they need, the next `feed` computes it again."""
+        """Keep the first `n` tokens. The next `feed` computes again any of their state that has been overwritten."""
         if not 0 <= (n := require.integer("truncate: n", n)) <= len(self._ids):
             raise ValueError(f"truncate: n needs to be from 0 to {len(self._ids)}, the length, got {n}")
         del self._ids[n:]
@@ -94,14 +105,23 @@ class Sequence:
         self._ids, self._taken_in = list(ids), len(ids)
 
     def _catch_up(self) -> None:
-        """Compute the state afresh if it cannot be cut back to the ids.
+        """Compute the state again if it cannot be cut back to the ids: from a snapshot, or else from the start.
 
         Recurrent state never can, and a window's cache cannot once later tokens have taken the place of its last ones.
         """
-        cache, length = self._engine.cache, len(self._ids)
-        if (cache.is_recurrent and self._taken_in != length) or not cache.holds_window(length, self._reached):
-            self._taken_in, self._steps = None, {}  # until the last line, an interrupt leaves all still to be done
-            self._engine = Engine(self._engine.decoder, [self._architecture.max_context])
-            if self._ids:
-                self._engine.prefill([self._ids])
-            self._taken_in = self._reached = length
+        cache, snapshots, length = self._engine.cache, self._engine.snapshots, len(self._ids)
+        if (self._taken_in == length or not snapshots) and cache.holds_window(length, self._reached):
+            return
+        self._taken_in = None  # until the last line, an interrupt leaves all still to be done
+        if snapshots:
+            snapshots.forget_after(length)
+        if snapshots and (start := snapshots.newest()) and cache.holds_window(start, self._reached):
+            snapshots.restore()
+        else:
+            start, self._steps = 0, {}
+            self._engine = _new_engine(self._engine.decoder)
+        if start < length:
+            self._engine.prefill([self._ids[start:]], start)
+        if self._engine.snapshots:
+            self._engine.snapshots.save(length)  # a caller that has come back here is likely to do so again
+        self._taken_in, self._reached = length, self._reached if start else length

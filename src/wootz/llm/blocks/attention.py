@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Attention(Block):
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     v_norm_eps: float | None = None  # of a norm without a weight
+    qk_norm_eps: float | None = None  # likewise
+    # A sigmoid on the result, from a matrix of its own or from rows of q's matrix that follow each head's.
+    gate: Literal["own", "in q"] | None = None
     query_scale: QueryScale | None = None
     keys_are_values: bool = False  # one matrix gives both, before their norms and RoPE
     kv_from: int | None = None  # an earlier layer with the same window, whose cache it reads instead of its own
@@ -40,7 +43,8 @@ class Attention(Block):
 
     @property
     def qkv(self) -> Linear:
-        heads = {"q": self.heads}
+        heads = {"attention_gate": self.heads} if self.gate == "own" else {}
+        heads["q"] = 2 * self.heads if self.gate == "in q" else self.heads
         if self.kv_from is None:
             heads |= dict.fromkeys(["k"] if self.keys_are_values else ["k", "v"], self.kv_heads)
         return Linear("qkv", self.width, {role: count * self.head_dim for role, count in heads.items()}, self.biased)
@@ -63,13 +67,14 @@ class Attention(Block):
         return dict.fromkeys(("keys", "values"), paged) if self.kv_from is None else {}
 
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
-        projected = self.qkv(x, weights, run.buffer("qkv", self.qkv.rows))
+        projected, gates = self._project(x, weights, run), self.o.columns if self.gate else 0
         state = state if self.kv_from is None else run.states[self.kv_from]
         cache = {"k_cache": state["keys"], "v_cache": state["values"]}
         cache |= {"k_scales": state.get(scales_of("keys")), "v_scales": state.get(scales_of("values"))}
         if self.kv_from is None:
-            self._store(self._heads(projected), weights, cache, run)
-        q = self._heads(run.narrow(projected))[:, : self.heads]
+            self._store(self._heads(projected[:, gates:]), weights, cache, run)
+        projected = run.narrow(projected)
+        q = self._heads(projected[:, gates:])[:, : self.heads]
         if not run.tokens:
             return run.buffer("update", self.width)
         if self.kv_from is not None:
@@ -89,7 +94,19 @@ class Attention(Block):
             out=self._heads(attended),
             **cache,
         )
+        if self.gate:
+            wz.sigmoid_mul(projected[:, :gates], attended, out=attended)
         return self.o(attended, weights, run.buffer("update", self.width))
+
+    def _project(self, x: Array, weights: Weights, run: Pass) -> Array:
+        """Give any gates, and then the queries, keys and values."""
+        projected = self.qkv(x, weights, run.buffer("qkv", self.qkv.rows))
+        if self.gate == "in q":
+            both, shape = projected[:, : 2 * self.o.columns], (run.tokens, self.heads, 2, self.head_dim)
+            pairs = wz.copy(both, out=run.buffer("queries and gates", both.shape[1])).reshape(shape)
+            wz.copy(pairs[:, :, 1], out=self._heads(both[:, : self.o.columns]))
+            wz.copy(pairs[:, :, 0], out=self._heads(both[:, self.o.columns :]))
+        return projected
 
     def _store(self, heads: Array, weights: Weights, cache: dict[str, Any], run: Pass) -> None:
         """Finish the queries, keys and values among `heads`, and store the latter two."""
@@ -107,6 +124,8 @@ class Attention(Block):
 
     def _finish(self, heads: Array, weights: Weights, run: Pass) -> None:
         """Normalize the queries, and turn them and any keys after them in one RoPE call."""
+        if self.qk_norm_eps is not None:
+            wz.rms_norm(heads, eps=self.qk_norm_eps, out=heads)
         if self.q_norm:
             self.q_norm(heads[:, : self.heads], weights, out=heads[:, : self.heads])
         if self.rope:

@@ -1,7 +1,7 @@
 """What a block is, and what the engine gives it for a pass."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import wootz as wz
 from wootz.core.arrays import Array
@@ -106,6 +106,8 @@ class Pass:
 
 class Block(Protocol):
     """A step of a model. It holds only settings, so layers can share one."""
+
+    ops: ClassVar[tuple[str, ...]] = ()  # the recurrent ops that it calls, which a backend may lack
 
     def tensors(self) -> Iterable[Declaration]: ...
 

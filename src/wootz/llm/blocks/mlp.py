@@ -40,3 +40,16 @@ class Mlp(Block):
         gate_up = self.gate_up(x, weights, run.buffer("gate_up", 2 * inner))
         gated = self.activation(gate_up[:, :inner], gate_up[:, inner:], out=run.buffer("gated", inner))
         return self.down(gated, weights, run.buffer("update", self.width))
+
+
+@dataclass(frozen=True)
+class UngatedMlp(Mlp):
+    """Computes `down(activation(up(x)))`."""
+
+    @property
+    def gate_up(self) -> Linear:
+        return matrix(f"{self.prefix}up", self.inner_width, self.width, self.biased)
+
+    def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
+        up = self.gate_up(x, weights, run.buffer("gated", self.inner_width))
+        return self.down(self.activation(up, out=up), weights, run.buffer("update", self.width))

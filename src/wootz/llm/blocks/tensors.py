@@ -4,7 +4,7 @@ A declaration holds sizes and a role, such as "q". A family says what a role is 
 the loaded tensor under that role in its `Weights`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +21,14 @@ class Vector(NamedTuple):
 
     role: str
     size: int
+
+
+class Floats(NamedTuple):
+    """Loads as a float32 array of this shape. A file may store it flat, or with other axes of size 1."""
+
+    role: str
+    shape: tuple[int, ...]
+    convert: Callable[[HostArray], HostArray] | None = None  # from the values that are stored
 
 
 class Table(NamedTuple):
@@ -120,4 +128,4 @@ class ByPosition(Protocol):
     def tables(self, context: int) -> tuple[HostArray, ...]: ...
 
 
-Declaration = Vector | Table | Ignored | Linear | ExpertLinear | ByPosition
+Declaration = Vector | Floats | Table | Ignored | Linear | ExpertLinear | ByPosition

@@ -11,6 +11,7 @@ from wootz.core.dtypes import float32, int32
 from wootz.core.memory import require_memory
 from wootz.llm.blocks.block import Batch, Buffers, Placement, Wanted
 from wootz.llm.blocks.decoder import Decoder
+from wootz.llm.engine.snapshots import Snapshots
 from wootz.llm.engine.state import CHUNK, Cache, Span, state_bytes
 
 
@@ -28,6 +29,7 @@ class Engine:
     def __init__(self, decoder: Decoder, capacities: Sequence[int]) -> None:
         self.decoder = decoder
         self.cache = Cache(decoder, capacities)
+        self.snapshots: Snapshots | None = None  # for an engine of one sequence that may be cut back
         self.buffers = Buffers(max(len(capacities), min(CHUNK, sum(capacities))), decoder.dtype, decoder.device)
 
     def new_logits(self, rows: int) -> Array:
@@ -41,6 +43,8 @@ class Engine:
         logits = self.new_logits(sum(map(len, prompts)) if all_logits else len(prompts))
         lengths, done = [start + len(prompt) for prompt in prompts], 0
         for spans in _passes(prompts, start):
+            if self.snapshots:
+                self.snapshots.before_pass(spans[0].start, len(spans[0].ids))
             batch = self.cache.batch(spans)
             wanted = None if all_logits else self._last_tokens(spans, lengths)
             count = len(wanted.rows) if wanted else len(batch.ids)

@@ -118,6 +118,9 @@ class Cache:
         self.page_tables = {window: table[rows] for window, table in self.page_tables.items()}
         self.sequences = self.sequences[rows]
 
+    def recurrent(self) -> list[Array]:
+        return [array for kind, array in self._arrays if not isinstance(kind, Paged)]
+
     def in_use(self, length: int) -> list[Array]:
         """Give views of all that the only sequence holds when it has this length."""
         return [array[: ceil_div(length, PAGE) if isinstance(kind, Paged) else 1] for kind, array in self._arrays]

@@ -20,7 +20,7 @@ from wootz.llm.text.tokenizer import Origin, Tokenizer
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf)|:(?P<tag>[\w.-]+))?", re.ASCII)
 # What stands before a tensor's name depends on the class and the release of transformers that saved it.
-_OWNERS = re.compile(r"^((model|language_model)\.)*")
+_OWNERS = re.compile(r"^((model|language_model|backbone)\.)*")
 _GGUF_FAMILIES = {family.gguf_name: family for family in FAMILIES if family.gguf_name}
 
 
@@ -100,7 +100,9 @@ def _open_folder(files: Files) -> Checkpoint:
 
     def is_skipped(name: str) -> bool:
         is_derived = name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config determines
-        return is_derived or _OWNERS.sub("", name).startswith(wrapper.towers if wrapper else ())
+        return is_derived or _OWNERS.sub("", name).startswith(
+            (*family.prediction_heads, *(wrapper.towers if wrapper else ()))
+        )
 
     path, stored = safetensors_files.read(files, method, is_skipped)
     with naming(path):

@@ -1,10 +1,11 @@
 """Matches a file's tensors with those that the blocks declare. One that is missing or left over is an error."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from wootz.llm.blocks.architecture import Architecture
-from wootz.llm.blocks.tensors import Declaration, ExpertLinear, Ignored, Linear, Table, Vector
+from wootz.llm.blocks.tensors import Declaration, ExpertLinear, Floats, Ignored, Linear, Table, Vector
 from wootz.llm.formats.tensor import CHECKPOINT_TYPES, FLOAT_TYPES, Tensor
 from wootz.ops.formats import ggml
 
@@ -55,13 +56,15 @@ class _Taker:
             match declared:
                 case Vector(role, size):
                     self._take(role, self._names[role], (size,))
+                case Floats(role, shape):
+                    self._take_floats(role, shape)
                 case Table(role, shape):
                     self._take(role, self._names[role], shape)
                 case Ignored(role):
                     for name in (self._names[role], self._bias_name(role)):
                         self._unused.pop(name, None)
                 case Linear():
-                    parts = {declared.role: declared.rows} if declared.role in self._names else declared.parts
+                    parts = {declared.role: declared.rows} if self._is_fused(declared) else declared.parts
                     for role, rows in parts.items():
                         self._take(role, self._names[role], (rows, declared.columns))
                         self._take_bias(role, rows, is_stated=role in declared.biased)
@@ -80,6 +83,23 @@ class _Taker:
                 self._take(role, name, (declared.experts, rows, declared.columns))
             if declared.biased:
                 self._take(f"{role}_bias", self._bias_name(role), (declared.experts, rows))
+
+    def _is_fused(self, declared: Linear) -> bool:
+        """Where a family's files have both forms, the file decides."""
+        if declared.role not in self._names:
+            return False
+        has_parts = all(self._names.get(role) in self._unused for role in declared.parts)
+        return self._names[declared.role] in self._unused or not has_parts
+
+    def _take_floats(self, role: str, shape: tuple[int, ...]) -> None:
+        def squeezed(sizes: tuple[int, ...]) -> list[int]:
+            return [size for size in sizes if size != 1]
+
+        tensor = self._unused.get(name := self._names[role])
+        fits = tensor and squeezed(tensor.shape) in (squeezed(shape), [math.prod(shape)])
+        self._take(role, name, tensor.shape if tensor and fits else shape)
+        if (taken := self._taken[role]).type not in FLOAT_TYPES:
+            raise ValueError(f"tensor {taken.name} needs a float type, got {taken.type}")
 
     def _take_bias(self, role: str, rows: int, is_stated: bool) -> None:
         bias = self._unused.get(name := self._bias_name(role))

@@ -26,6 +26,7 @@ from wootz.llm.blocks.tensors import (
     ByPosition,
     Declaration,
     ExpertLinear,
+    Floats,
     Ignored,
     Linear,
     Projection,
@@ -66,6 +67,9 @@ class _Loader:
                     pass
                 case Vector(role):
                     weights[role] = wz.to_device(stored[role].floats(), self._device)
+                case Floats(role, shape, convert):
+                    values = stored[role].floats().reshape(shape)
+                    weights[role] = wz.to_device(convert(values) if convert else values, self._device)
                 case Table(role):
                     weights[role] = self._table(stored[role])
                 case Linear(role):
@@ -144,11 +148,14 @@ def _least_bytes(tensors: Tensors, quantize: str | None) -> int:
 
 
 def _require_ops(architecture: Architecture, device: str) -> None:
-    """Refuse a model with experts on a device that cannot run them, before any weight is read."""
+    """Refuse a model with experts or recurrent layers on a device that cannot run them, before any weight is read."""
     backend = BACKENDS[kind_of(device)]
     has_experts = any(isinstance(tensor, ExpertLinear) for layer in architecture.layers for tensor in layer.tensors())
     if has_experts and (reason := backend.lacks("expert_linear")):
         raise UnsupportedError(f'has experts, so it needs device="cpu": {backend.name} {reason}')
+    for op in sorted({op for layer in architecture.layers for branch in layer.branches for op in branch.block.ops}):
+        if reason := backend.lacks(op):
+            raise UnsupportedError(f'has recurrent layers, so it needs device="cpu": {backend.name} {reason}')
 
 
 def _require_gpu_formats(tensors: Tensors, quantize: str | None) -> None:

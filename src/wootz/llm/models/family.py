@@ -66,6 +66,7 @@ class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}  # of transformers, for the keys that a config.json leaves out
     names: Mapping[str, Name] = NAMES
     wrapper: Wrapper | None = None
+    prediction_heads: tuple[str, ...] = ()  # how the names start of a folder's tensors that guess further tokens
     follows_tokenizer_class: bool = True  # if not, transformers takes tokenizer.json as it is, whatever class is named
     # Brings a folder's tensors into the form that the blocks declare. `from_gguf` can edit those of its Metadata.
     adapt: Callable[[Architecture, dict[str, Tensor]], dict[str, Tensor]] = lambda architecture, stored: stored

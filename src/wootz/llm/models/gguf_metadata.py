@@ -29,6 +29,16 @@ class Metadata(Settings):
     def layers(self) -> int:
         return self.size("block_count", most=MAX_LAYERS)
 
+    def skip_prediction_layers(self) -> None:
+        """Leave out the last layers that only guess further tokens, with their tensors and their entries in lists."""
+        stored = self.layers
+        kept = stored - self.size("nextn_predict_layers", 0, least=0, most=stored - 1)
+        skipped = tuple(f"blk.{layer}." for layer in range(kept, stored))
+        for name in [name for name in self.tensors if name.startswith(skipped)]:
+            del self.tensors[name]
+        lists = {key: value for key, value in self.values.items() if isinstance(value, list) and len(value) == stored}
+        self.values |= {key: value[:kept] for key, value in lists.items()} | {"block_count": kept}
+
     def of_layer(self, layer: int) -> Self:
         """Give a view in which each list with a value for every layer stands for this layer's."""
         lists = {key: value for key, value in self.values.items() if isinstance(value, list)}

@@ -19,15 +19,19 @@ class Multipliers(NamedTuple):
     logits: float  # a divisor
 
 
-def from_config(config: Settings, experts: Block | None = None) -> Architecture:
+def from_config(config: Settings, experts: Block | None = None, has_rope: bool = True) -> Architecture:
     sizes = config_json.sizes(config)
     biased = config_json.biased(config, "attention_bias", *([] if experts else ["mlp_bias"]))
     keys = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
     multipliers = Multipliers(*(config.positive(key, 1) for key in keys))
-    return _build(sizes, config_json.rope(config, sizes), multipliers, biased, experts)
+    return _build(sizes, config_json.rope(config, sizes) if has_rope else None, multipliers, biased, experts)
 
 
 def from_gguf(metadata: Metadata, experts: Block | None = None) -> Architecture:
+    if experts is None and "ssm.inner_size" in metadata:  # a Granite 4 without Mamba layers, which keeps their keys
+        metadata.ignore(*(key for key in metadata.values if key.startswith("ssm.")))
+        width = metadata.size("expert_shared_feed_forward_length")
+        metadata = metadata.of_layer(0).overridden({"feed_forward_length": width})
     sizes = metadata.sizes()
     multipliers = Multipliers(
         embedding=metadata.positive("embedding_scale", 1),

@@ -1,0 +1,108 @@
+"""Models with recurrent layers: going back in a sequence, and their files as they are published."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from llm.families import IDS, assert_same_logits, random_model
+from llm.samples import edit_json, random_ids, save
+from llm.test_dense_families import edit_tensors, edit_text_config
+from numpy.testing import assert_array_equal
+
+import wootz as wz
+from wootz.llm.engine import snapshots
+from wootz.llm.engine.passes import Engine
+from wootz.llm.loading.checkpoint import open_checkpoint
+
+LONG = random_ids(1200)
+
+
+@pytest.fixture(scope="module", params=["qwen3_5", "granite 4 h"])
+def hybrid(request, tmp_path_factory):
+    return wz.llm.load(save(random_model(request.param), tmp_path_factory.mktemp("hybrid")))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gives the number of tokens in each pass that runs eagerly or is recorded."""
+    counts, forward = [], Engine.forward
+
+    def counting(engine, batch, *others):
+        counts.append(len(batch.ids))
+        forward(engine, batch, *others)
+
+    monkeypatch.setattr(Engine, "forward", counting)
+    return counts
+
+
+def test_truncate_goes_back_to_a_snapshot_and_keeps_the_bits(hybrid, passes):
+    expected, sequence = hybrid.logits(LONG), hybrid.sequence()
+    sequence.feed(LONG[:1100])
+    for token in LONG[1100:1190]:
+        sequence.feed([token])
+    # It has snapshots from the prompt's second pass on, at 512, 1024, 1100 and 1164. Each return makes another.
+    for length, computed in ((1170, [6]), (1110, [10]), (1111, [1]), (1030, [6]), (100, [100]), (0, [])):
+        sequence.truncate(length)
+        passes.clear()
+        assert_array_equal(sequence.feed(LONG[length : length + 2]), expected[length + 1])
+        assert passes == [*computed, 2]
+
+
+def test_a_snapshot_of_forgotten_tokens_is_not_used(hybrid):
+    sequence, other = hybrid.sequence(), LONG[:50] + LONG[600:900]
+    sequence.feed(LONG[:100]), sequence.feed(LONG[100:200]), sequence.feed(LONG[200:300])
+    sequence.truncate(50), sequence.feed(other[50:]), sequence.truncate(210)
+    assert_array_equal(sequence.feed(other[210:211]), hybrid.logits(other[:211])[-1])
+
+
+def test_snapshots_are_few_and_thin_out_with_age():
+    live = np.zeros(1, np.float32)
+    kept = snapshots.Snapshots([live], "cpu")
+    for length in range(10_000):
+        live[0] = length
+        kept.before_pass(length, 1)
+        assert len(kept._kept) + len(kept._spare) <= snapshots.MOST
+    newest, *older = sorted(kept._kept, reverse=True)
+    assert 10_000 - newest <= snapshots.SPACING
+    assert 10_000 - older[-1] > 8 * snapshots.SPACING
+    kept.forget_after(newest - 1), kept.restore()
+    assert live[0] == older[0]
+
+
+def test_a_batch_gives_each_prompt_its_own_text(hybrid):
+    prompts, options = ["Once upon a time", "x", "steel " * 150], {"max_tokens": 6, "temperature": 2.0, "seed": 1}
+    assert hybrid.generate(prompts, **options) == [hybrid.generate(prompt, **options) for prompt in prompts]
+
+
+def test_a_prediction_head_is_skipped(tmp_path):
+    model = random_model("qwen3_5")
+    edit_tensors(save(model, tmp_path), lambda tensors: tensors | {"mtp.fc.weight": torch.ones(3)})
+    assert_same_logits(tmp_path, model, IDS[:8])
+
+
+def test_nemotron_as_it_was_published(tmp_path):
+    model = random_model("nemotron_h")
+    older = {"layers_block_type": ..., "hybrid_override_pattern": "M-*M", "time_step_limit": [0.0, math.inf]}
+    edit_json(save(model, tmp_path) / "config.json", **older)
+    edit_tensors(tmp_path, lambda tensors: {name.replace("model.", "backbone."): x for name, x in tensors.items()})
+    assert_same_logits(tmp_path, model, IDS[:8])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("qwen3_5", {"linear_num_value_heads": 5}, "needs a multiple of its 2 linear key heads, got 5"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 3}, "layer_types needs 'linear_attention' or"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate = False is not supported"),
+        ("granite 4 h", {"time_step_limit": [0.1, 1]}, r"time_step_limit = \[0.1, 1\] is not supported"),
+        ("granite 4 h", {"mamba_n_groups": 3}, "needs a multiple of its 3 Mamba groups"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act = 'gelu' is not supported"),
+        ("nemotron_h", {"layers_block_type": ["mlp"]}, "needs a layer of attention or of Mamba"),
+        ("in muse_glimmer", {"layer_rope_theta": [5, 0]}, "layer_rope_theta needs 0 or the model's rope_theta"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_we_would_not_follow_is_refused_by_name(name, changes, cause, tmp_path):
+    with pytest.raises(ValueError, match=rf"config\.json: [^\n]*{cause}"):
+        open_checkpoint(edit_text_config(save(random_model(name), tmp_path), **changes))
