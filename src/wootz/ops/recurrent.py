@@ -13,12 +13,11 @@ from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import INDICES, float32, int64
 from wootz.core.op import Op
 from wootz.core.operand import Input, Output
+from wootz.core.recurrent import NORM_EPS, count_sequences
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import run
 from wootz.ops import require
 from wootz.ops.formulas import wide
-
-NORM_EPS = 1e-6  # under the root by which `gated_delta_rule` divides q and k
 
 
 def causal_conv1d(
@@ -85,10 +84,6 @@ def ssm_scan(
     in `causal_conv1d`. Head h reads group `h // (H / G)`.
     """
     return run(SSM_SCAN, (x, dt, a, b, c, state, d, q_lens, slots, out), (), backend)
-
-
-def count_sequences(tokens: int, q_lens: Spec | HostArray | None, slots: Spec | HostArray | None) -> int:
-    return next((given.shape[0] for given in (q_lens, slots) if given is not None), tokens)
 
 
 def sequences(out: HostArray, state: HostArray, q_lens: Any, slots: Any) -> Iterator[tuple[slice, int]]:

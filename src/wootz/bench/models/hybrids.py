@@ -137,10 +137,11 @@ def _write(name: str, path: Path) -> None:
 
 def _blocks(kind: str, shape: tuple[int, ...], rng: np.random.Generator) -> HostArray:
     """Draws the bytes of a matrix whose values have a mean of 0, and whose product keeps the size of its input."""
-    fields, count = np.dtype(ggml.TYPES[kind].fields), shape[0] * shape[1] // 256
-    data = rng.bit_generator.random_raw(count * fields.itemsize // 8).view(np.uint8)
-    blocks, scale = data.view(fields), shape[1] ** -0.5 / _SIZES[kind]
-    blocks["scale"] = scale
-    if kind == "Q4_K":
-        blocks["min"] = scale * _MEAN_CODE
+    size, scale = ggml.TYPES[kind].size, shape[1] ** -0.5 / _SIZES[kind]
+    data = rng.bit_generator.random_raw(shape[0] * shape[1] // 256 * size // 8).view(np.uint8)
+    halves = data.reshape(-1, size).view(np.float16)
+    if kind == "Q4_K":  # a block begins with its scale and its minimum
+        halves[:, :2] = scale, scale * _MEAN_CODE
+    else:
+        halves[:, -1] = scale
     return data.reshape(shape[0], -1)

@@ -152,7 +152,7 @@ def _delta_bound(problem: Problem) -> list[Bound]:
     stretch = np.maximum(1, np.abs(1 - beta * k_norm**2))
     out_error, state_error = np.zeros(exact["out"].shape), np.zeros(exact["state"].shape)
     for tokens, slot in _sequences(problem, out_error):
-        s, error = wide(problem["state"][slot]), 0.0
+        s, error = wide(problem["state"][slot]), np.zeros(())
         for t in tokens:
             size, s = _norms(s, 1), s * decay[t]
             delta = beta[t] * (v[t] - k[t] @ s)
@@ -175,7 +175,7 @@ def _scan_bound(problem: Problem) -> list[Bound]:
     skipped = np.abs(x * (0 if problem["d"] is None else wide(problem["d"])[:, None]))
     out_error, state_error = np.zeros(x.shape), np.zeros(exact["state"].shape)
     for tokens, slot in _sequences(problem, out_error):
-        s, error = wide(problem["state"][slot]), 0.0
+        s, error = wide(problem["state"][slot]), np.zeros(())
         for t in tokens:
             added = (dt[t, :, None] * x[t])[:, :, None] * b[t, :, None]
             error = error * (decay[t] + decay_error[t]) + np.abs(s) * (decay_error[t] + 2 * U * decay[t])

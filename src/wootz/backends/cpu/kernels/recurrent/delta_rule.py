@@ -26,7 +26,7 @@ from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, narrow_row, prefetch_row, widen_row
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec
-from wootz.ops.recurrent import NORM_EPS
+from wootz.core.recurrent import NORM_EPS
 
 _STRIP = PAIR.width  # columns
 _AHEAD = 4  # tokens
@@ -46,13 +46,13 @@ class _Inputs(Record):
 class _Run(Record):
     """This is a run of one head's tokens in float32."""
 
+    key_pitch: Int
     q: Pointer  # [RUN, key_pitch], scaled
     k: Pointer  # [RUN, key_pitch]
     values: Pointer  # [RUN, pitch of the state]: v, and then the output
     decays: Pointer
     betas: Pointer
     strip: Pointer  # [Dk, _STRIP]
-    key_pitch: Int
 
 
 @routine
@@ -150,6 +150,6 @@ def gated_delta_rule(
     inputs = _Inputs(rows(q, 2), rows(k, 2), rows(v, 2), rows(g), rows(beta), *map(variable, settings))
     key_pitch = round_up(key_dim, PADDING)
     sizes = RUN * key_pitch, RUN * key_pitch, RUN * round_up(value_dim, PADDING), RUN, RUN, key_dim * _STRIP
-    run = _Run(*map(program.scratch, sizes), variable(key_pitch))
+    run = _Run(variable(key_pitch), *map(program.scratch, sizes))
     cost = 4 * key_dim * value_dim * q.shape[0] // max(count, 1)
     program.launch(_delta_rule, count * heads, cost, found, inputs, matrices(program, state, 1), run, rows(out, 2))

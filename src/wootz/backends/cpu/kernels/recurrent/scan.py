@@ -43,11 +43,11 @@ class _Inputs(Record):
 class _Run(Record):
     """This is a run of one head's tokens in float32."""
 
+    value_pitch: Int
     b: Pointer  # [RUN, pitch of the state]
     c: Pointer
     values: Pointer  # [RUN, value_pitch]: dt * x, and then S c
     decays: Pointer
-    value_pitch: Int
 
 
 @traced
@@ -130,6 +130,6 @@ def ssm_scan(
     found, count = locate(program, q_lens, slots, state, out)
     inputs = _Inputs(rows(x, 2), rows(dt), row(a), rows(b, 2), rows(c, 2), row(d), variable(heads // b.shape[1]))
     pitch, value_pitch = round_up(width, PADDING), round_up(height, PADDING)
-    run = _Run(*map(program.scratch, (RUN * pitch, RUN * pitch, RUN * value_pitch, RUN)), variable(value_pitch))
+    run = _Run(variable(value_pitch), *map(program.scratch, (RUN * pitch, RUN * pitch, RUN * value_pitch, RUN)))
     cost = 4 * height * width * x.shape[0] // max(count, 1)
     program.launch(_scan, count * heads, cost, found, inputs, matrices(program, state, LANES), run, rows(out, 2))

@@ -9,7 +9,7 @@ from wootz.backends.cpu.simd.rowwise import PADDING, fill_row, narrow_row, widen
 from wootz.core.dtypes import float32, int64
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec
-from wootz.ops.recurrent import count_sequences
+from wootz.core.recurrent import count_sequences
 
 RUN = 64  # the tokens whose inputs are widened together, and then pass over each piece of a head's state
 _NAN = float("nan")
@@ -74,11 +74,11 @@ class Matrices(Record):
     """A head's state is a matrix. Kernels work on it in place if it is dense and whole tiles, and else on a copy."""
 
     stored: Rows  # by slot, head and row
+    copy: Pointer
     height: Int
     padded_height: Int
     pitch: Int  # of the matrix that a kernel gets
     is_direct: Int
-    copy: Pointer
 
 
 def matrices(program: Program, state: Spec, tile_rows: int) -> Matrices:
@@ -86,7 +86,7 @@ def matrices(program: Program, state: Spec, tile_rows: int) -> Matrices:
     padded, pitch = round_up(height, tile_rows), round_up(width, PADDING)
     is_direct = (padded, pitch) == (height, width) and state.strides[2:] == (width * float32.itemsize, float32.itemsize)
     copy = program.scratch(0 if is_direct else padded * pitch)
-    return Matrices(rows(state, 3), *map(variable, (height, padded, pitch, is_direct)), copy)
+    return Matrices(rows(state, 3), copy, *map(variable, (height, padded, pitch, is_direct)))
 
 
 @traced
