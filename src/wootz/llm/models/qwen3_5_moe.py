@@ -66,7 +66,9 @@ def next_from_config(config: Settings) -> Architecture:
 
 def next_from_gguf(metadata: Metadata) -> Architecture:
     is_fused = any(name.endswith("ssm_in.weight") for name in metadata.tensors)  # as the first converter left it
-    return qwen3_5.with_gguf_mixers(metadata, *_gguf_experts(metadata), qkvz_by_key_head=is_fused, gates_by_key_head=True)
+    return qwen3_5.with_gguf_mixers(
+        metadata, *_gguf_experts(metadata), qkvz_by_key_head=is_fused, gates_by_key_head=True
+    )
 
 
 _NAMES = {

@@ -24,9 +24,9 @@ from wootz.backends.cpu.simd.basics import PAIR, Float, Int, fma, to_float32, ze
 from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, narrow_row, prefetch_row, widen_row
+from wootz.core.recurrent import NORM_EPS
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec
-from wootz.core.recurrent import NORM_EPS
 
 _STRIP = PAIR.width  # columns
 _AHEAD = 4  # tokens

@@ -7,9 +7,9 @@ from wootz.backends.cpu.simd.basics import Int
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import PADDING, fill_row, narrow_row, widen_row
 from wootz.core.dtypes import float32, int64
+from wootz.core.recurrent import count_sequences
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec
-from wootz.core.recurrent import count_sequences
 
 RUN = 64  # the tokens whose inputs are widened together, and then pass over each piece of a head's state
 _NAN = float("nan")
