@@ -83,7 +83,7 @@ def test_parts_merge_into_a_whole_run_in_which_later_figures_count():
     again = run_of(norm(1, rows=1, torch=2), filters="--op rms_norm")
     merged = Run.merged([*parts, again])
     assert merged.is_whole
-    assert [m.lead for m in merged.measurements] == [2, 0.5, 0.5, 0.5]
+    assert [m.lead for m in merged.measurements] == [2] + [0.5] * (len(PARTS) - 1)
     assert not Run.merged([*parts[1:], again]).is_whole
     for gap in ({"finished": False}, {"peers": {"torch": ABSENT}}, {"peers": {"torch": LEFT_OUT}}):
         assert not Run.merged([*parts, run_of(**gap)]).is_whole

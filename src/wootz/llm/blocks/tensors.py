@@ -28,7 +28,7 @@ class Floats(NamedTuple):
 
     role: str
     shape: tuple[int, ...]
-    convert: Callable[[HostArray], HostArray] | None = None  # from the values that are stored
+    convert: Callable[[HostArray], Any] | None = None  # from the values that are stored
 
 
 class Table(NamedTuple):

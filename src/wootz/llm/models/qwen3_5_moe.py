@@ -23,7 +23,9 @@ class _SharedExpert(Block):
     mlp: Mlp
 
     def tensors(self) -> Iterator[Declaration]:
-        yield from (*self.mlp.tensors(), Floats("shared_weight", (1, self.mlp.width)))
+        yield from self.mlp.tensors()
+        # A file may store this row as a vector. Packed, its product has the same bits in any batch.
+        yield Floats("shared_weight", (1, self.mlp.width), wz.pack)
 
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
         gate = wz.linear(x, weights["shared_weight"], out=run.buffer("shared weight", 1, float32))
