@@ -105,7 +105,7 @@ def test_a_prompt_skips_the_layers_that_keep_nothing(tmp_path):
 
     with calls.intercepted(note):
         model.sequence().feed(random_ids(520))
-    assert rows == [512] * 4 + [8] * 4 + [1] * 2
+    assert rows == [512] * 3 + [8] * 3 + [1] * 3
 
 
 @pytest.mark.parametrize("name", ["gemma4 small", "gemma4 large", "ministral3"])

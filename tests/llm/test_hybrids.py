@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 import wootz as wz
 from wootz.llm.engine import snapshots
 from wootz.llm.engine.passes import Engine
+from wootz.llm.formats.settings import Settings
 from wootz.llm.loading.checkpoint import open_checkpoint
+from wootz.llm.models.gguf_metadata import Metadata
 
 LONG = random_ids(1200)
 
@@ -79,6 +81,15 @@ def test_a_prediction_head_is_skipped(tmp_path):
     model = random_model("qwen3_5")
     edit_tensors(save(model, tmp_path), lambda tensors: tensors | {"mtp.fc.weight": torch.ones(3)})
     assert_same_logits(tmp_path, model, IDS[:8])
+
+
+def test_a_gguf_files_prediction_layers_are_skipped():
+    keys = {"x.block_count": 3, "x.nextn_predict_layers": 1, "x.attention.recurrent_layers": [True, False, False]}
+    metadata = Metadata(Settings(keys), "x", dict.fromkeys(["blk.1.attn_q.weight", "blk.2.nextn.eh_proj.weight"]))
+    metadata.skip_prediction_layers()
+    assert (metadata.layers, list(metadata.tensors)) == (2, ["blk.1.attn_q.weight"])
+    assert metadata.flags("attention.recurrent_layers", [False] * 2) == [True, False]
+    metadata.refuse_unasked()
 
 
 def test_nemotron_as_it_was_published(tmp_path):
