@@ -20,7 +20,9 @@ Names = list[str] | None
 
 
 def bench(
-    part: Annotated[Names, Option(help="Only this part of a whole run: 1.7B, small, rowwise or products.")] = None,
+    part: Annotated[
+        Names, Option(help="Only this part of a whole run: 1.7B, small, rowwise, products or hybrid.")
+    ] = None,
     op: Annotated[Names, Option(help="Only this op; 'all' is every op and no model.")] = None,
     rows: Annotated[list[int] | None, Option(help="Only ops on so many rows.")] = None,
     shape: Annotated[Names, Option(help="Only ops whose shape contains this, such as 4096x4096.")] = None,
