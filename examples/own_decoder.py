@@ -14,7 +14,7 @@ class Decoder:
     """`shard(name, matrix)` and `total(update)` are for an engine that splits the layers among processes."""
 
     def __init__(self, folder, context=256, shard=lambda name, matrix: matrix, total=lambda update: update):
-        config = json.loads(Path(folder, "config.json").read_text())
+        self.config = config = json.loads(Path(folder, "config.json").read_text())
         tensors = {name.removeprefix("model."): x for name, x in load_file(Path(folder, "model.safetensors")).items()}
         self.w = {name: wz.pack(shard(name, x)) if x.ndim == 2 else x for name, x in tensors.items()}
         self.eps, self.total, self.length = config["rms_norm_eps"], total, 0
@@ -37,10 +37,13 @@ class Decoder:
             h = wz.paged_attention(wz.rope(q, *self.tables, positions), *caches, [[0]], [self.length], [len(ids)])
             update = self.total(wz.linear(h.reshape(len(ids), -1), w["o_proj"]))
             h, x = wz.add_rms_norm(update, x, w["post_attention_layernorm"], eps=self.eps)
-            h = wz.silu_mul(wz.linear(h, w["gate_proj"]), wz.linear(h, w["up_proj"]))
-            x = wz.add(x, self.total(wz.linear(h, w["down_proj"])))
+            x = wz.add(x, self.mlp(h, w))
         head = self.w.get("lm_head.weight", self.w["embed_tokens.weight"])
         return wz.linear(wz.rms_norm(x[-1], self.w["norm.weight"], eps=self.eps), head)
+
+    def mlp(self, h, w):
+        h = wz.silu_mul(wz.linear(h, w["gate_proj"]), wz.linear(h, w["up_proj"]))
+        return self.total(wz.linear(h, w["down_proj"]))
 
     def generate(self, ids, count=8):
         tokens = []

@@ -5,6 +5,7 @@ import signal
 import numpy as np
 import pytest
 from llm import samples
+from llm.families import random_model
 
 import wootz as wz
 from wootz.bench import gguf_files, peers
@@ -88,6 +89,13 @@ def test_the_products_are_counted_from_the_checkpoints_matrices(source):
     assert Subject(source, CHECKPOINT).product_ops(5, logits=2) == 2 * (
         5 * in_layers + 2 * model.lm_head.weight.numel()
     )
+
+
+def test_of_the_experts_only_the_chosen_count(tmp_path):
+    model = random_model("mixtral")
+    in_layers = [weight for weight in model.model.layers.parameters() if weight.ndim > 1]
+    used = sum(weight.numel() // (2 if weight.ndim == 3 else 1) for weight in in_layers)  # 3 of 6 are chosen
+    assert Subject(str(samples.save(model, tmp_path)), CHECKPOINT).product_ops(5, logits=0) == 2 * 5 * used
 
 
 @pytest.mark.slow

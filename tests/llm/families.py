@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from llm.samples import TINY, assert_close, mean_kl, oracle_logits, random_ids
+from safetensors.torch import load_file, save_file
 from stacks.families import CONFIGS, WINDOW, disturb
 
 import wootz as wz
@@ -72,6 +73,15 @@ _NEMOTRON |= {"ssm_state_size": 8, "chunk_size": 16}
 _NEMOTRON_MOE = _NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 8, "routed_scaling_factor": 2.5}
 _NEMOTRON_MOE |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48}
 _MUSE = {"head_dim": 32, "sliding_window": WINDOW, "final_logit_softcapping": 4.0, "qk_scale_factor": 1.7}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40}
+_GPT_OSS = _LOCAL_EXPERTS | {"head_dim": 32, "sliding_window": WINDOW, "swiglu_alpha": 1.3, "swiglu_limit": 1.0}
+_GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+_GLM |= {"moe_intermediate_size": 40, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5, "attention_bias": True}
+_LATENT = _GLM | {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24}
+_LATENT |= {"v_head_dim": 20, "num_key_value_heads": 4}
+_DEEPSEEK_YARN = {key: value for key, value in _YARN.items() if key != "llama_4_scaling_beta"} | {"mscale": 0.7}
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SIGLIP = {"vision_config": _TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4}
@@ -92,7 +102,22 @@ CASES = {
     "gemma3_text": Case("gemma3_text", CONFIGS["gemma3_text"], _GEMMA3_IN_GGUF),
     "smollm3": Case("smollm3", _SMOLLM3 | {"sliding_window": WINDOW}, {"use_sliding_window": False}),
     "granite": Case("granite", _GRANITE | {"attention_bias": True}),
-    "granitemoe": Case("granitemoe", _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "granitemoe": Case("granitemoe", _GRANITE | _LOCAL_EXPERTS),
+    "mixtral": Case("mixtral", _LOCAL_EXPERTS | {"sliding_window": WINDOW}, {"sliding_window": None}),
+    "qwen3_moe": Case(
+        "qwen3_moe",
+        _QWEN_EXPERTS | {"use_sliding_window": True, "sliding_window": WINDOW},
+        {"use_sliding_window": False, "norm_topk_prob": True, "mlp_only_layers": []},
+    ),
+    "gpt_oss": Case("gpt_oss", _GPT_OSS, {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}),
+    "glm4_moe": Case("glm4_moe", _GLM | {"head_dim": 32, "use_qk_norm": True}),
+    "glm4_moe_lite": Case(
+        "glm4_moe_lite",
+        _LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+        {"rope_interleave": True},
+    ),
+    "deepseek_v3": Case("deepseek_v3", _LATENT | {"rope_parameters": _DEEPSEEK_YARN}),
+    "gemma4 with experts": Case("gemma4_text", _GEMMA4_LARGE | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
     "phi3": Case("phi3", {"sliding_window": WINDOW}),
     "phi3 with longrope": Case("phi3", _PHI3),
     "ministral3": Case("ministral3", _MINISTRAL3 | {"sliding_window": WINDOW}, {"sliding_window": None}),
@@ -124,6 +149,13 @@ CASES = {
     ),
     "ministral3 in mistral3": Case("ministral3", _MINISTRAL3, {}, "mistral3", _PIXTRAL),
     "in qwen3_vl": Case("qwen3_vl_text", _QWEN3_VL, {}, "qwen3_vl", {"vision_config": _TOWER | _QWEN_TOWER}),
+    "in qwen3_vl_moe": Case(
+        "qwen3_vl_moe_text",
+        _QWEN3_VL | _QWEN_EXPERTS,
+        {"mlp_only_layers": []},
+        "qwen3_vl_moe",
+        {"vision_config": _TOWER | _QWEN_TOWER},
+    ),
     "in gemma4": Case("gemma4_text", _GEMMA4_SMALL, {}, "gemma4", {"vision_config": _GEMMA4_TOWER}),
     "in gemma4_unified": Case("gemma4_unified_text", _GEMMA4_LARGE, {}, "gemma4_unified"),
 }
@@ -140,6 +172,13 @@ def random_model(name, **changes):
         kind = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     return disturb(kind.from_config(config, attn_implementation="eager").eval())
+
+
+def turn_experts(folder):
+    """Stores Qwen3-VL's experts as `[E, K, N]`, as they were published. transformers saves them as it holds them."""
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file({name: x.mT.contiguous() if ".experts." in name else x for name, x in tensors.items()}, path)
+    return folder
 
 
 def assert_same_logits(source, model, ids=IDS, **options):

@@ -130,7 +130,7 @@ def test_phi3_takes_its_short_factors_if_max_context_is_within_the_original(spel
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("in gemma4", {"enable_moe_block": True}, "text_config.enable_moe_block = True is not supported"),
+        ("in gemma4", {"enable_moe_block": True}, "has no text_config.num_experts"),
         ("gemma4 small", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all' is not"),
         ("gemma4 small", {"vocab_size_per_layer_input": 10}, "vocab_size_per_layer_input = 10 is not supported"),
         ("gemma4 small", {"num_kv_shared_layers": 5}, "layer 1 needs an earlier layer of its kind"),

@@ -31,13 +31,13 @@ def random_model(family, **changes):
 def disturb(model):
     """Moves norms, biases and scales away from the neutral values, at which a fault would not show."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if parameter.ndim == 1 or name.endswith("_proj_bias"):
             parameter.data.add_(torch.rand_like(parameter) - 0.5, alpha=1 if "norm" in name else 0.5)
         if name.endswith("A_log"):  # slow enough that a state remembers many tokens
             parameter.data.uniform_(-4, 0)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
-        if name.endswith(".expert_bias"):
+        if name.endswith((".expert_bias", ".e_score_correction_bias")):
             buffer.uniform_(-0.2, 0.2)
     return model

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from llm.families import random_model
 from llm.samples import random_llama, save
+
+import wootz as wz
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -24,6 +27,15 @@ def test_a_decoder_gives_the_tokens_of_transformers(script, tmp_path):
     assert python(script, save(llama, tmp_path), "5", "6", "7").splitlines()[-1].split() == [
         *map(str, expected.tolist())
     ]
+
+
+@pytest.mark.slow
+def test_experts_on_two_ranks_give_the_tokens_of_one_process(tmp_path):
+    folder, ids = save(random_model("mixtral", sliding_window=None), tmp_path), [5, 6, 7]
+    model = wz.llm.load(folder, kv_dtype="float32")
+    for _ in range(8):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    assert python("expert_parallel.py", folder, "5", "6", "7").splitlines()[-1].split() == [*map(str, ids[3:])]
 
 
 def test_checking_ones_own_kernel():

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from wootz.bench import converter, random_experts
 from wootz.core import cache
 from wootz.core.dtypes import float32
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.attention import Attention
 from wootz.llm.blocks.mlp import Mlp
 from wootz.llm.blocks.positions import Rope
+from wootz.llm.formats.files import Repository
 from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
 from wootz.llm.loading.checkpoint import Checkpoint, open_checkpoint
 from wootz.llm.models import llama
@@ -36,19 +38,33 @@ _PROBE = "WE'LL see camelCase's 12345 (files)/\n/ \n\n  cafe\u0301?\n"
 
 
 def gguf_file(model: str | os.PathLike[str], type: str) -> Path:
-    """A Llama model of the hub, or in a folder, as a GGUF file of one of TYPES, kept in wootz's cache."""
+    """A model of the hub, or in a folder, as a GGUF file of one of TYPES, kept in wootz's cache."""
     require.choice("gguf_file: type", type, TYPES)
     path = cache.folder() / "gguf" / f"{_label(model)}-{type}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
-            if type in FLOAT_TYPES:
-                write(open_checkpoint(model), draft, type)
+            if (model, type) == (random_experts.NAME, "Q4_K_M"):
+                finish(random_experts.writer_of(draft))
+            elif type in FLOAT_TYPES:
+                _convert(model, draft, type)
             else:
                 _quantize(gguf_file(model, "BF16"), draft, type)
             draft.replace(path)
     return path
+
+
+def _convert(model: str | os.PathLike[str], path: Path, type: str) -> None:
+    """llama.cpp's converter has to be fetched, and is slow, so a plain Llama goes without it."""
+    checkpoint = open_checkpoint(model)
+    try:
+        _plain_llama(checkpoint.architecture)
+    except ValueError:
+        folder = Path(model) if Path(model).is_dir() else Repository(str(model)).require("config.json").parent
+        converter.convert(folder, path, type)
+    else:
+        write(checkpoint, path, type)
 
 
 def write(checkpoint: Checkpoint, path: Path, type: str) -> None:
@@ -109,7 +125,7 @@ def _plain_llama(model: Architecture) -> tuple[Sizes, Rope]:
         sizes = Sizes(model.vocab_size, model.width, mlp.inner_width, *counts, model.max_context, model.final_norm.eps)
         if model == llama.build(sizes, rope) and rope.dim == sizes.head_dim:
             return sizes, rope
-    raise ValueError("gguf_file: needs a plain Llama model; for another, name a .gguf file")
+    raise ValueError("gguf_file: needs a plain Llama model")
 
 
 def _add_config(writer: Any, config: Sizes, rope: Rope) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 OURS = "wootz"
 ABSENT, LEFT_OUT = "not installed", "left out"
-PARTS = ("1.7B", "small", "rowwise", "products", "hybrid")  # together they are a whole run
+PARTS = ("1.7B", "small", "rowwise", "products", "hybrid", "experts")  # together they are a whole run
 
 
 @dataclass

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import wootz as wz
-from wootz.bench import limits, ops, peers
+from wootz.bench import limits, ops, peers, random_experts
 from wootz.bench.models import breakdown, cache, hybrids, loading, passes, speed, startup, strain
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED, Subject, label
-from wootz.bench.ops import gpu, recurrent
+from wootz.bench.ops import experts, gpu, recurrent
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
 from wootz.bench.results import PARTS, Measurement
@@ -23,7 +23,8 @@ from wootz.core.dtypes import one_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 _SMALL, _MEDIUM, _LARGE = MODELS.values()
-_LARGE_MODEL, _SMALL_MODELS, _ROWWISE, _PRODUCTS, _HYBRID = PARTS
+_LARGE_MODEL, _SMALL_MODELS, _ROWWISE, _PRODUCTS, _HYBRID, _EXPERTS = PARTS
+_WITH_EXPERTS = {"1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct", "30B-A3B": random_experts.NAME}
 # Unless they are asked for by name, these take too long to run on every file.
 _ONLY_ON = {
     "long": (_SMALL, "Q8_0"),
@@ -137,6 +138,8 @@ def _op_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
 
 
 def _part_of(case: Case) -> str:
+    if case.family == experts.FAMILY:
+        return _EXPERTS
     if case.family in (recurrent.RECURRENT, recurrent.GATES):
         return _HYBRID
     return _PRODUCTS if "linear" in case.op or "attention" in case.op else _ROWWISE
@@ -160,8 +163,14 @@ def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
         for work in works:
             yield from _measure_work(subject, work, selection, timer)
 
-    for source in [MODELS.get(name.upper(), name) for name in selection.model] or MODELS.values():
-        if not _keeps(selection.part, _LARGE_MODEL if source == _LARGE else _SMALL_MODELS):
+    named = MODELS | _WITH_EXPERTS
+    for source in [named.get(name.upper(), name) for name in selection.model] or named.values():
+        part = _EXPERTS if source in _WITH_EXPERTS.values() else _LARGE_MODEL if source == _LARGE else _SMALL_MODELS
+        if not _keeps(selection.part, part):
+            continue
+        if part == _EXPERTS:
+            if selection.has_type("Q4_K_M") and (works := _works(selection, source, "Q4_K_M")):
+                yield Task(f"{label(source)} Q4_K_M", partial(run, source, "Q4_K_M", works))
             continue
         # A larger model's checkpoint runs only if a filter names the model, and 1.7B's only if one names the work too.
         has_checkpoint = source == _SMALL or bool(selection.model)
@@ -209,7 +218,9 @@ def _measure_work(subject: Subject, work: str, selection: Selection, timer: Time
 
 def _peers_of(subject: Subject, work: str, selection: Selection) -> list[str]:
     """OpenVINO takes long to load a file, so it meets only some of our own, unless it is named."""
-    is_usual = (subject.source, subject.type) in _WITH_OPENVINO or subject.source not in MODELS.values()
+    is_usual = (subject.source, subject.type) in _WITH_OPENVINO or subject.source not in (
+        MODELS | _WITH_EXPERTS
+    ).values()
     if peers.OPENVINO in selection.peer or (is_usual and work in ("prefill", "decode")):
         return selection.peers
     return [peer for peer in selection.peers if peer != peers.OPENVINO]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from wootz.bench import random_experts
 from wootz.bench.models import cache, hybrids, loading, passes, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED
@@ -15,6 +16,7 @@ from wootz.bench.peers import LLAMA, OPENVINO, TORCH, TRANSFORMERS
 from wootz.bench.results import OURS, Measurement, Run
 
 _SMALL, _MEDIUM, _LARGE = "SmolLM2-135M", "SmolLM2-360M", "SmolLM2-1.7B"
+_GRANITE = "granite-3.1-1b-a400m-instruct"
 _FAMILIES = ("norms", "gated activations", "RoPE", "sampling")
 RATIO, SHARE, SECONDS = "{:.2f}×", "{:.0%}", "{:.1f} s"
 
@@ -106,6 +108,19 @@ def _large_model_targets() -> Iterator[Target]:
     yield Target("`quantize=` while loading 1.7B, in source weights", 1, where, _rate, "{:.2f} GB/s")
 
 
+def _expert_targets() -> Iterator[Target]:
+    for size, title, prefill, decode in (
+        (_GRANITE, "Granite 1B-A400M Q4_K_M", 3, 1.3),
+        (random_experts.NAME, "three layers of Qwen3-30B-A3B's shape with random weights", 2.5, 1.15),
+    ):
+        yield _model(f"Prefill of 512 tokens, {title}, against llama.cpp", prefill, LLAMA, "prefill", ("Q4_K_M",), size)
+        yield _model(f"Decode, {title}, against llama.cpp", decode, LLAMA, "decode", ("Q4_K_M",), size)
+    text = "Decode, Granite 1B-A400M Q4_K_M, share of read bandwidth, counting the chosen experts"
+    yield replace(
+        _model(text, 0.85, LLAMA, "decode", ("Q4_K_M",), _GRANITE), figure=lambda case: case.share, style=SHARE
+    )
+
+
 def _small_model_targets() -> Iterator[Target]:
     yield _model(
         "Decode of BF16, Q8_0 and Q4_K_M, 135M and 360M, against llama.cpp", 1.1, LLAMA, "decode", FILE_TYPES[:3]
@@ -142,6 +157,7 @@ def _targets() -> Iterator[Target]:
     yield from _large_model_targets()
     yield from _small_model_targets()
     yield from _hybrid_targets()
+    yield from _expert_targets()
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
     for family in _FAMILIES:

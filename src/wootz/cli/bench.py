@@ -21,12 +21,14 @@ Names = list[str] | None
 
 def bench(
     part: Annotated[
-        Names, Option(help="Only this part of a whole run: 1.7B, small, rowwise, products or hybrid.")
+        Names, Option(help="Only this part of a whole run: 1.7B, small, rowwise, products, hybrid or experts.")
     ] = None,
     op: Annotated[Names, Option(help="Only this op; 'all' is every op and no model.")] = None,
     rows: Annotated[list[int] | None, Option(help="Only ops on so many rows.")] = None,
     shape: Annotated[Names, Option(help="Only ops whose shape contains this, such as 4096x4096.")] = None,
-    model: Annotated[Names, Option(help="Only this model: 135M, 360M, 1.7B, a hub name, folder or .gguf.")] = None,
+    model: Annotated[
+        Names, Option(help="Only this model: 135M, 360M, 1.7B, 1B-A400M, 30B-A3B, a hub name, folder or .gguf.")
+    ] = None,
     work: Annotated[
         Names,
         Option(help="Only this: prefill, decode, long, batch, passes, load, quantize, breakdown, strain or startup."),

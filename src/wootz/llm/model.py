@@ -11,6 +11,7 @@ from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float
 from wootz.core.errors import UnsupportedError, prefixed
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.decoder import Decoder, ModelWeights
+from wootz.llm.blocks.latent_attention import LatentAttention
 from wootz.llm.blocks.tensors import Projection
 from wootz.llm.engine.generation import Generation
 from wootz.llm.engine.passes import Engine, require_fit
@@ -60,6 +61,8 @@ def load(
         require_room("load: max_context", max_context, longest_context(architecture))
         architecture = replace(architecture, max_context=max_context)
     with prefixed(os.fspath(source)):
+        if kv_dtype == int8 and isinstance(architecture.layers[0].branches[0].block, LatentAttention):
+            raise UnsupportedError("has latent attention, which needs a kv_dtype of floats, got int8")
         weights = load_weights(architecture, tensors, device, quantize)
     decoder = Decoder(architecture, weights, *_types(architecture, weights, device, dtype, kv_dtype), device)
     return Model(decoder, tokenizer, eos_ids)

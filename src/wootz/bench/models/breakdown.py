@@ -43,7 +43,7 @@ def measure(subject: Subject, is_prefill: bool, timer: Timer) -> Measurement:
     parts = defaultdict(list)
     for call in recorded:
         op, arguments = call[:2]
-        shape = " {}×{}".format(*arguments[1].shape) if op.name == "linear" else ""
+        shape = " " + "×".join(map(str, arguments[1].shape)) if op.name.endswith("linear") else ""
         parts[op.name + shape].append(call)
     graphs = {WHOLE: recorded} | {f"{name} ({len(part)}×)": part for name, part in parts.items()}
     rounds = timer.rounds if is_prefill else 10 * timer.rounds

@@ -113,7 +113,7 @@ def _in_openvino(subject: Subject, work: Work, budget: int) -> Contender:
 
 def _limits(subject: Subject, work: Work) -> dict[str, Contender]:
     if work == WORKS["decode"] and subject.peer == peers.LLAMA:
-        return limits.read(work.steps * subject.path.stat().st_size)
+        return limits.read(work.steps * subject.bytes_per_token())
     if work == WORKS["prefill"] and subject.type in QUANTIZED:
         return limits.int8(subject.product_ops(work.context, logits=1))
     return {}

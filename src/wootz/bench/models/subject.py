@@ -1,15 +1,20 @@
 """A subject is a model as one type of file, loaded once in wootz and once in each peer that reads it."""
 
 import itertools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 import wootz as wz
-from wootz.bench import gguf_files, peers
+from wootz.bench import gguf_files, peers, random_experts
 from wootz.bench.models.runners import Generator, Prompts, Runner, Transformers, Wootz
+from wootz.core.stored import FileArray
 from wootz.llm import Model
-from wootz.llm.blocks.tensors import Linear
+from wootz.llm.blocks.tensors import ExpertLinear, Linear
+from wootz.llm.loading.checkpoint import open_checkpoint
 
 FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
 QUANTIZED = FILE_TYPES[1:]
@@ -51,6 +56,8 @@ class Subject:
         return self._once("model", lambda: wz.llm.load(self.source if self.peer == peers.TRANSFORMERS else self.path))
 
     def text(self, length: int) -> list[int]:
+        if self.source == random_experts.NAME:  # it has no tokenizer
+            return np.random.default_rng(0).integers(self.model.vocab_size, size=length).tolist()
         ids = self._once("text", lambda: self.model.encode(_TEXT))
         return list(itertools.islice(itertools.cycle(ids), length))
 
@@ -61,9 +68,22 @@ class Subject:
     def product_ops(self, tokens: int, logits: int) -> int:
         """Counts a multiplication and an addition for each weight that so many tokens and rows of logits meet."""
         model = self.model._decoder.architecture
-        products = [tensor for layer in model.layers for tensor in layer.tensors() if isinstance(tensor, Linear)]
-        weights = sum(product.rows * product.columns for product in products)
+        declared = [tensor for layer in model.layers for tensor in layer.tensors()]
+        weights = sum(each.rows * each.columns for each in declared if isinstance(each, Linear))
+        weights += sum(each.chosen * each.rows * each.columns for each in declared if isinstance(each, ExpertLinear))
         return 2 * (tokens * weights + logits * model.vocab_size * model.width)
+
+    def bytes_per_token(self) -> float:
+        """Counts the file's bytes, less the experts that a token does not choose and an embedding that is no head."""
+        architecture, (outer, layers), *_ = open_checkpoint(self.path)
+        unread = [] if outer["embedding"] is outer["head"] else [(outer["embedding"], 1.0)]
+        for layer, stored in zip(architecture.layers, layers, strict=True):
+            for each in layer.tensors():
+                if isinstance(each, ExpertLinear):
+                    roles = stored.keys() & {each.role, *each.parts}
+                    unread += [(stored[role], 1 - each.chosen / each.experts) for role in roles]
+        arrays = [(tensor.read, share) for tensor, share in unread if isinstance(tensor.read, FileArray)]
+        return self.path.stat().st_size - sum(math.prod(a.shape) * a.dtype.itemsize * share for a, share in arrays)
 
     def ours(self) -> Runner:
         if self.type in PATCHED:

@@ -13,7 +13,7 @@ from wootz.core.dtypes import float32
 from wootz.llm.blocks.block import Block, Paged, Pass, State, StateKind, scales_of
 from wootz.llm.blocks.norm import Norm
 from wootz.llm.blocks.positions import QueryScale, Rope
-from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Weights, matrix
+from wootz.llm.blocks.tensors import Declaration, Ignored, Linear, Vector, Weights, matrix
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Attention(Block):
     qk_norm_eps: float | None = None  # likewise
     # A sigmoid on the result, from a matrix of its own or from rows of q's matrix that follow each head's.
     gate: Literal["own", "in q"] | None = None
+    has_sinks: bool = False  # a logit for each head, which joins its softmax
     query_scale: QueryScale | None = None
     keys_are_values: bool = False  # one matrix gives both, before their norms and RoPE
     kv_from: int | None = None  # an earlier layer with the same window, whose cache it reads instead of its own
@@ -55,6 +56,8 @@ class Attention(Block):
 
     def tensors(self) -> Iterator[Declaration]:
         yield from filter(None, (self.qkv, self.o, self.rope, self.query_scale))
+        if self.has_sinks:
+            yield Vector("sinks", self.heads)
         if self.q_norm:
             yield self.q_norm.weight
         if self.kv_from is not None:
@@ -91,6 +94,7 @@ class Attention(Block):
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
+            sinks=weights["sinks"] if self.has_sinks else None,
             out=self._heads(attended),
             **cache,
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from wootz.core.errors import prefixed
-from wootz.llm.formats import four_bit, scaled
+from wootz.llm.formats import four_bit, mxfp4, scaled
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import Tensor
 
@@ -16,12 +16,13 @@ class Method(Protocol):
         """Its tensors may have these types, besides the floats."""
 
     def join(self, stored: dict[str, Tensor], file: Path) -> dict[str, Tensor]:
-        """Put one Tensor `X.weight`, which reads as a Quantized, in the place of each matrix's tensors."""
+        """Put one Tensor in the place of each matrix's tensors. It reads as a Quantized or as GGUF's blocks."""
 
 
 _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": four_bit.gptq,
     "awq": four_bit.awq,
+    "mxfp4": mxfp4.Mxfp4,
     "fp8": scaled.fp8,
     "fbgemm_fp8": scaled.fp8,
     "compressed-tensors": scaled.compressed_tensors,

@@ -19,7 +19,7 @@ from wootz.llm.formats.quantization import Method
 from wootz.llm.formats.settings import Settings
 from wootz.llm.formats.tensor import FLOAT_TYPES, Tensor
 
-_DTYPES: dict[str, Any] = {"I8": np.int8, "I32": np.int32, "I64": np.int64, **FLOAT_TYPES}
+_DTYPES: dict[str, Any] = {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64, **FLOAT_TYPES}
 _DTYPES |= {"F8_E4M3": E4M3, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
 

@@ -12,8 +12,9 @@ T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 _MOST = 2**31 - 1  # kernels count in int32
 _SMALLEST, _LARGEST = 1e-37, 1e38  # and compute in float32
-# Elsewhere a null is an absence. Here it turns off a family's window, cap or sharing of KV heads.
+# Elsewhere a null is an absence. Here it turns off a family's window, cap, sharing of KV heads or latent queries.
 _OFF_IF_NULL = {"sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads"}
+_OFF_IF_NULL |= {"q_lora_rank"}
 
 
 class Settings:

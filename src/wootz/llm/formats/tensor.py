@@ -11,6 +11,7 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import bfloat16, float16, float32
 from wootz.core.stored import FileArray
+from wootz.ops.formats import ggml
 
 FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
 # The types of matrices that a checkpoint stores as several tensors, with the bits of their codes.
@@ -26,6 +27,19 @@ class Tensor(NamedTuple):
 
     def floats(self) -> HostArray:
         return np.asarray(self.read(), float32)
+
+    def values(self) -> HostArray:
+        """Read a matrix as floats, which are float32 if it is quantized."""
+        if self.type in FLOAT_TYPES:
+            return self.read()
+        return (self.read() if self.type in CHECKPOINT_TYPES else ggml.TYPES[self.type].read(self.read())).values()
+
+    def transposed(self) -> "Tensor":
+        """Exchange the last two axes of floats."""
+        if self.type not in FLOAT_TYPES:
+            raise ValueError(f"tensor {self.name} needs a float type, got {self.type}")
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return Tensor(self.name, self.type, shape, lambda: self.read().swapaxes(-1, -2))
 
     def matrices(self) -> list["Tensor"]:
         """Cut a stack `[E, N, K]` into its matrices. One that lies in a file stays unread."""

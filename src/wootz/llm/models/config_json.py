@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from wootz.llm.blocks.experts import Router
 from wootz.llm.blocks.positions import Rope
 from wootz.llm.formats.settings import Settings
 from wootz.llm.models.sizes import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Sizes
@@ -48,6 +49,12 @@ def sizes(config: Settings) -> Sizes:
 def biased(config: Settings, *keys: str) -> frozenset[str]:
     """Give the roles of the matrices to which these keys give a bias."""
     return frozenset(role for key in keys if config.get(key, bool, False) for role in _BIASES[key])
+
+
+def router(config: Settings, **options: Any) -> Router:
+    """Read how many experts there are, in either of transformers' spellings, and how many a token takes."""
+    experts = config.size("num_local_experts" if "num_local_experts" in config else "num_experts")
+    return Router(config.size("hidden_size"), experts, config.size("num_experts_per_tok"), **options)
 
 
 def cap(config: Settings, key: str) -> float | None:
@@ -106,6 +113,15 @@ def rope(config: Settings, sizes: Sizes, given: Mapping[str, Any] | None = None,
         # The model's whole context decides the attention factor, whatever part of it is loaded.
         scaling.setdefault("factor", sizes.max_context / stated.positive(ORIGINAL_CONTEXT, sizes.max_context))
     return Rope(sizes.head_dim, scaling)
+
+
+def partial_rope(config: Settings, sizes: Sizes, given: Mapping[str, Any] | None = None) -> Rope:
+    """Make the RoPE of the first `partial_rotary_factor` of each head."""
+    given = rope_settings(config) if given is None else given
+    share = Settings(given).positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
+    if share > 1:
+        config.needs("partial_rotary_factor", "to be at most 1", share)
+    return rope(config, sizes._replace(head_dim=int(sizes.head_dim * share)), {**given, "partial_rotary_factor": None})
 
 
 def rope_settings_by_kind(config: Settings) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -57,6 +57,19 @@ class Wrapper(NamedTuple):
     unread: tuple[str, ...] = ()  # keys of the text model that transformers' wrapper does not follow, so we refuse them
 
 
+Adapter = Callable[[Architecture, dict[str, Tensor]], dict[str, Tensor]]
+
+
+def renaming(endings: Mapping[str, str]) -> Adapter:
+    """Make an adapter that takes other endings of names, such as those that transformers uses in memory."""
+
+    def renamed(name: str, stored: dict[str, Tensor]) -> str:
+        others = (name.removesuffix(old) + new for old, new in endings.items() if name.endswith(old))
+        return next((other for other in others if other not in stored), name)
+
+    return lambda architecture, stored: {renamed(name, stored): tensor for name, tensor in stored.items()}
+
+
 class Family(NamedTuple):
     model_type: str
     class_names: tuple[str, ...]  # that a config's `architectures` may give
@@ -69,4 +82,4 @@ class Family(NamedTuple):
     prediction_heads: tuple[str, ...] = ()  # how the names start of a folder's tensors that guess further tokens
     follows_tokenizer_class: bool = True  # if not, transformers takes tokenizer.json as it is, whatever class is named
     # Brings a folder's tensors into the form that the blocks declare. `from_gguf` can edit those of its Metadata.
-    adapt: Callable[[Architecture, dict[str, Tensor]], dict[str, Tensor]] = lambda architecture, stored: stored
+    adapt: Adapter = lambda architecture, stored: stored

@@ -1,13 +1,17 @@
-"""Gemma 4 in its dense sizes: Gemma 3 with larger heads in the full layers, a norm on v, and a scalar per layer.
+"""Gemma 4: Gemma 3 with larger heads in the full layers, a norm on v, and a scalar per layer.
 
-By size, K also serves as V, the later layers read earlier ones' caches, and each layer has an embedding of its own.
+By size, K also serves as V, the later layers read earlier ones' caches, each layer has an embedding of its own, and
+experts run beside the MLP.
 """
 
 from dataclasses import replace
 from typing import Any
 
+import wootz as wz
 from wootz.llm.blocks.architecture import Architecture, Branch, Layer
 from wootz.llm.blocks.attention import Attention
+from wootz.llm.blocks.experts import Experts, Router
+from wootz.llm.blocks.experts_beside_mlp import ExpertsBesideMlp
 from wootz.llm.blocks.per_layer_input import PerLayerEmbedding, PerLayerInput
 from wootz.llm.blocks.positions import Rope
 from wootz.llm.blocks.tensors import Vector
@@ -25,6 +29,15 @@ _NAMES = gemma2.GEMMA_NAMES | {
     "per_layer_embedding": Name("model.embed_tokens_per_layer.weight", "per_layer_token_embd.weight"),
     "per_layer_projection": Name("model.per_layer_model_projection.weight", "per_layer_model_proj.weight"),
     "per_layer_norm": Name("model.per_layer_projection_norm.weight", "per_layer_proj_norm.weight"),
+    "router": Name("router.proj.weight", "ffn_gate_inp.weight"),
+    "router_norm": Name("router.scale", "ffn_gate_inp.scale"),
+    "expert_scales": Name("router.per_expert_scale", "ffn_down_exps.scale"),
+    "experts_gate_up": Name("experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+    "experts_down": Name("experts.down_proj", ""),
+    **{f"expert_{part}": Name("", f"ffn_{part}_exps.weight") for part in ("gate", "up", "down")},
+    "mlp_result_norm": Name("post_feedforward_layernorm_1.weight", "post_ffw_norm_1.weight"),
+    "experts_norm": Name("pre_feedforward_layernorm_2.weight", "pre_ffw_norm_2.weight"),
+    "experts_result_norm": Name("post_feedforward_layernorm_2.weight", "post_ffw_norm_2.weight"),
 }
 _ROPES = {
     config_json.SLIDING: {"rope_theta": 1e4},
@@ -33,7 +46,6 @@ _ROPES = {
 
 
 def from_config(config: Settings) -> Architecture:
-    config.allow("enable_moe_block", False)
     config.allow("use_bidirectional_attention", False, "vision")  # the latter holds only within an image
     config.allow("rope_scaling")
     usual, (full, sliding) = gemma2.config_sizes(config), config_json.rope_settings_by_kind(config)
@@ -50,7 +62,11 @@ def from_config(config: Settings) -> Architecture:
         layers.append((sizes, _attention(sizes, rope, window, keys_are_values=k_eq_v and not window, biased=biased)))
     if input_size := config.size("hidden_size_per_layer_input", least=0):
         config.allow("vocab_size_per_layer_input", usual.vocab_size)
-    return _build(layers, shared, input_size, config_json.cap(config, "final_logit_softcapping"))
+    experts = None
+    if config.get("enable_moe_block", bool, False):
+        router = Router(usual.width, config.size("num_experts"), config.size("top_k_experts"))
+        experts = Experts(router, config.size("moe_intermediate_size"), wz.gelu_mul)
+    return _build(layers, shared, input_size, experts, config_json.cap(config, "final_logit_softcapping"))
 
 
 def _layer_changes(config: Settings, windows: list[int | None]) -> list[dict[str, Any]]:
@@ -81,14 +97,19 @@ def from_gguf(metadata: Metadata) -> Architecture:
         layers.append((sizes, _attention(sizes, rope, window, keys_are_values=k_eq_v)))
     shared = metadata.size("attention.shared_kv_layers", 0, least=0, most=len(layers) - 1)
     input_size = metadata.size("embedding_length_per_layer_input", least=0)
-    return _build(layers, shared, input_size, metadata.number("final_logit_softcapping", 0) or None)
+    experts = None
+    if metadata.size("expert_count", 0, least=0):
+        experts = Experts(metadata.router(), metadata.size("expert_feed_forward_length"), wz.gelu_mul)
+    return _build(layers, shared, input_size, experts, metadata.number("final_logit_softcapping", 0) or None)
 
 
 def _attention(sizes: Sizes, rope: Rope, window: int | None, **options: Any) -> Attention:
     return sizes.attention(rope, window=window, scale=1.0, qk_norm=True, v_norm_eps=sizes.norm_eps, **options)
 
 
-def _build(given: list[tuple[Sizes, Attention]], shared: int, input_size: int, cap: float | None) -> Architecture:
+def _build(
+    given: list[tuple[Sizes, Attention]], shared: int, input_size: int, experts: Experts | None, cap: float | None
+) -> Architecture:
     """Put the layers together. Each of the `shared` last ones reads the cache of the last before them of its kind."""
     layers, last_of_kind = [], {}
     for number, (sizes, attention) in enumerate(given):
@@ -100,6 +121,9 @@ def _build(given: list[tuple[Sizes, Attention]], shared: int, input_size: int, c
         else:
             raise ValueError(f"layer {number} needs an earlier layer of its kind whose KV cache it can share")
         branches = gemma2.layer(sizes, attention).branches
+        if experts:
+            both = ExpertsBesideMlp(branches[1].block, experts, sizes.norm_eps)
+            branches = branches[0], branches[1]._replace(norm=None, block=both)
         if input_size:
             branches += (Branch(None, PerLayerInput(sizes.width, input_size, number), sizes.norm("post_input_norm")),)
         layers.append(Layer(branches, Vector("scalar", 1)))

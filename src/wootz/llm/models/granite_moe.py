@@ -1,16 +1,23 @@
 """Granite MoE: Granite with experts in place of the MLP."""
 
 from wootz.llm.blocks.architecture import Architecture
-from wootz.llm.blocks.experts import Experts, Router
+from wootz.llm.blocks.experts import Experts
 from wootz.llm.formats.settings import Settings
-from wootz.llm.models import granite
-from wootz.llm.models.family import NAMES, Family, Name
+from wootz.llm.models import config_json, granite
+from wootz.llm.models.family import NAMES, Family, Name, renaming
 from wootz.llm.models.gguf_metadata import Metadata
+
+_NAMES = NAMES | {
+    "router": Name("block_sparse_moe.router.layer.weight", NAMES["router"].gguf),
+    "experts_gate_up": Name("block_sparse_moe.input_linear.weight", NAMES["experts_gate_up"].gguf),
+    "experts_down": Name("block_sparse_moe.output_linear.weight", NAMES["experts_down"].gguf),
+    **{role: Name("", NAMES[role].gguf) for role in ("expert_gate", "expert_up", "expert_down")},
+}
+_IN_MEMORY = {"router": "router.weight", "experts_gate_up": "experts.gate_up_proj", "experts_down": "experts.down_proj"}
 
 
 def from_config(config: Settings) -> Architecture:
-    router = Router(config.size("hidden_size"), config.size("num_local_experts"), config.size("num_experts_per_tok"))
-    return granite.from_config(config, Experts(router, config.size("intermediate_size")))
+    return granite.from_config(config, Experts(config_json.router(config), config.size("intermediate_size")))
 
 
 def from_gguf(metadata: Metadata) -> Architecture:
@@ -24,12 +31,7 @@ GRANITE_MOE = Family(
     from_config,
     "granitemoe",
     from_gguf,
-    defaults={"num_local_experts": 8, "num_experts_per_tok": 2},
-    names=NAMES
-    | {
-        "router": Name("block_sparse_moe.router.layer.weight", NAMES["router"].gguf),
-        "experts_gate_up": Name("block_sparse_moe.input_linear.weight", NAMES["experts_gate_up"].gguf),
-        "experts_down": Name("block_sparse_moe.output_linear.weight", NAMES["experts_down"].gguf),
-        **{role: Name("", NAMES[role].gguf) for role in ("expert_gate", "expert_up", "expert_down")},
-    },
+    defaults={"num_experts": 8, "num_experts_per_tok": 2},
+    names=_NAMES,
+    adapt=renaming({f"block_sparse_moe.{name}": _NAMES[role].folder for role, name in _IN_MEMORY.items()}),
 )

@@ -3,6 +3,8 @@
 from typing import Any
 
 from wootz.llm.blocks.architecture import Architecture
+from wootz.llm.blocks.block import Block
+from wootz.llm.blocks.experts import Experts
 from wootz.llm.blocks.positions import Rope
 from wootz.llm.formats.settings import Settings
 from wootz.llm.models import config_json
@@ -18,12 +20,16 @@ def from_config(config: Settings) -> Architecture:
 
 def from_gguf(metadata: Metadata) -> Architecture:
     sizes = metadata.sizes()
-    return build(sizes, metadata.rope(sizes, interleaved=True), window=metadata.window())
+    has_experts = metadata.size("expert_count", 0, least=0) > 0  # as Mixtral's files do
+    experts = Experts(metadata.router(), sizes.mlp_width) if has_experts else None
+    return build(sizes, metadata.rope(sizes, interleaved=True), mlp=experts, window=metadata.window())
 
 
-def build(sizes: Sizes, rope: Rope, biased: frozenset[str] = frozenset(), **attention: Any) -> Architecture:
+def build(
+    sizes: Sizes, rope: Rope, biased: frozenset[str] = frozenset(), mlp: Block | None = None, **attention: Any
+) -> Architecture:
     """Make a model whose layers are all alike. `attention` has further options of that block."""
-    layer = sizes.layer(sizes.attention(rope, biased=biased, **attention), sizes.mlp(biased=biased))
+    layer = sizes.layer(sizes.attention(rope, biased=biased, **attention), mlp or sizes.mlp(biased=biased))
     return sizes.architecture([layer] * sizes.layers)
 
 

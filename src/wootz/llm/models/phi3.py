@@ -15,13 +15,9 @@ _NAMES = NAMES | {
 
 def from_config(config: Settings) -> Architecture:
     sizes, given = config_json.sizes(config), config_json.rope_settings(config)
-    share = Settings(given).positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
-    if share > 1:
-        config.needs("partial_rotary_factor", "to be at most 1", share)
     if given.get("rope_type", given.get("type")) in ("su", "yarn"):  # this family's older names for it
         given["rope_type"] = "longrope"
-    rotated = sizes._replace(head_dim=int(sizes.head_dim * share))
-    rope = config_json.rope(config, rotated, given | {"partial_rotary_factor": None})
+    rope = config_json.partial_rope(config, sizes, given)
     return llama.build(sizes, rope, window=config_json.window_of_all(config, sizes.layers))
 
 

@@ -17,7 +17,7 @@ from wootz.backends.cpu.kernels.weights import Panels, Plain, column_order, read
 from wootz.backends.cpu.panels import ROWS
 from wootz.backends.cpu.program import Program, rows, table_of, temp_at, variable
 from wootz.backends.cpu.simd.arrays import Rows
-from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, maximum, minimum, zeros
+from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, maximum, minimum, where, zeros
 from wootz.backends.cpu.simd.memory import Pointer, local
 from wootz.backends.cpu.simd.rowwise import fill_row
 from wootz.core.dtypes import int32, int64
@@ -74,6 +74,7 @@ def _add_job(tiers: _Tiers, expert: int, first_slot: int, slots: int) -> None:
     tier[_JOB_COUNT] += 1
     tier[_ITEMS] += tier[_ITEMS_PER_JOB] * (slots + _READING)
     job[_EXPERT], job[_FIRST_SLOT], job[_SLOTS], job[_END] = expert, first_slot, slots, tier[_ITEMS]
+    job[_JOB + _EXPERT] = expert  # until another follows, there is nothing new to prefetch
 
 
 @routine
@@ -127,6 +128,17 @@ class _Output(Record):
         self.out[self.slots[r]].part(start, ROWS - lanes).store(0, biased)
 
 
+class _Expert(Panels):
+    """This reads one expert. Past its end it prefetches the next job's expert, not the one next in memory."""
+
+    size: Int  # in elements of `data`
+    gap: Int  # from its end to that expert
+
+    def prefetch(self, panel: Int, index: Int, fetch: Int) -> None:
+        is_past = panel * self.panel_size + index * self.block_bytes // self.data.dtype.itemsize >= self.size
+        Panels(self.data + where(is_past, self.gap, 0), self.panel_size, self.codec).prefetch(panel, index, fetch)
+
+
 class _Experts(Record):
     """Each expert is `count` panels of this matrix."""
 
@@ -139,11 +151,13 @@ class _Experts(Record):
     def _start(self, expert: Int) -> Int:
         return minimum(expert * self.rows // ROWS, self.last_start)
 
-    def weight(self, expert: Int) -> Panels | Plain:
+    def weight(self, expert: Int, following: Int) -> Panels | Plain:
         matrix = self.matrix
         if isinstance(matrix, Plain):
             return matrix.replace(first=matrix.first.at(matrix.first.address + expert * self.stride))
-        return matrix.replace(data=matrix.data + self._start(expert) * matrix.panel_size)
+        start, size = self._start(expert) * matrix.panel_size, self.count * matrix.panel_size
+        gap = self._start(following) * matrix.panel_size - (start + size)
+        return _Expert(matrix.data + start, matrix.panel_size, matrix.codec, size, gap)
 
     def skipped(self, expert: Int) -> Int:
         return 0 if isinstance(self.matrix, Plain) else expert * self.rows - self._start(expert) * ROWS
@@ -195,7 +209,7 @@ def _gather(call: _Call, job: Pointer, tiles: Encoded, size: Shape) -> Encoded:
 
 @traced
 def _product(first: Int, last: Int, how: Streams | Scratch, x: Encoded, call: _Call, job: Pointer) -> None:
-    weight, output, count = call.experts.weight(job[_EXPERT]), call.output(job), call.experts.count
+    weight, output, count = call.experts.weight(job[_EXPERT], job[_JOB + _EXPERT]), call.output(job), call.experts.count
     if isinstance(how, Streams):
         stream(first, last, how, x, weight, output, count)
     else:
@@ -239,7 +253,7 @@ def expert_linear(
         staged = program.scratch(linear.STAGED) if is_staged else None
         tiers.append((band, panel_count, Scratch(staged, program.scratch(band * linear.PITCH))))
 
-    tier_size = _JOBS + _JOB * (min(count, ids.size) + ids.size // tiers[-1][0])
+    tier_size = _JOBS + _JOB * (min(count, ids.size) + ids.size // tiers[-1][0] + 1)
     words, slots = program.temp(len(tiers) * tier_size, int64), program.temp(ids.size, int64)
     settings = table_of(tuple(number for height, items, _ in tiers for number in (height, items)))
     sorting = rows(ids), tokens, count, program.temp(count + 1, int64), slots, rows(out)
