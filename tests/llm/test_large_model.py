@@ -1,6 +1,6 @@
 """SmolLM2-1.7B, whose widths are the first that suit the formats with blocks of 256, and Granite MoE against llama.cpp.
 
-The runner rounds x as "mxint8" for those. With `pytest -m soak -rP`, this prints the figures in docs/models.md.
+The runner rounds x as "mxint8" for the K formats. With `pytest -m soak -rP`, this prints the figures in docs/models.md.
 """
 
 import functools
@@ -35,9 +35,12 @@ def test_a_file_is_as_accurate_as_in_llama_cpp(source, type):
     for ids, expected in truth(source):
         peer.reset()
         peer.eval(ids)
-        ours += token_kls(expected, model.logits(ids)).tolist()
-        theirs += token_kls(expected, peer.scores[:TOKENS]).tolist()
-    for summary in (np.mean, np.median):
-        print(f"{type}: {summary.__name__} KL {summary(ours):.4g}, and in llama.cpp {summary(theirs):.4g}")
-    assert np.mean(ours) <= np.mean(theirs) < 0.5
+        ours.append(token_kls(expected, model.logits(ids)).numpy())
+        theirs.append(token_kls(expected, peer.scores[:TOKENS]).numpy())
+    # A quantized SmolLM2-1.7B is wrong after a text's first token whatever the rounding of x, by a KL of up to 23.
+    # Those four values would decide a mean, so they are printed and not judged.
+    judged = np.s_[:, 1:] if source == LARGE else np.s_[:]
+    for name, kls in (("wootz", np.array(ours)), ("llama.cpp", np.array(theirs))):
+        print(f"{type}, {name}: median {np.median(kls):.3g}, mean {kls.mean():.3g}, judged {kls[judged].mean():.3g}")
     assert np.median(ours) <= np.median(theirs)
+    assert np.array(ours)[judged].mean() <= np.array(theirs)[judged].mean() < 0.5

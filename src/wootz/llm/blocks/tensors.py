@@ -105,9 +105,8 @@ def product(x: Array, matrix: wz.Weight, bias: Array | None, out: Array) -> None
 
 def _activations(matrix: wz.Weight) -> str:
     """Round x to 8 bits, but no more coarsely than llama.cpp would. A float matrix stays exact."""
-    # For formats with blocks of 256, llama.cpp has one scale of x per such block, which loses more than "mxint8".
-    has_long_blocks = matrix.format.endswith("_k") or (matrix.format[:2] in ("iq", "tq") and matrix.format != "iq4_nl")
-    return "mxint8" if has_long_blocks else "int8"
+    # For the K formats llama.cpp has one scale of x per 256 columns, and "mxint8" is measured to be more accurate.
+    return "mxint8" if matrix.format.endswith("_k") else "int8"
 
 
 def matrix(role: str, rows: int, columns: int, biased: frozenset[str] = frozenset()) -> Linear:
