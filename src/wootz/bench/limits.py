@@ -14,6 +14,7 @@ from wootz.bench.results import Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.core import arrays
 from wootz.core.dtypes import float32, int32
+from wootz.core.sizes import ceil_div
 
 READ, FMA, INT8 = "read bandwidth", "FMA peak", "int8 peak"
 _STREAMS = (1, 2, 4, 8)
@@ -40,7 +41,7 @@ def beyond_cache() -> int:
 
 
 def copies_beyond_cache(nbytes: int) -> int:
-    return -(-beyond_cache() // nbytes)
+    return ceil_div(beyond_cache(), nbytes)
 
 
 def read(nbytes: float) -> dict[str, Contender]:
@@ -63,7 +64,7 @@ def int8(ops: float) -> dict[str, Contender]:
 
 def copy(nbytes: int) -> dict[str, Contender]:
     """Each way to copy so many bytes into an array that exists. The fastest is the limit."""
-    source, target = (arrays.empty((-(-nbytes // _CHUNK_BYTES), kernels.CHUNK), float32) for _ in range(2))
+    source, target = (arrays.empty((ceil_div(nbytes, _CHUNK_BYTES), kernels.CHUNK), float32) for _ in range(2))
     source[...] = target[...] = 1
     calls = {"vector copy": kernels.copier(source, target), "NumPy copy": lambda: np.copyto(target, source)}
     if peers.is_installed(peers.TORCH):

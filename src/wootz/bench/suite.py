@@ -81,8 +81,11 @@ class Selection:
     def __str__(self) -> str:
         filters = [field.name for field in fields(self) if field.name not in ("rounds", "device")]
         words = [f"--{name} {value}" for name in filters for value in getattr(self, name)]
-        words += [f"--device {self.device}"] * (self.device != HOST)
-        return " ".join(words + [f"--rounds {self.rounds}"] * (self.rounds < ROUNDS))
+        if self.device != HOST:
+            words.append(f"--device {self.device}")
+        if self.rounds < ROUNDS:
+            words.append(f"--rounds {self.rounds}")
+        return " ".join(words)
 
     @property
     def cases(self) -> list[Case]:
@@ -111,7 +114,7 @@ def tasks(selection: Selection) -> list[Task]:
     ]
     if not chosen:
         raise ValueError(f"nothing is measured with all of {selection}")
-    return [Task("the machine's limits", partial(limits.measure, timer))] * on_host + chosen
+    return [Task("the machine's limits", partial(limits.measure, timer)), *chosen] if on_host else chosen
 
 
 def _when_done() -> float:
@@ -228,7 +231,7 @@ def _peers_of(subject: Subject, work: str, selection: Selection) -> list[str]:
 
 def _types(source: str, with_checkpoint: bool) -> list[str]:
     if not source.endswith(".gguf"):
-        return [*FILE_TYPES, *[CHECKPOINT, *PATCHED] * with_checkpoint]
+        return [*FILE_TYPES, CHECKPOINT, *PATCHED] if with_checkpoint else [*FILE_TYPES]
     if not os.path.isfile(source):
         raise ValueError(f"--model needs a .gguf file to be on disk, got {source}")
     return ["GGUF"]

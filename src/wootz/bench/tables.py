@@ -73,7 +73,9 @@ def _verdicts(verdicts: Iterable[Verdict]) -> Table:
         measured = "–" if figure is None else target.style.format(figure)
         if figure is not None and cases > 1:
             measured += f" ({'mean' if target.of_mean else 'worst'} of {cases})"
-        rows.append([target.text, goal, measured, outcome + f" in {len(misses)}" * (0 < len(misses) < cases)])
+        rows.append(
+            [target.text, goal, measured, f"{outcome} in {len(misses)}" if 0 < len(misses) < cases else outcome]
+        )
     return rows
 
 

@@ -12,6 +12,7 @@ from llama_cpp._logger import set_verbose
 from wootz.backends.cpu import threads
 from wootz.bench.models.runners import Prompts
 from wootz.core.arrays import HostArray
+from wootz.core.sizes import round_up
 
 _BATCH = 512
 
@@ -40,7 +41,7 @@ class Context:
 
     def __init__(self, file: File, flash: bool, sequences: int, length: int) -> None:
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_seq_max, parameters.n_ctx = sequences, sequences * -(-length // 256) * 256
+        parameters.n_seq_max, parameters.n_ctx = sequences, sequences * round_up(length, 256)
         parameters.n_batch = parameters.n_ubatch = _BATCH
         parameters.n_threads = parameters.n_threads_batch = threads.count()
         parameters.flash_attn_type = (

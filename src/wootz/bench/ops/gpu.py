@@ -18,6 +18,7 @@ from wootz.bench.ops.rowwise import FAMILIES
 from wootz.bench.ops.sampling import VOCABULARIES, among_best
 from wootz.bench.timing import Contender
 from wootz.core.dtypes import STORAGE, DType, bfloat16, float16, float32
+from wootz.core.sizes import ceil_div
 from wootz.core.weight import unpacked
 from wootz.dispatch.choice import CPU
 from wootz.testing import assert_matches
@@ -69,7 +70,7 @@ def cases(device: str) -> Iterator[Case]:
 
 def _copies(device: str, nbytes: int, *arrays: Any) -> list[list[Any]]:
     """Enough that each has left the cache before its next turn."""
-    return [[wz.to_device(array, device) for array in arrays] for _ in range(-(-_BEYOND_CACHE // nbytes))]
+    return [[wz.to_device(array, device) for array in arrays] for _ in range(ceil_div(_BEYOND_CACHE, nbytes))]
 
 
 def _rows(result: Any, picked: Any) -> Any:

@@ -37,7 +37,7 @@ def cases() -> Iterator[Case]:
 
 
 def _gate(op: str, rows: int) -> Setup:
-    shapes = [(rows, _WIDTH)] * (2 if op == "sigmoid_mul" else 1) + [(_WIDTH,)] * 2 * (op == "layer_norm")
+    shapes = [(rows, _WIDTH)] * (2 if op == "sigmoid_mul" else 1) + [(_WIDTH,)] * (2 if op == "layer_norm" else 0)
     arrays, picked = [normal(shape, float32, seed) for seed, shape in enumerate(shapes)], some(rows)
     return Setup(
         partial(getattr(wz, op), *arrays),
