@@ -160,11 +160,11 @@ def _additions() -> Iterator[Case]:
         call = _quantized(_paged([110, 21], None, (6, 2, 64), dtype), 2)
         caches = {name: call[name].laid(layout) for name in ("k_cache", "v_cache", "k_scales", "v_scales")}
         yield Case("int8", small=small, **call | caches)
-    call = _paged(*lengths, (2, 1, 64), float32)
-    yield Case("int8", **_quantized(call, 2, "k"))
-    call = _quantized(call, 2)
-    for name in ("k_scales", "v_scales"):  # the last token of every page, which some queries do not see
-        yield Case("int8", **call | {name: call[name].having(np.s_[::2, -1, :, 1], np.nan)}, window=8)
+    plain = _paged(*lengths, (2, 1, 64), float32)
+    yield Case("int8", **_quantized(plain, 2, "k"))
+    for call in (_quantized(plain, 2), _quantized(plain, 1), _quantized(_quantized(plain, 2, "k"), 1, "v")):
+        for name in ("k_scales", "v_scales"):  # the last token of every page, which some queries do not see
+            yield Case("int8", **call | {name: call[name].having(np.s_[::2, -1, :, -1], np.nan)}, window=8)
     yield Case("refusal", **call | {"k_scales": None}, raises=TypeError)
     yield Case("refusal", **_quantized(_paged([4], None, (2, 1, 64), float32), 3), raises=ValueError)
 

@@ -140,6 +140,11 @@ def _add_pairs(pairs: Tile) -> Tile:
     return Tile(intrinsic(name, row_type(I32, pairs.width // 2), pairs.value, ones.value))
 
 
+def pinned(x: Tile) -> Tile:
+    """Makes LLVM finish a tile of vectors here, and begin no later load before. It only acts with AVX-512."""
+    return stack([_pinned(x[r]) for r in range(x.rows)]) if TARGET.path == "avx512" else x
+
+
 def _pinned(x: Tile) -> Tile:
     """Hides a sum from LLVM, which would regroup the additions until their terms no longer fit in registers."""
     return Tile(emit().asm(ir.FunctionType(x.kind, [x.kind]), "", "=v,0", [x.value], side_effect=True))

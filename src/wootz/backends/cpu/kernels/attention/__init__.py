@@ -5,6 +5,7 @@ with many rows for each KV head goes to `prefill`, and one with few to `decode`.
 because they round the same operations in the same order:
 
 - A score is four sums, of the channels that are 0, 1, 2 and 3 modulo 4, which are added as `(0 + 1) + (2 + 3)`.
+- If an int8 row has one scale, that multiplies the key's scaled score, or the value's weight once it has been summed.
 - Blocks of keys, and splits of whole blocks, start at fixed positions of the sequence. A hidden key adds zeros.
 - A block's weights are four sums too, added as `(0 + 2) + (1 + 3)`: it is the same whichever key comes first.
 - A split starts an empty softmax, and adds its weighted values one key after another.

@@ -10,9 +10,10 @@ from wootz.backends.cpu.kernels.attention.problem import Cache, Problem
 from wootz.backends.cpu.program import Program
 from wootz.backends.cpu.simd.arrays import Row, Rows, as_row
 from wootz.backends.cpu.simd.basics import PAIR, SCALAR, VECTOR, Int, Shape, iota, to_float32, zeros
+from wootz.backends.cpu.simd.lanes import any_of
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.rowwise import fill_row, widen_row
-from wootz.core.dtypes import int8, int64
+from wootz.core.dtypes import float32, int8, int64
 
 _AT_ONCE = LANES // 2  # the addresses in a vector
 _ENTRIES = KEYS + LANES  # a vector of them may reach past the block's end
@@ -20,22 +21,22 @@ SCALES = _ENTRIES  # from a row's entry to that of its scales
 
 
 class Table(Record):
-    """A table lists a block's keys, their scales, its values and their scales."""
+    """A table lists a block's keys and their scales, and has room for `row_scales`. The same follows for the values."""
 
     keys: Pointer
 
     @property
     def values(self) -> Pointer:
-        return self.keys + 2 * _ENTRIES
+        return self.keys + 3 * _ENTRIES
 
     @property
     def lost(self) -> Pointer:
         """This word says whether a page was out of range. The rows of such a page have the address 0."""
-        return self.keys + 4 * _ENTRIES
+        return self.keys + 6 * _ENTRIES
 
 
 def new_table(program: Program) -> Table:
-    return Table(program.scratch(4 * _ENTRIES + 1, int64))
+    return Table(program.scratch(6 * _ENTRIES + 1, int64))
 
 
 @traced
@@ -80,6 +81,34 @@ def _list_rows(rows: Rows, page: int, offset: int, head: int, count: int, entrie
 
 
 @traced
+def row_scales(entries: Pointer) -> Pointer:
+    """Returns the place where `gather_row_scales` puts the scales of a table's keys, or of its values."""
+    return (entries + 2 * _ENTRIES).cast(float32)
+
+
+@routine
+def gather_row_scales(cache: Cache, entries: Pointer, count: int) -> None:
+    """Copies the listed rows' scales, if each has one. That of a lost row is NaN."""
+    addresses, to = entries + SCALES, row_scales(entries)
+    for first in range(0, count if cache.has_row_scales else 0, LANES):
+        if first + LANES <= count and not any_of(addresses.load(first, VECTOR) != _adjacent_floats(addresses[first])):
+            to.store(first, _load_floats(addresses[first], VECTOR))
+        else:
+            for j in range(first, min(first + LANES, count)):
+                to[j] = _load_floats(addresses[j], SCALAR) if addresses[j] else to_float32(math.nan)
+
+
+@traced
+def _adjacent_floats(first: Int) -> Tile:
+    return iota(LANES).astype(I64) * float32.itemsize + first
+
+
+@traced
+def _load_floats(address: Int, shape: Shape) -> Tile:
+    return Pointer(address, float32).load(0, shape)
+
+
+@traced
 def bytes_at(address: Int) -> Pointer:
     return Pointer(address, int8)
 
@@ -102,22 +131,25 @@ def prefetch_row(cache: Cache, entry: Pointer) -> None:
 
 @routine
 def widen(cache: Cache, entries: Pointer, count: int, to: Pointer, pitch: int) -> None:
-    """Copies the listed rows to float32, with zeros up to a whole pair of vectors. A lost row becomes NaN."""
+    """Copies the listed rows to float32, with zeros up to a whole pair of vectors. A lost row becomes NaN.
+
+    Row scales are left out.
+    """
     for j in range(count):
         row, copy = cache.rows.first.at(entries[j]), to + j * pitch
         if row.address == 0:
             fill_row(as_row(copy, row.size), math.nan)
         elif cache.scales.present:
-            _dequantize(row, cache.scales.first.at(entries[SCALES + j]), copy)
+            _dequantize(row, cache.scales.first.at(entries[SCALES + j]), not cache.has_row_scales, copy)
         else:
             widen_row(row, copy)
 
 
 @routine
-def _dequantize(codes: Row, scales: Row, to: Pointer) -> None:
+def _dequantize(codes: Row, scales: Row, is_scaled: bool, to: Pointer) -> None:
     c, run = 0, codes.size // scales.size
     for g in range(scales.size):
-        scale, end = to_float32(scales.number(g)), c + run
+        scale, end = to_float32(scales.number(g) if is_scaled else 1.0), c + run
         while c + LANES <= min(end, codes.dense_size):
             to.store(c, load_codes(codes.address + c, VECTOR) * scale)
             c += LANES

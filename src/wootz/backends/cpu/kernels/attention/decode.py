@@ -9,14 +9,16 @@ from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.kernels.attention.blocks import (
     SCALES,
     Table,
+    gather_row_scales,
     list_block,
     list_following,
     new_table,
     prefetch_row,
+    row_scales,
     widen,
 )
 from wootz.backends.cpu.kernels.attention.jobs import DECODE_ROWS, KEYS, Item, Job, JobList, item_of, split_end
-from wootz.backends.cpu.kernels.attention.problem import QUAD, Cache, Problem
+from wootz.backends.cpu.kernels.attention.problem import QUAD, Cache, Problem, has_row_scales
 from wootz.backends.cpu.kernels.attention.states import (
     MAX,
     SEEN,
@@ -135,6 +137,8 @@ def _show(problem: Problem, item: Item, key: int, count: int, rows: int, shown: 
 def _attend(problem: Problem, tiling: Tiling, block: _Block, rows: int, scratch: _Scratch) -> None:
     """Brings the rows' states up to date with a block of keys."""
     table, count = block.table, block.count
+    for cache, entries in ((problem.k, table.keys), (problem.v, table.values)):
+        gather_row_scales(cache, entries, count)
     if scratch.widens:
         _widen_block(problem, table, count, scratch)
     elif table.lost[0]:
@@ -184,7 +188,7 @@ def _score(tiling: Tiling, q: Pointer, block: _Block, scratch: _Scratch) -> None
     table, count, runs = block.table, block.count, scratch.k_runs
     for j in range(0, count, tiling.keys):
         keys, sums, turn = table.keys + j, tiling.zeros(), scratch.turns
-        tiling.prefetch_scales(table.values + j, block.following.keys + j)
+        tiling.prefetch_scales(block.following.values + j, block.following.keys + j)
         for run in range(runs.count):
             scales = tiling.key_scales(keys, run)
             for _ in range(0, runs.size, tiling.step):
@@ -206,6 +210,8 @@ def _online_softmax(problem: Problem, block: _Block, weights: Pointer, shown: Po
     maxes, seen = full(VECTOR, old_max), zeros(VECTOR)
     for j in range(0, count, LANES):
         scores = weights.load(j, VECTOR) * problem.scale
+        if problem.k.has_row_scales:
+            scores *= row_scales(block.table.keys).load(j, VECTOR)
         scores = fill_from(softcap(scores, problem.softcap) if problem.softcap else scores, count - j, -math.inf)
         if block.is_partial:
             flags = shown.load(j, VECTOR)
@@ -215,8 +221,10 @@ def _online_softmax(problem: Problem, block: _Block, weights: Pointer, shown: Po
     new_max, sums = row_max(maxes), zeros(_QUAD)
     for j in range(0, count, LANES):
         weight = exp_of_negative(weights.load(j, VECTOR) - new_max)
-        weights.store(j, weight)
         sums = _add_quads(sums, weight)
+        if problem.v.has_row_scales:
+            weight *= row_scales(block.table.values).load(j, VECTOR)
+        weights.store(j, weight)
     rescale = exp_of_negative(old_max - new_max)
     state.words[MAX], state.words[SUM] = new_max, fma(state.words[SUM], rescale, row_sum(sums))
     if not block.is_partial or row_max(seen) > 0:
@@ -264,10 +272,12 @@ def plan(program: Program, call: AttentionCall, problem: Problem, jobs: JobList[
     width = breadth * LANES
     caches = (call.k, call.k_scales, PADDING), (call.v, call.v_scales, width)
     is_readable = call.k.dtype == call.v.dtype and all(_is_readable(*cache) for cache in caches)
+    is_readable = is_readable and has_row_scales(call.k_scales) == has_row_scales(call.v_scales)
+    has_runs = is_readable and call.k_scales is not None and not has_row_scales(call.k_scales)
     k_runs, v_runs = (_runs_of(cache, scales if is_readable else None, multiple) for cache, scales, multiple in caches)
     rows = round_up(min(DECODE_ROWS, call.queries * call.group), height)
     pitch = round_up(max(call.dim, call.value_dim), 4 * LANES) + PAIR.width
-    tiling = Tiling(height, breadth, call.k.dtype if is_readable else float32)
+    tiling = Tiling(height, breadth, call.k.dtype if is_readable else float32, has_runs)
     turns = tiling.turns(round_up(call.dim, PADDING), call.value_dim)
     scratch = _Scratch(
         q=program.scratch(rows * pitch),

@@ -79,6 +79,7 @@ class JobList(Record, Generic[Entry]):
     kind: type[Entry]
     items: Pointer  # the number of entries times that of the heads that each is done for
     entries: Pointer
+    bundle: Int  # so many adjacent KV heads do a job one after the other
 
     def __getitem__(self, index: Int) -> Entry:
         size = _words_in(self.kind)
@@ -91,17 +92,17 @@ class JobList(Record, Generic[Entry]):
 
 @traced
 def item_of(problem: Problem, jobs: JobList[Job], index: Int) -> Item:
-    """Numbers the items head by head: jobs differ in size, and so equal runs of items are about equal work."""
-    count = jobs.items[0] // problem.kv_heads
-    return Item(jobs[index % count], index // count, problem.group)
+    """Numbers the items bundle by bundle. Jobs differ in size, so small bundles make equal runs more equal in work."""
+    count, turn = jobs.items[0] // problem.kv_heads, index // jobs.bundle
+    return Item(jobs[turn % count], turn // count * jobs.bundle + index % jobs.bundle, problem.group)
 
 
 def _words_in(kind: type[Entry]) -> int:
     return len(dataclasses.fields(kind))
 
 
-def _new_list(program: Program, kind: type[Entry], most: int) -> JobList[Entry]:
-    return JobList(kind, program.temp(1, int64), program.temp(most * _words_in(kind), int64))
+def _new_list(program: Program, kind: type[Entry], most: int, bundle: int = 1) -> JobList[Entry]:
+    return JobList(kind, program.temp(1, int64), program.temp(most * _words_in(kind), int64), variable(bundle))
 
 
 class Lists(Record):
@@ -219,7 +220,8 @@ def plan(program: Program, call: AttentionCall, problem: Problem) -> tuple[Lists
         affordable = max(splits, _PARTIAL_WORDS // (call.heads * (call.value_dim + STRIP)))
         shared = min(splits * min(tokens, _FEW_QUERIES * call.sequences), affordable)
     most_jobs = call.sequences + shared + (tokens + shared) * call.group // TILE_ROWS
-    prefill, decode = (_new_list(program, Job, most_jobs) for _ in range(2))
-    lists = Lists(prefill, decode, _new_list(program, Merge, shared))
+    # A page's heads are neighbours, and reading them in turn streams faster. Prefill reads one head's keys again.
+    decode = _new_list(program, Job, most_jobs, bundle=call.kv_heads)
+    lists = Lists(_new_list(program, Job, most_jobs), decode, _new_list(program, Merge, shared))
     program.launch(_list_jobs, 1, 0, problem, lengths, lists, shared * call.heads)
     return lists, shared * call.heads

@@ -11,10 +11,12 @@ from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.kernels.attention.blocks import (
     Table,
+    gather_row_scales,
     list_block,
     list_following,
     new_table,
     prefetch_row,
+    row_scales,
     widen,
 )
 from wootz.backends.cpu.kernels.attention.jobs import KEYS, STRIP, TILE_ROWS, Item, Job, JobList, item_of, split_end
@@ -79,6 +81,7 @@ class _Block(Record):
     first: Int  # its first key, counted from the sequence's first
     at: Int  # the same key, counted from the item's first
     count: Int
+    table: Table
     following: Table
     to_prefetch: Int  # of the following keys
 
@@ -110,8 +113,8 @@ def _prefill(first: int, last: int, problem: Problem, jobs: JobList[Job], partia
                 next_count = list_following(problem, jobs, index, key + count, end, following)
                 _widen_block(problem, table, count, scratch)
                 for r in range(0, rows, STRIP):
-                    block = _block(key, key - origin, count, following, next_count if r + STRIP >= rows else 0)
-                    _attend(problem, item, r, block, scratch)
+                    to_prefetch = next_count if r + STRIP >= rows else 0
+                    _attend(problem, item, r, _block(key, key - origin, count, table, following, to_prefetch), scratch)
                 key, table, following, count = key + count, following, table, next_count
             for r in range(0, rows, STRIP):
                 if scratch.strip(r).end[STRIP - 1] > start - origin:
@@ -145,6 +148,7 @@ def _start(problem: Problem, item: Item, first: int, origin: int, stop: int, scr
 def _widen_block(problem: Problem, table: Table, count: int, scratch: _Scratch) -> None:
     for cache, entries, copies in ((problem.k, table.keys, scratch.k), (problem.v, table.values, scratch.v)):
         widen(cache, entries, count, copies, scratch.pitch)
+        gather_row_scales(cache, entries, count)
     for j in range(count if scratch.v_channels % _HEIGHT else 0):  # the last tile of channels reaches past them
         scratch.v.store(j * scratch.pitch + scratch.v_channels, zeros(_OVERHANG))
 
@@ -157,6 +161,8 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
     if count <= 0 or at + count <= strip.begin[0]:
         return
     _score(problem, strip.q, count, block, scratch)
+    for j in range(count if problem.k.has_row_scales else 0):
+        weights.store(j * STRIP, weights.load(j * STRIP, _ROW) * row_scales(block.table.keys)[j])
     for j in range(count if problem.softcap else 0):
         weights.store(j * STRIP, softcap(weights.load(j * STRIP, _ROW), problem.softcap))
     seen_by_all = 0 if problem.mask.present or at < strip.begin[STRIP - 1] else min(max(strip.end[0] - at, 0), count)
@@ -166,6 +172,11 @@ def _attend(problem: Problem, item: Item, first_row: int, block: _Block, scratch
     if seen_by_all < count:
         _apply_mask(problem, item, first_row, block, edge, scratch)
     rescale = _online_softmax(weights, count, strip.split)
+    for j in range(count if problem.v.has_row_scales else 0):
+        scaled = weights.load(j * STRIP, _ROW) * row_scales(block.table.values)[j]
+        if j >= seen_by_all:  # a hidden value's scale may be NaN
+            scaled = where(scratch.shown.load(j * STRIP, _ROW) > 0.0, scaled, 0.0)
+        weights.store(j * STRIP, scaled)
 
     # A weight of 0 does not keep out a hidden value that is infinite or NaN.
     safe = count if _is_finite(edge, scratch) else seen_by_all

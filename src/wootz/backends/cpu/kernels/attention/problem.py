@@ -7,6 +7,7 @@ from wootz.backends.cpu.jit import Record
 from wootz.backends.cpu.program import row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import Float, Int, maximum, where
+from wootz.core.spec import Spec
 
 # The running maximum starts here, not at -inf, so that a hidden score less the maximum is never NaN.
 LOWEST = float(np.finfo(np.float32).min)
@@ -18,6 +19,7 @@ class Cache(Record):
 
     rows: Rows
     scales: Rows  # present if the rows are int8
+    has_row_scales: Int  # one for a whole row: it multiplies the key's score or the value's weight, not each code
 
 
 class Problem(Record):
@@ -50,11 +52,19 @@ class Problem(Record):
         return where((page >= 0) & (page < self.pages), page, -1)
 
 
+def has_row_scales(scales: Spec | None) -> bool:
+    return scales is not None and scales.shape[-1] == 1
+
+
+def _cache(cache: Spec, scales: Spec | None) -> Cache:
+    return Cache(rows(cache, 3), rows(scales, 3), variable(has_row_scales(scales)))
+
+
 def describe(call: AttentionCall) -> Problem:
     return Problem(
         q=rows(call.q, 2),
-        k=Cache(rows(call.k, 3), rows(call.k_scales, 3)),
-        v=Cache(rows(call.v, 3), rows(call.v_scales, 3)),
+        k=_cache(call.k, call.k_scales),
+        v=_cache(call.v, call.v_scales),
         out=rows(call.out, 2),
         lse=rows(call.lse),
         sinks=row(call.sinks),

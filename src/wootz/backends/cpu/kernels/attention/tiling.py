@@ -12,10 +12,11 @@ import numpy as np
 from wootz.backends.cpu.isa import LANES, LINE
 from wootz.backends.cpu.jit import Record
 from wootz.backends.cpu.jit.tile import F32, I16, I32, I64, Tile
-from wootz.backends.cpu.kernels.attention.blocks import SCALES, bytes_at, load_codes
+from wootz.backends.cpu.kernels.attention.blocks import SCALES, bytes_at
 from wootz.backends.cpu.kernels.attention.jobs import KEYS
 from wootz.backends.cpu.kernels.attention.problem import QUAD
 from wootz.backends.cpu.simd.basics import VECTOR, Int, Shape, fma, where, zeros
+from wootz.backends.cpu.simd.dot import pinned
 from wootz.backends.cpu.simd.lanes import join
 from wootz.backends.cpu.simd.memory import Pointer
 from wootz.backends.cpu.simd.storage import widened
@@ -33,6 +34,7 @@ class Tiling(Record):
     rows: int
     breadth: int
     dtype: DType  # of the keys and values as the tiles read them
+    has_runs: bool  # whether the codes have several scales a row, which the tiles then apply
 
     @property
     def keys(self) -> int:
@@ -49,8 +51,8 @@ class Tiling(Record):
         return (zeros(Shape(self.rows, LANES)),) * (self.keys // _IN_VECTOR)
 
     def key_scales(self, keys: Pointer, run: Int) -> Sums | None:
-        """Gives each listed key's lanes its scale for a run of channels, if it has scales."""
-        if self.dtype != int8:
+        """Gives each listed key's lanes its scale for a run of channels, if it has runs."""
+        if not self.has_runs:
             return None
         scales = [Pointer(keys[SCALES + j], float32)[run].expand(1, QUAD) for j in range(self.keys)]
         return tuple(join(scales[j : j + _IN_VECTOR]) for j in range(0, self.keys, _IN_VECTOR))
@@ -65,6 +67,8 @@ class Tiling(Record):
             if scales is not None:
                 quads = [codes * scale for codes, scale in zip(quads, scales, strict=True)]
             sums = tuple(fma(queries, vector, tile) for vector, tile in zip(quads, sums, strict=True))
+            if self.rows > 4:  # or else LLVM loads the next queries early, and spills
+                sums = tuple(map(pinned, sums))
         return sums
 
     def _quads(self, pieces: list[Tile], first: int) -> Tile:
@@ -123,16 +127,14 @@ class Tiling(Record):
             Pointer(key[0], self.dtype).prefetch(c + i)
 
     def runs(self, c: Int, run: Int) -> tuple[Int, ...] | None:
-        """Says which scale each vector from channel c on has, if the values have scales."""
-        return tuple((c + i * LANES) // run for i in range(self.breadth)) if self.dtype == int8 else None
+        """Says which scale each vector from channel c on has, if the values have runs."""
+        return tuple((c + i * LANES) // run for i in range(self.breadth)) if self.has_runs else None
 
     def add_value(self, sums: Sums, weights: Pointer, value: Pointer, runs: tuple[Int, ...] | None, c: Int) -> Sums:
         """Adds a listed value, from channel c on, times each row's weight for it."""
-        if runs is None:
-            vectors = [Pointer(value[0], self.dtype).load(c + i * LANES, VECTOR) for i in range(self.breadth)]
-        else:
-            scales = Pointer(value[SCALES], float32)
-            vectors = [load_codes(value[0] + c + i * LANES, VECTOR) * scales[run] for i, run in enumerate(runs)]
+        vectors = [Pointer(value[0], self.dtype).load(c + i * LANES, VECTOR).astype(F32) for i in range(self.breadth)]
+        if runs is not None:
+            vectors = [codes * Pointer(value[SCALES], float32)[run] for codes, run in zip(vectors, runs, strict=True)]
         column = weights.load(0, Shape(self.rows, 1), KEYS)
         return tuple(fma(column, vector, tile) for vector, tile in zip(vectors, sums, strict=True))
 
