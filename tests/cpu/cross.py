@@ -20,14 +20,15 @@ def compile_for(target):
     native._engine = lambda: mock.Mock(get_function_address=lambda symbol: 1)
 
 
-def plan_small_cases(ops):
-    from wootz.testing import axes, checker, subjects, trial
+def plan_small_cases(ops, longest_tail, every):
+    from cpu import fences, sample
+
+    from wootz.testing import axes, subjects, trial
 
     for op in ops:
         subject = subjects.Named(OPS[op], "cpu", subjects.Arrays())
-        for case in (case for case in checker.table(op).values() if case.small and not case.raises):
-            whole = case.make(OPS[op], np.random.default_rng(0))
-            axis = axes.batch_axis(whole)
-            for each in [whole] if axis is None else [whole, axes.cut(whole, axis, np.s_[0:1])]:
-                with contextlib.suppress(trial.Fault, ValueError), wz.capture():
-                    trial.execute(subject, each)
+        trials = sample.valid_trials(op, every)
+        rows = [axes.cut(whole, axis, np.s_[0:1]) for whole in trials if (axis := axes.batch_axis(whole)) is not None]
+        for each in (*trials, *rows, *fences.with_every_tail(trials, longest_tail)):
+            with contextlib.suppress(trial.Fault, ValueError), wz.capture():
+                trial.execute(subject, each)

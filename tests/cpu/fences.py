@@ -9,7 +9,7 @@ import numpy as np
 from wootz.core.arrays import address
 from wootz.core.op import OPS
 from wootz.core.weight import Packed
-from wootz.testing import axes, checker
+from wootz.testing import axes
 from wootz.testing.layouts import DENSE, FAR
 
 _protect = ctypes.CDLL(None).mprotect
@@ -45,11 +45,6 @@ def placed(trial, at_end):
     return arguments | {name: arguments[source] for name, source in trial.aliases.items()}
 
 
-def small_trials(op):
-    rng = np.random.default_rng(0)
-    return [case.make(OPS[op], rng) for case in checker.table(op).values() if case.small and not case.raises]
-
-
 def with_every_tail(trials, longest):
     """For each axis and mix of types, the longest trial, cut to each length that leaves it valid."""
     chosen = {}
@@ -69,9 +64,9 @@ def with_every_tail(trials, longest):
             yield cut
 
 
-def run_fenced(op, longest):
+def run_fenced(op, trials, longest):
     """Gives the number of calls."""
-    trials, calls = small_trials(op), 0
+    calls = 0
     for trial in (*trials, *with_every_tail(trials, longest)):
         for at_end in (False, True):
             OPS[op].function(**placed(trial, at_end), backend="cpu")

@@ -24,7 +24,9 @@ _NEEDED = ("gguf", "llvmlite", "ml_dtypes", "numba", "numpy")
 PACKAGES = [f"{name}=={importlib.metadata.version(name)}" for name in _NEEDED]
 PATH = [Path(__file__).parents[1], Path(wz.__file__).parents[1]]
 TARGET = "from wootz.backends.cpu.isa import TARGET; print(TARGET)"
-CROSS = "from cpu.cross import *; from wootz.backends.cpu.isa import Target; compile_for({}); plan_small_cases({})"
+CROSS = (
+    "from cpu.cross import *; from wootz.backends.cpu.isa import Target; compile_for({}); plan_small_cases({}, 9, {})"
+)
 
 
 def run(*command, **variables):
@@ -67,15 +69,21 @@ def on_arm():
 
 
 @pytest.mark.parametrize(
-    ("cpu", "has_dot", "group"), [*(("neoverse-n1", True, group) for group in GROUPS), ("cortex-a72", False, "linear")]
+    ("cpu", "has_dot", "group", "cases"),
+    [
+        *(("neoverse-n1", True, group, "sample") for group in GROUPS),
+        pytest.param("neoverse-n1", True, "linear", "every", marks=pytest.mark.soak),
+        # Without `sdot`, the integer products are those of the portable path.
+        pytest.param("cortex-a72", False, "linear", "every", marks=pytest.mark.soak),
+    ],
 )
-def test_ops_pass_the_checker_and_stay_in_bounds(on_arm, cpu, has_dot, group):
+def test_ops_pass_the_checker_and_stay_in_bounds(on_arm, cpu, has_dot, group, cases):
     ops = GROUPS[group]
     target = on_arm(cpu, "-c", TARGET)
     assert ("+dotprod" in target) == has_dot
-    run(sys.executable, "-c", CROSS.format(target, ops))
+    run(sys.executable, "-c", CROSS.format(target, ops, cases == "every"))
     for op in ops:  # a process each, as qemu keeps a record of every page that the checker has ever mapped
-        assert on_arm(cpu, "-m", "cpu.on_path", "9", op) == "neon 4"
+        assert on_arm(cpu, "-m", "cpu.on_path", cases, "9", op) == "neon 4"
 
 
 def test_the_compiler_and_the_pool_work_there(on_arm, tmp_path, monkeypatch):

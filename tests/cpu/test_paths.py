@@ -66,8 +66,18 @@ with wz.capture():
 @pytest.mark.slow
 @pytest.mark.parametrize(("variables", "path", "group"), ON_THIS_HOST)
 def test_ops_pass_the_checker_and_stay_in_bounds(run_python, variables, path, group):
-    script = f"import sys; sys.argv[1:] = {['66', *GROUPS[group]]}; import cpu.on_path"
-    assert run_python(script, PYTHONPATH=Path(__file__).parents[1], **variables) == path
+    assert on_path(run_python, variables, "sample", group) == path
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("variables", "path", "group"), [each for each in ON_THIS_HOST if "linear" in each.values])
+def test_every_format_at_every_height(run_python, variables, path, group):
+    assert on_path(run_python, variables, "every", group) == path
+
+
+def on_path(run_python, variables, cases, group):
+    script = f"import sys; sys.argv[1:] = {[cases, '66', *GROUPS[group]]}; import cpu.on_path"
+    return run_python(script, PYTHONPATH=Path(__file__).parents[1], **variables)
 
 
 @pytest.mark.parametrize("variables", [{}, pytest.param(PORTABLE, marks=pytest.mark.slow)])

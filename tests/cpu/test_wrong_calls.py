@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from cpu import fences
+from cpu.sample import valid_trials
 
 import wootz as wz
 from wootz.core.dtypes import int64
@@ -117,7 +118,7 @@ def outcome(op, arguments):
 
 def make_wrong_calls(name, calls):
     op, seen = OPS[name], collections.Counter()
-    trials = [t for t in fences.small_trials(name) if sum(np.size(x) for x in t.arguments.values()) < 20_000]
+    trials = [t for t in valid_trials(name) if sum(np.size(x) for x in t.arguments.values()) < 20_000]
     for number in range(calls):
         rng = np.random.default_rng(number)
         arguments = fences.placed(pick(rng, trials), rng.integers(2))
@@ -137,7 +138,7 @@ def make_wrong_calls(name, calls):
 
 def replay_with_wrong_indices(name, each):
     rng, replays = np.random.default_rng(0), 0
-    for trial in fences.small_trials(name):
+    for trial in valid_trials(name):
         arguments = fences.placed(trial, rng.integers(2))
         indices = [
             x for key, x in arguments.items() if key != "out" and np.size(x) and getattr(x, "dtype", "") in ("i4", "i8")

@@ -23,7 +23,8 @@ from wootz.backends.cuda.program import Kernel
 from wootz.core import cache
 from wootz.core.spec import Spec
 
-ARCHITECTURES = [75, 80, 90, 120]
+# The sources tell only those before 8.0 from the later ones.
+ARCHITECTURES = [75, 90, *(pytest.param(number, marks=pytest.mark.soak) for number in (80, 120))]
 ON_TENSOR_CORES = {"tensor_gemm", "flash"}
 
 

@@ -13,11 +13,9 @@ pytestmark = pytest.mark.usefixtures("webgpu")
 SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks=pytest.mark.soak)]
 # The baseline changes how a shader reduces, and limits its bindings and workgroup memory. These ops reach every variant
 # of those in float32, so that their other types on the baseline are left to `make soak`.
-ALIKE_IN_EVERY_TYPE = {
-    *("add", "mul", "silu", "silu_mul", "gelu", "gelu_mul", "softcap", "rope"),
-    *("sigmoid", "sigmoid_mul", "softplus", "relu"),
-    *("embedding", "linear", "softmax", "log_softmax", "argmax", "sample"),
-}
+ALIKE_IN_EVERY_TYPE = {"silu_mul", "rope", "embedding", "linear", "softmax", "log_softmax", "argmax", "sample"}
+# And these run the shader of `silu_mul` with another formula.
+ELEMENTWISE = {"add", "mul", "silu", "gelu", "gelu_mul", "softcap", "sigmoid", "sigmoid_mul", "softplus", "relu"}
 
 
 @pytest.fixture
@@ -45,7 +43,10 @@ def test_with_all_that_the_adapter_has(op, size, capsys):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("op", sorted(BACKENDS["webgpu"].ops))
+@pytest.mark.parametrize(
+    "op",
+    [pytest.param(op, marks=[pytest.mark.soak] if op in ELEMENTWISE else []) for op in sorted(BACKENDS["webgpu"].ops)],
+)
 def test_without_optional_features_and_with_the_default_limits(baseline, op, size, capsys):
     types = ["--dtype", "float32"] if "--small" in size and op in ALIKE_IN_EVERY_TYPE else []
     assert_conforms(op, [*size, *types], capsys)
