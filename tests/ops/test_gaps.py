@@ -74,4 +74,5 @@ print(loaded(), len(wz.backends()), loaded())
 wz.explain("rms_norm", np.ones(4, "f"))
 print(loaded())
 """
-    assert run_python(script) == "[] 4 []\n['wootz.backends.cpu.kernels.norm']"
+    own = [f"wootz.backends.cpu.kernels.{name}" for name in ("columns", "norm")]  # the norm imports the former
+    assert run_python(script) == f"[] 4 []\n{own}"
