@@ -143,7 +143,7 @@ def test_info(capsys):
     assert main(["info"]) == 0
     lines = dict(re.split(r"  +", line, maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert (lines["wootz"], lines["threads"]) == (wz.__version__, str(wz.get_num_threads()))
-    assert lines["backend cpu"] == lines["backend reference"] == "available, all 20 ops"
+    assert lines["backend cpu"] == lines["backend reference"] == "available, all 32 ops"
 
 
 def test_only_a_compile_shows_progress(tmp_path, monkeypatch, capsys):
