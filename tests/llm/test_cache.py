@@ -34,8 +34,10 @@ def assert_same_for_any_cut(model, ids, rng):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.wrapper])
 def test_every_familys_logits_have_the_same_bits_for_any_cut(name, tmp_path):
     folder, rng = save(random_model(name), tmp_path), np.random.default_rng(len(name))
+    is_latent = "kv_lora_rank" in CASES[name].config  # which takes no int8 cache
     for options in WAYS.values():
-        assert_same_for_any_cut(wz.llm.load(folder, **options), IDS[:300], rng)
+        model = wz.llm.load(folder, **options | ({"kv_dtype": "float16"} if is_latent else {}))
+        assert_same_for_any_cut(model, IDS[:300], rng)
 
 
 @pytest.fixture(scope="module")
