@@ -17,7 +17,7 @@ def silu(x):
     print("chatter")
     return wz.silu(x, backend="reference")
 
-def mish(x):
+def rectifier(x):
     return np.maximum(x, 0).astype(x.dtype)
 
 def segfaults_at_width_3(x):
@@ -86,7 +86,7 @@ def test_json_stays_clean_of_a_kernels_prints(wootz_check):
 
 
 def test_the_printed_command_reproduces_a_failure(wootz_check):
-    status, out, _ = wootz_check("--impl mine:mish --op silu --case ranks --seed 7 --json")
+    status, out, _ = wootz_check("--impl mine:rectifier --op silu --case ranks --seed 7 --json")
     failure = results(out)[1]
     assert (status, failure["outcome"]) == (1, "failed")
     status, out, _ = wootz_check(failure["command"].removeprefix("wootz check"))
@@ -132,9 +132,9 @@ def test_a_model_names_the_first_layer_and_op_out_of_bounds(wootz_check, model):
 @pytest.mark.parametrize(
     ("line", "status", "text"),
     [
-        ("--op mish", 2, "needs to be one of add, "),
+        ("--op rectifier", 2, "needs to be one of add, "),
         ("--impl mine", 2, "needs to be module:function"),
-        ("--impl mine:mish", 2, "'mish' is not the name of an op"),
+        ("--impl mine:rectifier", 2, "'rectifier' is not the name of an op"),
         ("--impl absent:silu", 2, "cannot import absent:silu: ModuleNotFoundError"),
         ("--impl mine:first_weights --op silu", 2, "needs to be a function, got list"),
         ("--case nothing", 2, "name or kind 'nothing'"),
