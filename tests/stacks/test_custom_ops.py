@@ -94,13 +94,19 @@ def test_opcheck(name):
 @pytest.mark.slow
 @needs_inductor
 def test_all_compile_into_one_graph_and_give_the_ops_results():
+    recurrent = ("causal_conv1d", "gated_delta_rule", "ssm_scan")
+
     def run(function_of):
         caches = CACHE.clone(), CACHE.clone()
         function_of("write_kv")(Q[0], Q[0].flip(0), *caches, IDS)
-        return [
-            *caches,
-            *(function_of(name)(*given, **named) for name, (given, named) in CALLS.items() if name != "write_kv"),
-        ]
+        results = [*caches]
+        for name, (given, named) in CALLS.items():
+            if name in recurrent:  # their last argument is state, which they update
+                results.append(state := given[-1].clone())
+                results.append(function_of(name)(*given[:-1], state, **named))
+            elif name != "write_kv":
+                results.append(function_of(name)(*given, **named))
+        return results
 
     def plain(name):
         function = getattr(wz, name.partition(".")[0])
