@@ -38,7 +38,7 @@ def test_views_are_numpys(device, dtype):
         (lambda x: x[True], TypeError, "integers, slices"),
         (lambda x: x[4], IndexError, "out of bounds"),
         (np.asarray, TypeError, "until wootz.to_numpy"),
-        (pickle.dumps, TypeError, "cannot be pickled"),
+        (pickle.dumps, TypeError, "cannot be copied or pickled"),
         (lambda x: wz.silu(x[1:], out=x[:3]), ValueError, "out needs to be x itself or to share no memory"),
         (lambda x: wz.linear(x, x, out=x), ValueError, "out needs to share no memory"),
         (lambda x: wz.add(x, normal((4, 4))), ValueError, "add: b needs to be on \\S+ like a, got an array on cpu"),
