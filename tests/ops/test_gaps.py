@@ -10,9 +10,12 @@ from wootz.core.op import OPS
 from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
-ON_GPUS = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"}
-ON_GPUS |= {"route", "expert_linear", "weighted_sum"}
-GAPS = {"cpu": set(), "cuda": ON_GPUS, "webgpu": ON_GPUS}
+ON_CUDA = {"merge_attention"}
+ON_CUDA |= {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "route", "weighted_sum"}
+ON_CUDA |= {"expert_linear"}
+GAPS = {"cpu": set(), "cuda": ON_CUDA}
+GAPS["webgpu"] = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"}
+GAPS["webgpu"] |= {"route", "expert_linear", "weighted_sum"}
 X = np.ones((2, 8), np.float32)
 
 

@@ -1,15 +1,29 @@
 """This is the CUDA backend. NVIDIA's bindings load only when something asks for it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from wootz.backends.attention import beyond_plain_attention
 from wootz.backends.gpu import GpuBackend
 from wootz.core.op import Call, Operands, Runner
 
 
 class CudaBackend(GpuBackend):
     name = device = "cuda"
+    gaps: Mapping[str, str] = dict.fromkeys(
+        (
+            "merge_attention",
+            "causal_conv1d",
+            "gated_delta_rule",
+            "ssm_scan",
+            "layer_norm",
+            "route",
+            "weighted_sum",
+            "expert_linear",
+        ),
+        "its kernel is written only for cpu",
+    )
 
     def unavailable(self) -> str | None:
         return _absence()
@@ -22,6 +36,10 @@ class CudaBackend(GpuBackend):
     def declines(self, call: Call) -> str | None:
         from wootz.backends.cuda import planning
 
+        if feature := beyond_plain_attention(call):
+            return f"does not implement {feature}"
+        if call.op.name == "silu_mul" and tuple(call.options.values()) != (1, None, 0):
+            return "does not implement alpha, limit and up_offset"
         return super().declines(call) or planning.refusal(call)
 
     def prepare(self, call: Call) -> Runner:

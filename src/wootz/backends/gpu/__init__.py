@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wootz.backends.attention import beyond_plain_attention
 from wootz.backends.planners import PlanningBackend
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import INDICES, STORAGE
@@ -25,20 +24,6 @@ def copy_specs(array: DeviceArray, out: DeviceArray) -> tuple[Spec, Spec]:
 class GpuBackend(PlanningBackend):
     """Its runners have the `device` that they run on."""
 
-    gaps: Mapping[str, str] = dict.fromkeys(
-        (
-            "causal_conv1d",
-            "gated_delta_rule",
-            "ssm_scan",
-            "layer_norm",
-            "merge_attention",
-            "route",
-            "expert_linear",
-            "weighted_sum",
-        ),
-        "its kernel is written only for cpu",
-    )
-
     def __init__(self) -> None:
         self._devices: dict[int, Any] = {}
         self._opening = threading.Lock()
@@ -50,12 +35,6 @@ class GpuBackend(PlanningBackend):
 
     @abstractmethod
     def _recording(self, steps: Sequence[tuple[Any, Operands]], device: Any) -> Callable[[], object]: ...
-
-    def declines(self, call: Call) -> str | None:
-        if call.op.name == "silu_mul" and tuple(call.options.values()) != (1, None, 0):
-            return "does not implement alpha, limit and up_offset"
-        feature = beyond_plain_attention(call)
-        return f"does not implement {feature}" if feature else super().declines(call)
 
     def open(self, number: int) -> Any:
         if number not in self._devices:
