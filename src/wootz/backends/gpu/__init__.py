@@ -4,14 +4,14 @@ import itertools
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from wootz.backends.planners import PlanningBackend
 from wootz.core.device import DeviceArray
 from wootz.core.dtypes import INDICES, STORAGE
 from wootz.core.errors import UnsupportedError
-from wootz.core.op import Backend, Call, Operands, Runner
+from wootz.core.op import Backend, Operands, Runner
 from wootz.core.spec import Spec
 
 
