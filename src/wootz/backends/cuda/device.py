@@ -130,6 +130,8 @@ class CudaDevice(Device):
 
     def pack(self, source: HostArray | DeviceArray | Quantized) -> tuple[Any, DeviceArray]:
         if isinstance(source, Quantized):
+            if not source.is_basic:
+                raise UnsupportedError(layouts.lacks_formats([source.scheme.format]))
             coded, data = layouts.pack_coded(source)
             return coded, self.holding(data)
         return layouts.pack_dense(self, source)

@@ -8,7 +8,6 @@ import numpy as np
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
 from wootz.core.dtypes import DType, float16, float32
-from wootz.core.errors import UnsupportedError
 from wootz.core.quantized import Quantized, Scheme
 from wootz.core.sizes import round_up
 from wootz.core.spec import Shape, Spec
@@ -42,12 +41,20 @@ class Plane(NamedTuple):
 
 
 class CodedRows(NamedTuple):
-    """The arrays of a `Quantized` lie one after another, as planes. Only the codes are rearranged.
+    """The arrays of a `Quantized` lie one after another, as planes of their own types, each row by row.
 
-    A block's codes are in the order of a tensor core's fragments, as eight quads. Quad 2q + h is what lane q holds
-    of half h: its columns 2q, 2q + 1, 2q + 8 and 2q + 9. 8-bit codes stay bytes. Of narrower ones, `codes` has the
-    low nibbles, with a lane's two quads in one word. `high_bits` has a word a block for each further bit, and quad
-    after quad fills its bytes from the lowest bit up.
+    A block's codes are eight quads of four. Quad 2q + h has the columns 2q, 2q + 1, 2q + 8 and 2q + 9 of half h. A
+    word has a byte for each of the four, and successive quads fill those bytes from the lowest bit up:
+
+        bits   a block's words in `codes`          and in `high_bits`
+        8      0 | 1 | 2 | 3 | 4 | 5 | 6 | 7
+        6      0 1 | 2 3 | 4 5 | 6 7               0 1 2 3 | 4 5 6 7
+        5      0 1 | 2 3 | 4 5 | 6 7               0 1 2 3 4 5 6 7
+        4      0 1 | 2 3 | 4 5 | 6 7
+        3      0 1 2 3 | 4 5 6 7                   0 1 2 3 4 5 6 7
+        2      0 1 2 3 | 4 5 6 7
+
+    If the scheme's factors have 4 bits, `min_factors` is no plane, but the high nibbles of `factors`.
     """
 
     shape: tuple[int, int]
@@ -65,10 +72,12 @@ class CodedRows(NamedTuple):
 
     def unpack(self, data: HostArray) -> Quantized:
         arrays = {name: np.ndarray(shape, dtype, data, offset) for name, shape, dtype, offset in self.planes}
-        if self.scheme.bits < 8:
-            arrays["codes"] = _spread(arrays["codes"], 4)
+        low = low_bits(self.scheme.bits)
+        arrays["codes"] = _spread(arrays["codes"], low)
         if "high_bits" in arrays:
-            arrays["codes"] |= _spread(arrays.pop("high_bits"), self.scheme.bits - 4) << 4
+            arrays["codes"] |= _spread(arrays.pop("high_bits"), self.scheme.bits - low) << low
+        if self.scheme.factor_bits == 4:
+            arrays["factors"], arrays["min_factors"] = arrays["factors"] & 15, arrays["factors"] >> 4 & 15
         arrays["codes"] = _permuted(arrays["codes"])
         return Quantized(self.scheme, self.shape[1], **arrays)
 
@@ -77,15 +86,21 @@ def lacks_formats(formats: Iterable[str]) -> str:
     return f"cuda and webgpu have no kernels for weights in {', '.join(formats)}, which run on cpu"
 
 
+def low_bits(bits: int) -> int:
+    """Returns the largest power of two within the bits of a code. Its other bits are stored apart."""
+    return 1 << bits.bit_length() - 1
+
+
 def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
-    if not matrix.is_basic:
-        raise UnsupportedError(lacks_formats([matrix.scheme.format]))
-    arrays, bits = matrix.arrays(), matrix.scheme.bits
-    arrays["scales"] = matrix.scales if matrix.scales.dtype == float16 else matrix.scales.astype(float32)
+    arrays, bits, low = matrix.arrays(), matrix.scheme.bits, low_bits(matrix.scheme.bits)
+    if matrix.is_basic and matrix.scales.dtype != float16:
+        arrays["scales"] = matrix.scales.astype(float32)
     codes = _permuted(matrix.codes)
-    arrays["codes"] = codes if bits == 8 else _squeeze(codes & 15, 4)
-    if 4 < bits < 8:
-        arrays["high_bits"] = _squeeze(codes >> 4, bits - 4)
+    arrays["codes"] = _squeeze(codes & 2**low - 1, low)
+    if bits > low:
+        arrays["high_bits"] = _squeeze(codes >> low, bits - low)
+    if matrix.scheme.factor_bits == 4:
+        arrays["factors"] = arrays["factors"] | arrays.pop("min_factors") << 4
     planes, size = [], 0
     for name, array in arrays.items():
         planes.append(Plane(name, array.shape, array.dtype, size))

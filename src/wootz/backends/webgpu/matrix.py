@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wootz.backends.gpu.layouts import BYTE, CodedRows, DenseRows, as_array, pack_coded
+from wootz.backends.gpu.layouts import BYTE, CodedRows, DenseRows, as_array, lacks_formats, pack_coded
 from wootz.backends.webgpu.program import Program, View, part, vectors_in
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, float32
+from wootz.core.errors import UnsupportedError
 from wootz.core.quantized import BLOCK, Quantized
 from wootz.core.spec import Spec
 
@@ -38,6 +39,9 @@ class Slabs(NamedTuple):
 
 
 def pack(matrix: Quantized, window: int) -> tuple[Slabs, HostArray]:
+    if not matrix.is_basic:
+        raise UnsupportedError(lacks_formats([matrix.scheme.format]))
+
     def rows(first: int, count: int) -> tuple[CodedRows, HostArray]:
         return pack_coded(matrix.rows(slice(first, first + count)))
 

@@ -1,0 +1,24 @@
+"""The layouts of a quantized Weight hold every format. These tests need no device."""
+
+import numpy as np
+import pytest
+
+from wootz.backends.gpu.layouts import pack_coded
+from wootz.core.weight import unpacked
+from wootz.testing.cases.weights import FORMATS, FURTHER_FORMATS, coded, fitted
+
+
+@pytest.mark.parametrize("pack", [pack_coded])
+@pytest.mark.parametrize("format", [*FORMATS, *FURTHER_FORMATS])
+def test_a_matrix_comes_back_as_it_was(pack, format):
+    matrix = unpacked(coded(format, fitted(format, 21, 288)).make(np.random.default_rng(0)))
+    layout, data = pack(matrix)
+    again = layout.unpack(data)
+    assert (again.scheme, again.columns, again.arrays().keys()) == (
+        matrix.scheme,
+        matrix.columns,
+        matrix.arrays().keys(),
+    )
+    for name, array in matrix.arrays().items():
+        assert name == "scales" or again.arrays()[name].dtype == array.dtype
+        np.testing.assert_array_equal(again.arrays()[name].astype(np.float32), array.astype(np.float32), strict=True)
