@@ -1,15 +1,18 @@
 """torch and CuPy behind one interface. Neither runs on the emulator, so there each has a stand-in."""
 
+import collections
 import contextlib
 import ctypes
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
 
 import wootz as wz
-from wootz.backends.cuda.driver import checked, cu
+from wootz.backends.cuda.driver import checked, cu, is_capturing, wait
+from wootz.core import libraries
 from wootz.core.arrays import as_numpy, to_torch
 from wootz.core.device import open_device
 
@@ -59,16 +62,28 @@ class CuPy:
 
 
 class _StandIn:
-    """Has a current stream, and memory that it never frees."""
+    """Has a current stream, and memory that can be used on any stream at once."""
 
     def __init__(self):
-        self.stream, self.device, self._kept = 0, open_device("cuda"), []
+        self.stream, self.device = 0, open_device("cuda")
+        self.recorded = collections.defaultdict(set)  # by address, the streams that it was told of
 
     def allocate(self, shape, dtype):
         """The emulator's memory is the host's, so NumPy can look at it."""
         size = int(np.prod(shape)) * dtype.itemsize
-        self._kept.append(memory := self.device._pool.allocate(max(size, 1)))
-        return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(memory.address))
+        with self.device:
+            address = int(checked(cu.cuMemAlloc(max(size, 1))))
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, self._reuse, address, size, self.stream).atexit = False
+        return np.ndarray(shape, dtype, memory)
+
+    def _reuse(self, address, size, stream):
+        """As soon as it may, another array overwrites the memory."""
+        with contextlib.suppress(wz.BackendError), self.device:
+            if size and not is_capturing(stream):
+                for other in self.recorded[address] - {stream}:
+                    wait(stream, other)
+                checked(cu.cuMemsetD8Async(address, 0xFF, size, stream))
 
     def put(self, values):
         memory = self.allocate(values.shape, values.dtype)
@@ -116,6 +131,12 @@ class TorchStandIn(_StandIn):
             def get_device(self):
                 return 0
 
+            def record_stream(tensor, stream):
+                self.recorded[tensor.untyped_storage().data_ptr()].add(stream.cuda_stream)
+
+        def stream(handle):
+            return types.SimpleNamespace(cuda_stream=handle, stream_id=1)
+
         def empty(shape, dtype, device):
             assert device == "cuda:0"
             return self.wrap(self.allocate(shape, np.dtype(str(dtype).removeprefix("torch."))))
@@ -124,6 +145,10 @@ class TorchStandIn(_StandIn):
         self.kind = Tensor
         patch.setattr(torch, "empty", empty)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "current_stream", lambda _: stream(self.stream))
+        patch.setattr(torch.cuda, "default_stream", lambda _: stream(0))
+        patch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+        libraries._recordable_stream.cache_clear()
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
 
     def wrap(self, memory):

@@ -81,6 +81,43 @@ def test_memory_outlasts_its_use_on_another_stream(library):
 
 
 @pytest.mark.parametrize("library", ["torch"], indirect=True)
+@pytest.mark.parametrize("how", ["their array", "our view", "our graph"])
+def test_torch_keeps_a_tensors_memory_for_work_on_another_stream(library, how):
+    values, out = normal((4, 64)), wz.zeros((4, 64), "float32", "cuda")
+    x = library.put(values)
+    x = wz.to_device(x, "cuda")[:] if how == "our view" else x
+    with wz.capture() as graph:
+        wz.silu(x, out=out)
+    wz.synchronize()
+    with library.side_stream() as stream:
+        _ballast = fill_late(out._address, out.nbytes, stream)
+        graph.replay() if how == "our graph" else wz.silu(x, out=out)
+    del x, graph
+    gc.collect()
+    _successor = library.put(np.zeros_like(values))
+    finish(0, stream)
+    assert_matches("silu", out, values)
+
+
+@pytest.mark.parametrize("how", ["a call", "a graph", "a copy"])
+def test_another_stream_waits_for_our_allocation_and_its_zeros(library, how):
+    wz.add(ones := there(np.ones((4, 67), np.float32)), ones)  # loads the kernel, so that the delay outlasts the call
+    spare = wz.zeros(1, "float32", "cuda")
+    _ballast = fill_late(spare._address, spare.nbytes, 0)
+    x = wz.zeros((4, 67), "float32", "cuda")
+    with wz.capture() as graph:
+        wz.add(x, ones, out=x)
+    with library.side_stream() as stream:
+        {
+            "a call": lambda: wz.add(x, ones, out=x),
+            "a graph": graph.replay,
+            "a copy": lambda: wz.copy(wz.to_numpy(ones), out=x),
+        }[how]()
+    finish(stream, 0)
+    equal(wz.to_numpy(x), 1)
+
+
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
 def test_ops_inside_torchs_own_capture(library):
     x, weight = library.put(np.zeros((16, 128), np.float32)), normal((128, 128), seed=1)
     theirs, inner_out = library.put(weight), library.put(np.zeros(128, np.float32))
@@ -122,6 +159,24 @@ def test_no_op_waits_or_copies_to_the_host(emulator):
     wz.zeros(100, "float32", "cuda")
     gc.collect()
     assert (emulator.count("waits"), emulator.count("bytes to the host")) == before
+
+
+def test_an_eager_call_makes_at_most_four_driver_calls(emulator):
+    x, weight = there(normal((1, 128), "float16")), there(wz.quantize(normal((128, 128)), "q4_0"))
+    cache = there(normal((1, 300, 1, 64), "float16"))
+    calls = [
+        lambda: wz.rms_norm(x),
+        lambda: wz.add_rms_norm(x, x, x[0]),
+        lambda: wz.mul(x, 2.0),
+        lambda: wz.linear(x, weight),
+        lambda: wz.attention(x.reshape(1, 1, 2, 64), cache, cache),
+        lambda: wz.sample(x, top_k=5, seed=1),
+    ]
+    for call in calls:
+        call()
+        before = emulator.count("driver calls")
+        call()
+        assert 0 < emulator.count("driver calls") - before <= 4
 
 
 def test_a_replay_is_one_graph_launch(emulator):

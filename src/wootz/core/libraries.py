@@ -1,5 +1,6 @@
 """The array libraries that have a current CUDA stream and a memory pool of their own. Neither is ever imported here."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -93,14 +94,33 @@ class _CuPy(Library):
 TORCH, CUPY = _Torch(), _CuPy()
 
 
-def current_stream(device: int, library: Library | None = None) -> Stream:
-    """Return the stream of the call's library, or without one, any that the caller has chosen in torch or CuPy."""
-    if library is not None:
-        return library.stream(device)
+def current_stream(device: int) -> Stream:
+    """Return any stream that the caller has chosen in torch or CuPy, or else the default one."""
     for candidate in (TORCH, CUPY):
         if candidate.is_in_use() and (stream := candidate.stream(device)).handle:
             return stream
     return _DEFAULT
+
+
+def is_kept_for(array: Array, stream: Stream) -> bool:
+    """Ask the array's library not to reuse its memory before the stream's work is done, and tell whether it agrees."""
+    if not tensors.is_tensor(array):  # CuPy has no such request, and leaves the order of its own streams to its users
+        return stream.library is CUPY and isinstance(array, sys.modules["cupy"].ndarray)
+    if stream.handle and stream.library is not TORCH:
+        return False
+    if (recordable := _recordable_stream(array.get_device(), stream.handle)) is not None:
+        array.record_stream(recordable)
+    return recordable is not None
+
+
+@functools.cache
+def _recordable_stream(device: int, handle: int) -> Any:
+    """Return torch's object for its current stream, or for the default one, if any tensor may be recorded on it."""
+    cuda = sys.modules["torch"].cuda
+    stream = cuda.current_stream(device) if handle else cuda.default_stream(device)
+    is_external = handle and stream.stream_id == handle  # its owner may destroy it before the tensor is freed
+    # The other allocators refuse a tensor whose memory is not theirs.
+    return None if is_external or cuda.get_allocator_backend() != "native" else stream
 
 
 _DEFAULT = Stream(0)

@@ -75,7 +75,10 @@ def binary(kernel, architecture):
 
 
 def count(name):
-    """How many "launches", "graph launches", "cuBLAS calls", "waits" or "bytes to the host" there have been."""
+    """Tells how many there have been of one of these:
+
+    "driver calls", "launches", "graph launches", "kernels in graphs", "cuBLAS calls", "waits", "bytes to the host".
+    """
     return library().emulator_count(name.encode())
 
 

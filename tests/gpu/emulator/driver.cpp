@@ -88,6 +88,20 @@ CUresult prepare(CUfunction function, Dim grid, Dim block, unsigned shared, void
     return is_within_limits(*launch, loaded->allowed_shared) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+void count_call() {
+    const std::lock_guard lock(mutex);
+    counts["driver calls"]++;
+}
+
+// A copy or a fill, which is checked as it runs.
+CUresult submit_access(CUstream stream, CUdeviceptr address, size_t size, Work work) {
+    if (!is_allocated((void*)address, size)) return CUDA_ERROR_INVALID_VALUE;
+    return submit(stream, [=] {
+        if (is_usable((void*)address, size)) work();
+        else if (!sticky.status) sticky = {CUDA_ERROR_ILLEGAL_ADDRESS, "a copy outside its memory's lifetime"};
+    });
+}
+
 CUresult take(CUdeviceptr* address, size_t size) {
     if (!size) return CUDA_ERROR_INVALID_VALUE;
     return (*address = (CUdeviceptr)allocate(size)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
@@ -97,6 +111,7 @@ CUresult take(CUdeviceptr* address, size_t size) {
 #define OK(...) (__VA_ARGS__, CUDA_SUCCESS)
 #define IN_CONTEXT                                          \
     const std::lock_guard lock(mutex);                      \
+    counts["driver calls"]++;                               \
     if (current.empty()) return CUDA_ERROR_INVALID_CONTEXT; \
     if (sticky.status) return sticky.status
 
@@ -126,9 +141,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return OK(*context = &contexts[device]); }
-CUresult cuCtxPushCurrent(CUcontext context) { return OK(current.push_back(context)); }
+CUresult cuCtxPushCurrent(CUcontext context) { return OK(count_call(), current.push_back(context)); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return OK(*context = current.empty() ? nullptr : current.back()); }
 CUresult cuCtxPopCurrent(CUcontext* context) {
+    count_call();
     return current.empty() ? CUDA_ERROR_INVALID_CONTEXT : OK(*context = current.back(), current.pop_back());
 }
 CUresult cuCtxSynchronize() {
@@ -153,8 +169,12 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
     IN_CONTEXT;
     return take(address, size);
 }
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool, CUstream) {
-    return cuMemAlloc(address, size);
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool, CUstream stream) {
+    IN_CONTEXT;
+    if (const CUresult status = take(address, size)) return status;
+    // Until the stream comes here, the memory may be another array's.
+    set_usable((char*)*address, false);
+    return submit(stream, [start = (char*)*address] { set_usable(start, true); });
 }
 CUresult cuMemPoolTrimTo(CUmemoryPool, size_t) { return CUDA_SUCCESS; }
 CUresult cuMemFree(CUdeviceptr address) {
@@ -169,13 +189,11 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, CUstream stream) {
     IN_CONTEXT;
-    return is_allocated((void*)target, size) ? submit(stream, [=] { memset((void*)target, value, size); })
-                                             : CUDA_ERROR_INVALID_VALUE;
+    return submit_access(stream, target, size, [=] { memset((void*)target, value, size); });
 }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
     IN_CONTEXT;
-    return is_allocated((void*)target, size) ? submit(stream, [=] { memcpy((void*)target, source, size); })
-                                             : CUDA_ERROR_INVALID_VALUE;
+    return submit_access(stream, target, size, [=] { memcpy((void*)target, source, size); });
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
     return is_allocated((void*)source, size) ? cuMemcpyHtoDAsync(target, (void*)source, size, stream)
@@ -184,8 +202,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
     IN_CONTEXT;
     counts["bytes to the host"] += size;
-    return is_allocated((void*)source, size) ? submit(stream, [=] { memcpy(target, (void*)source, size); })
-                                             : CUDA_ERROR_INVALID_VALUE;
+    return submit_access(stream, source, size, [=] { memcpy(target, (void*)source, size); });
 }
 
 // The "image" is the path of a library that the host's compiler made.
@@ -236,7 +253,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
     thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
-    return OK(std::swap(own, *mode));
+    return OK(count_call(), std::swap(own, *mode));
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
@@ -276,7 +293,7 @@ CUresult cuGraphExecDestroy(CUgraphExec ready) { return OK(delete (CUgraph)ready
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
     IN_CONTEXT;
     if (stream_of(stream)->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    counts["graph launches"]++;
+    counts["graph launches"]++, counts["kernels in graphs"] += ((CUgraph)ready)->nodes.size();
     return submit(stream, [nodes = ((CUgraph)ready)->nodes] {
         for (const Work& work : nodes) work();
     });

@@ -59,6 +59,7 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define __shfl_sync emulator::shuffle
 #define __shfl_xor_sync(mask, value, bits) emulator::shuffle(mask, value, emulator::lane() ^ (bits))
 #define __any_sync emulator::any
+#define __threadfence()  // blocks run one after another
 
 #define memcpy __builtin_memcpy
 #define expf __builtin_expf
@@ -73,6 +74,11 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+inline unsigned atomicInc(unsigned* counter, unsigned most) {
+    const unsigned old = *counter;
+    return *counter = old < most ? old + 1 : 0, old;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)high << 32 | low;

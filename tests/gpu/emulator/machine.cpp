@@ -14,6 +14,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "warp.h"
 
@@ -29,6 +30,7 @@ struct Range {
 };
 
 std::map<const char*, size_t> allocations;
+std::set<const char*> unusable;
 size_t in_use = 0;
 
 Range allocation_at(const char* at) {
@@ -193,6 +195,7 @@ void check_elsewhere(const char* at, size_t size, bool writes) {
         for (const auto& bytes : launch->parameters)
             if (Range{bytes.data(), bytes.data() + bytes.size()}.holds(at, size)) return;
     }
+    if (unusable.count(allocation_at(at).start)) fail(CUDA_ERROR_ILLEGAL_ADDRESS, "an access before its allocation");
     static unsigned oldest = 0;
     if (!(recent[oldest++ % 4] = allocation_at(at)).holds(at, size))
         fail(
@@ -230,6 +233,13 @@ bool release(char* start) {
     in_use -= found->second;
     allocations.erase(found);
     return true;
+}
+
+void set_usable(const char* start, bool is_usable) {
+    is_usable ? void(unusable.erase(start)) : void(unusable.insert(start));
+}
+bool is_usable(const void* start, size_t size) {
+    return is_allocated(start, size) && !unusable.count(allocation_at((const char*)start).start);
 }
 
 size_t allocated() { return in_use; }

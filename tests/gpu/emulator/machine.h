@@ -15,6 +15,8 @@ char* allocate(size_t size);  // null if it does not fit
 bool release(char* start);
 size_t allocated();
 bool is_allocated(const void* start, size_t size);
+void set_usable(const char* start, bool is_usable);  // an allocation is usable at first
+bool is_usable(const void* start, size_t size);
 
 struct Launch {
     const Module* module;

@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wootz.backends.cuda import compiler, cublas, driver
-from wootz.backends.cuda.driver import checked, cu, is_capturing
+from wootz.backends.cuda.driver import checked, cu, is_capturing, wait
 from wootz.backends.cuda.kernels import elementwise, transfer
 from wootz.backends.cuda.launches import Executable
-from wootz.backends.cuda.memory import Loans, Memory, Pool, wait
-from wootz.backends.cuda.program import Kernel, Program, Traits
+from wootz.backends.cuda.memory import Memory, Pool
+from wootz.backends.cuda.program import MAX_COUNTERS, Kernel, Program, Traits
+from wootz.backends.cuda.streams import Loans, announce
 from wootz.backends.gpu import copy_specs, layouts
 from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
@@ -43,6 +45,7 @@ class CudaDevice(Device):
         self._functions: dict[Kernel, Any] = {}
         self.cublas = cublas.Handle()
         self._pool, self.loans = Pool(self), Loans()
+        self._counters: list[Memory] = []
         self.dead_graphs: list[Any] = []  # the collector only lists them: destroying one could spoil a capture
 
     def __enter__(self) -> None:
@@ -63,14 +66,21 @@ class CudaDevice(Device):
             self._functions[kernel] = function
         return self._functions[kernel]
 
-    def stream(self, *used: DeviceArray) -> Stream:
+    def stream_of(self, arrays: Sequence[DeviceArray | None] = ()) -> Stream:
         """Returns the stream for work on these arrays."""
-        stream = current_stream(self.number, next((array._library for array in used if array._library), None))
-        if stream.handle:
-            for array in used:
-                if type(array._owner) is Memory:
-                    array._owner.streams[stream.handle] = stream
-        return stream
+        for array in arrays:
+            if array is not None and array._library is not None:
+                return array._library.stream(self.number)
+        return current_stream(self.number)
+
+    def shared_counters(self) -> int:
+        """Returns the address of the counters of the default stream's launches."""
+        if not self._counters:
+            memory = self._pool.allocate(4 * MAX_COUNTERS)
+            with self:
+                checked(cu.cuMemsetD8Async(memory.address, 0, memory.size, 0))
+            self._counters.append(memory)  # if threads race, all use the first
+        return self._counters[0].address
 
     def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
         """Returns an owner and an address.
@@ -84,7 +94,7 @@ class CudaDevice(Device):
 
     def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> DeviceArray:
         if library is None:
-            owner, address = self.allocate(math.prod(shape) * dtype.itemsize, self.stream())
+            owner, address = self.allocate(math.prod(shape) * dtype.itemsize, current_stream(self.number))
         else:
             owner, address = library.empty(shape, dtype, self.number)
         return DeviceArray(self, address, shape, dense_strides(shape, dtype.itemsize), dtype, owner, library)
@@ -93,7 +103,7 @@ class CudaDevice(Device):
         array = self.empty(shape, dtype)
         if array.size:
             with self:
-                checked(cu.cuMemsetD8Async(array._address, 0, array.nbytes, self.stream().handle))
+                checked(cu.cuMemsetD8Async(array._address, 0, array.nbytes, self.stream_of().handle))
         return array
 
     def upload(self, values: HostArray, out: DeviceArray) -> None:
@@ -108,12 +118,13 @@ class CudaDevice(Device):
 
     def _transfer(self, function: Any, target: int, source: int, array: DeviceArray) -> None:
         if array.size:
-            stream = self.stream(array).handle
+            stream = self.stream_of([array])
             with self:
-                if is_capturing(stream):
+                if is_capturing(stream.handle):
                     raise RuntimeError("a copy between the host and the device waits, so no CUDA graph can capture it")
-                checked(function(target, source, array.nbytes, stream))
-                checked(cu.cuStreamSynchronize(stream))
+                announce([array], stream)
+                checked(function(target, source, array.nbytes, stream.handle))
+                checked(cu.cuStreamSynchronize(stream.handle))
 
     def copy(self, array: DeviceArray, out: DeviceArray) -> None:
         source, target = copy_specs(array, out)
@@ -125,8 +136,12 @@ class CudaDevice(Device):
         Executable(program, self)((array, out))
 
     def copy_bytes(self, array: DeviceArray, out: DeviceArray) -> None:
+        stream = self.stream_of([array, out])
         with self:
-            checked(cu.cuMemcpyDtoDAsync(out._address, array._address, array.nbytes, self.stream(array, out).handle))
+            lent = announce([array, out], stream)
+            checked(cu.cuMemcpyDtoDAsync(out._address, array._address, array.nbytes, stream.handle))
+            if lent:
+                self.loans.hold(lent, stream.handle)
 
     def pack(self, source: HostArray | DeviceArray | Quantized) -> tuple[Any, DeviceArray]:
         if isinstance(source, Quantized):
@@ -150,10 +165,10 @@ class CudaDevice(Device):
                 cu.cuGraphExecDestroy(self.dead_graphs.pop())
 
     def dlpack_stream(self) -> int:
-        return self.stream().handle or 1
+        return self.stream_of().handle or 1
 
     def hand_over(self, array: DeviceArray, dlpack_stream: int | None) -> None:
-        ours, theirs = self.stream(array).handle or 1, dlpack_stream or 1
+        ours, theirs = self.stream_of([array]).handle or 1, dlpack_stream or 1
         with self:
             if theirs != -1 and not is_capturing(theirs):
                 # Our own memory may have been written on the default stream, whichever is current now.

@@ -7,7 +7,7 @@ from cuda.bindings import nvrtc
 
 from wootz.core.errors import BackendError
 
-__all__ = ["absence", "architecture", "attribute", "checked", "cu", "describe", "is_capturing"]
+__all__ = ["absence", "architecture", "attribute", "checked", "cu", "describe", "event_on", "is_capturing", "wait"]
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -25,6 +25,21 @@ def is_capturing(stream: int) -> bool:
     return (
         stream > 1 and checked(cu.cuStreamIsCapturing(stream)) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
     )
+
+
+def wait(waiting: int, awaited: int) -> None:
+    """Orders one stream's later work after another's earlier work. The host goes on."""
+    event = event_on(awaited)
+    try:
+        checked(cu.cuStreamWaitEvent(waiting, event, 0))
+    finally:
+        cu.cuEventDestroy(event)
+
+
+def event_on(stream: int) -> Any:
+    event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    checked(cu.cuEventRecord(event, stream))
+    return event
 
 
 def absence() -> str | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from wootz.backends.cuda.device import CudaDevice
 from wootz.backends.cuda.driver import checked, cu, is_capturing
-from wootz.backends.cuda.launches import Loaded, Sender, addresses_of, borrowed
+from wootz.backends.cuda.launches import Loaded, Sender, addresses_of
 from wootz.backends.cuda.program import Launch
+from wootz.backends.cuda.streams import announce
 from wootz.backends.gpu.layouts import BYTE
 from wootz.backends.gpu.temporaries import Settings, on_device
 from wootz.core.op import Operands
@@ -23,19 +24,21 @@ class Recording:
         scratch = max(run.program.scratch_bytes for run, _ in steps)  # steps run in turn, so they can share
         self._memory = device.empty((scratch + self._settings.size,), BYTE)
         self._settings_at = self._memory._address + scratch
+        counters = device.zeros((max(run.program.counter_bytes for run, _ in steps),), BYTE)
         self._send = Sender(self._settings.size, device)
 
         self._launches: list[tuple[Loaded, list[int]]] = []
         loaded: dict[int, Loaded] = {}  # layers share their plans
         for (run, operands), place in zip(steps, self._settings.starts, strict=True):
-            addresses = addresses_of(on_device(operands), self._settings_at + place, self._memory._address)
+            temporaries = counters._address, self._settings_at + place, self._memory._address
+            addresses = addresses_of(on_device(operands), *temporaries)
             for launch in run.program.steps[True]:
                 assert isinstance(launch, Launch)
                 loaded[id(launch)] = loaded.get(id(launch)) or Loaded(launch, device)
                 self._launches.append((loaded[id(launch)], addresses))
         arrays = {id(x._owner): x for _, operands in steps for x in on_device(operands) if x is not None}
-        self._arrays = [*arrays.values(), self._memory]
-        self._borrowed = borrowed(self._arrays)
+        self._arrays = [*arrays.values(), self._memory, counters]
+        self._lent: dict[int, list[Any]] = {}  # by the streams that it has run on
         self._stream_of = next(([x] for x in self._arrays if x._library), [])
         with device:
             device.destroy_dead_graphs()
@@ -57,15 +60,16 @@ class Recording:
             cu.cuGraphDestroy(graph)
 
     def __call__(self) -> None:
-        stream = self._device.stream(*self._stream_of).handle
-        if stream:
-            self._device.stream(*self._arrays)  # notes that they are in use there
+        stream = self._device.stream_of(self._stream_of)
         with self._lock, self._device:
-            self._send(self._settings.read(), self._settings_at, stream)
-            if not is_capturing(stream):
-                checked(cu.cuGraphLaunch(self._graph, stream))
-            else:  # a graph cannot be launched into another
+            is_captured = is_capturing(stream.handle)
+            if stream.handle not in self._lent and not is_captured:
+                self._lent[stream.handle] = announce(self._arrays, stream)
+            self._send(self._settings.read(), self._settings_at, stream.handle)
+            if is_captured:  # a graph cannot be launched into another
                 for launch, addresses in self._launches:
-                    launch(addresses, stream)
-            if self._borrowed:
-                self._device.loans.hold(self._borrowed, stream)
+                    launch(addresses, stream.handle)
+                return
+            checked(cu.cuGraphLaunch(self._graph, stream.handle))
+            if lent := self._lent[stream.handle]:
+                self._device.loans.hold(lent, stream.handle)

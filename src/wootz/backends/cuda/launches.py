@@ -8,12 +8,11 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from wootz.backends.cuda.arguments import encode
 from wootz.backends.cuda.driver import checked, cu, is_capturing
 from wootz.backends.cuda.kernels import transfer
 from wootz.backends.cuda.program import Gemm, Launch, Program
+from wootz.backends.cuda.streams import announce
 from wootz.backends.gpu.temporaries import Settings, on_device
 from wootz.core.device import DeviceArray
 from wootz.core.op import Operands
@@ -80,27 +79,30 @@ class Executable:
 
     def __call__(self, operands: Operands) -> None:
         program, device, arrays = self.program, self.device, on_device(operands)
-        stream = device.stream(*[array for array in arrays if array is not None])
+        stream = device.stream_of(arrays)
+        # The default stream runs its launches in turn, so they can share their counters.
+        own_counters = program.counter_bytes if stream.handle else 0
         # Freed when this returns, but in the order of the stream.
-        size = program.scratch_bytes + program.settings_bytes
+        size = program.scratch_bytes + program.settings_bytes + own_counters
         _temporary, scratch = device.allocate(size, stream) if size else (None, 0)
-        addresses = addresses_of(arrays, scratch + program.scratch_bytes, scratch)
+        settings = scratch + program.scratch_bytes
+        is_shared = program.counter_bytes and not own_counters
+        counters = device.shared_counters() if is_shared else settings + program.settings_bytes
+        addresses = addresses_of(arrays, counters, settings, scratch)
         with self._lock, device:
+            lent = announce(arrays, stream)
             captured = self._minds_capture and is_capturing(stream.handle)
             steps = self._steps[captured] if captured in self._steps else self._load(captured)
+            if own_counters:
+                checked(cu.cuMemsetD8Async(counters, 0, own_counters, stream.handle))
             if program.settings_bytes:
-                self._send(Settings([(program, operands)]).read(), scratch + program.scratch_bytes, stream.handle)
+                self._send(Settings([(program, operands)]).read(), settings, stream.handle)
             for step in steps:
                 step(addresses, stream.handle)
-            if owners := borrowed(arrays):
-                device.loans.hold(owners, stream.handle)
+            if lent:
+                device.loans.hold(lent, stream.handle)
 
 
-def borrowed(arrays: Sequence[DeviceArray | None]) -> list[Any]:
-    """Returns the owners of the arrays that came through DLPack."""
-    return [array._owner for array in arrays if array is not None and isinstance(array._owner, np.ndarray)]
-
-
-def addresses_of(arrays: Sequence[DeviceArray | None], settings: int, scratch: int) -> list[int]:
-    """Returns the addresses by slot. SETTINGS and SCRATCH count from the end."""
-    return [*[0 if array is None else array._address for array in arrays], settings, scratch]
+def addresses_of(arrays: Sequence[DeviceArray | None], counters: int, settings: int, scratch: int) -> list[int]:
+    """Returns the addresses by slot. COUNTERS, SETTINGS and SCRATCH count from the end."""
+    return [*[0 if array is None else array._address for array in arrays], counters, settings, scratch]

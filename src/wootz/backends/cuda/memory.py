@@ -1,4 +1,8 @@
-"""Memory for the default stream comes from the driver's stream-ordered pool: neither taking nor freeing it waits."""
+"""Memory for the default stream comes from the driver's stream-ordered pool: neither taking nor freeing it waits.
+
+Freed blocks are kept by their size, since a program asks for the same sizes again and again, and the driver's pool
+costs eight calls a block.
+"""
 
 import collections
 import contextlib
@@ -7,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from wootz.backends.cuda.driver import attribute, checked, cu, is_capturing
+from wootz.backends.cuda.driver import attribute, checked, cu, is_capturing, wait
 from wootz.core.errors import BackendError
 from wootz.core.libraries import Stream
 
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
     from wootz.backends.cuda.device import CudaDevice
 
 _KEPT = 256 << 20  # bytes of free memory that `trim` does not give back for other libraries to use
+_LARGEST_SPARE, _ALL_SPARES = 32 << 20, 128 << 20  # bytes
 
 
 class Memory:
@@ -33,6 +38,8 @@ class Pool:
     def __init__(self, device: "CudaDevice") -> None:
         self._device, self._process, self._in_use = device, os.getpid(), 0
         self._made: dict[str, Any] = {}
+        self._spares: collections.defaultdict[int, list[int]] = collections.defaultdict(list)  # addresses, by size
+        self._spare_bytes = 0
 
     @property
     def _handle(self) -> Any:
@@ -57,9 +64,17 @@ class Pool:
     def allocate(self, size: int) -> Memory:
         if not size:
             return Memory(self, 0, 0)
+        if spares := self._spares.get(size):
+            with contextlib.suppress(IndexError):  # another thread has taken the last
+                memory = Memory(self, spares.pop(), size)
+                self._spare_bytes -= size
+                return memory
         with self._device:
+            if self._spare_bytes > _ALL_SPARES - _LARGEST_SPARE:  # they are of sizes that have gone out of use
+                self._release_spares()
             returned = self._take(size)
             if returned[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # frees may be pending, or the pool in pieces
+                self._release_spares()
                 checked(cu.cuStreamSynchronize(0))
                 self.trim(0)
                 returned = self._take(size)
@@ -77,56 +92,31 @@ class Pool:
 
     def trim(self, kept: int = _KEPT) -> None:
         if self._made.get("handle") is not None:
-            checked(cu.cuMemPoolTrimTo(self._handle, max(0, self._in_use) + kept))
+            checked(cu.cuMemPoolTrimTo(self._handle, max(0, self._in_use - self._spare_bytes) + kept))
 
     def free(self, memory: Memory) -> None:
         if os.getpid() != self._process:  # a forked child has no context
             return
-        self._in_use -= memory.size
+        if not memory.streams and memory.size <= min(_LARGEST_SPARE, _ALL_SPARES - self._spare_bytes):
+            self._spare_bytes += memory.size
+            return self._spares[memory.size].append(memory.address)
         # The collector may call this at any time: after a fault, which the next op reports, or during a capture.
         with contextlib.suppress(BackendError), self._device, _beside_any_capture():
             for stream in memory.streams:
                 if not is_capturing(stream):
                     wait(0, stream)
-            checked(cu.cuMemFree(memory.address) if self._handle is None else cu.cuMemFreeAsync(memory.address, 0))
+            self._release(memory.address, memory.size)
 
+    def _release(self, address: int, size: int) -> None:
+        self._in_use -= size
+        checked(cu.cuMemFree(address) if self._handle is None else cu.cuMemFreeAsync(address, 0))
 
-class Loans:
-    """Arrays that came through DLPack are held until the work on them is done.
-
-    Their library may reuse their memory as soon as we let go of them, on a stream that does not wait for ours.
-    """
-
-    def __init__(self) -> None:
-        self._held: collections.deque[tuple[Any, list[Any]]] = collections.deque()
-
-    def hold(self, owners: list[Any], stream: int) -> None:
-        if not is_capturing(stream):
-            self.settle()
-            self._held.append((_event_on(stream), owners))
-
-    def settle(self) -> None:
-        with contextlib.suppress(IndexError):  # none is left
-            while True:
-                event, _ = loan = self._held.popleft()
-                if cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
-                    return self._held.appendleft(loan)
-                cu.cuEventDestroy(event)
-
-
-def wait(waiting: int, awaited: int) -> None:
-    """Orders one stream's later work after another's earlier work. The host goes on."""
-    event = _event_on(awaited)
-    try:
-        checked(cu.cuStreamWaitEvent(waiting, event, 0))
-    finally:
-        cu.cuEventDestroy(event)
-
-
-def _event_on(stream: int) -> Any:
-    event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    checked(cu.cuEventRecord(event, stream))
-    return event
+    def _release_spares(self) -> None:
+        spares, self._spares, self._spare_bytes = self._spares, collections.defaultdict(list), 0
+        for size, addresses in list(spares.items()):
+            with contextlib.suppress(IndexError):  # none is left
+                while True:
+                    self._release(addresses.pop(), size)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from wootz.backends.gpu.temporaries import Temporaries
 from wootz.backends.sizes import power_of_two
+from wootz.core.dtypes import int32
 from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
 WARP = 32
 MAX_GRID_X = 2**31 - 1
+COUNTERS, MAX_COUNTERS = -3, 1 << 16  # their slot, and how many a launch may have
 MAX_SHARED = 99 << 10  # bytes for a block, on the least of the GPUs with tensor cores
 
 
@@ -60,6 +62,13 @@ class Program(Temporaries):
         self.traits = traits
         self.steps: dict[bool, list[Launch | Gemm]] = {False: [], True: []}  # by whether they are being captured
         self._modes: tuple[bool, ...] = (False, True)
+        self.counter_bytes = 0
+
+    def counters(self, count: int) -> Spec:
+        """Returns words for `is_last_to_arrive`. All launches share them: each finds zeros, and leaves zeros."""
+        assert count <= MAX_COUNTERS
+        self.counter_bytes = max(self.counter_bytes, 4 * count)
+        return Spec.dense((count,), int32, COUNTERS)
 
     def launch(
         self, kernel: Kernel, blocks: int, block: int | tuple[int, int], *arguments: Any, shared: int = 0

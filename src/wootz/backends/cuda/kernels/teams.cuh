@@ -48,6 +48,19 @@ T reduce_lanes(T value, int lanes, Combine combine) {
     return value;
 }
 
+// Each of so many blocks calls this, whole, once it has written its part of some work. It tells the last of them, which
+// may then read all the parts, though not through `__ldg`. That spares a second launch.
+inline bool is_last_to_arrive(u32* counter, u32 blocks) {
+    __syncthreads();
+    bool is_last = false;
+    if (!threadIdx.x && !threadIdx.y) {
+        __threadfence();
+        is_last = atomicInc(counter, blocks - 1) == blocks - 1;  // which wraps around to 0
+        __threadfence();
+    }
+    return __syncthreads_or(is_last);
+}
+
 // A block is a few teams, of a power of two threads each: part of a warp for a short row, many warps for a long one.
 // A team lies along x. ACROSS it lies along y, so that adjacent threads have adjacent rows.
 template <bool ACROSS = false>
