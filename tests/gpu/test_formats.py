@@ -20,15 +20,15 @@ def test_8_bit_integers_with_a_scale_for_each_group(device, rows):
     assert_right(wz.linear, normal((rows, 256), "float16"), weight_in("compressed-int8"))
 
 
-def test_every_other_format_is_refused_by_name(device):
+def test_every_other_format_is_refused_by_name(is_emulated):
     for weight in (weight_in(format) for format in FURTHER_FORMATS if format != "compressed-int8"):
         with pytest.raises(wz.UnsupportedError, match=f"no kernels for weights in {weight.format},"):
             there(weight)
 
 
-def test_a_model_is_refused_with_all_its_formats_before_any_is_read(device, folder):
+def test_a_model_is_refused_with_all_its_formats_before_any_is_read(is_emulated, folder):
     architecture, tensors, *_ = open_checkpoint(folder)
     for layer, type in zip(tensors.layers, ("Q3_K", "FP8"), strict=True):
         layer["up"] = Tensor("up", type, layer["up"].shape, lambda: pytest.fail("it was read"))
     with pytest.raises(wz.UnsupportedError, match="weights in fp8, q3_k,"):
-        load_weights(architecture, tensors, device, None)
+        load_weights(architecture, tensors, "cuda", None)

@@ -1,5 +1,8 @@
 """What only WebGPU has: adapters, their limits, and their loose floats."""
 
+import gc
+import sys
+
 import numpy as np
 import pytest
 from gpu.samples import IDS, assert_right, normal, there
@@ -18,6 +21,8 @@ equal = np.testing.assert_array_equal
 def limit(webgpu, monkeypatch):
     def limit(**traits):
         monkeypatch.setattr(webgpu, "traits", webgpu.traits._replace(**traits))
+        if "converts_halves" in traits:  # the shaders' texts depend on it
+            monkeypatch.setattr(webgpu, "_pipelines", {})
         plans.clear()
 
     yield limit
@@ -56,6 +61,54 @@ def test_a_weight_larger_than_a_binding_is_split(limit, format):
     ]
     if format != "array":
         equal(wz.dequantize(there(weight)), wz.dequantize(weight))
+
+
+@pytest.mark.parametrize("format", ["array", "packed", "q4_0"])
+@pytest.mark.parametrize("tokens", [1, 6, 70])
+def test_experts_larger_than_a_binding_are_split(limit, format, tokens):
+    limit(binding_bytes=40 << 10)
+    values = normal((8, 45, 256), "float16")  # so that a Weight's slabs end within a vector of the output
+    weight = values if format == "array" else wz.pack(values) if format == "packed" else wz.quantize(values, format)
+    assert there(weight).nbytes > 40 << 10
+    ids = np.resize([6, 0, -1, 7, 3, 1, 5, 2, 4], (tokens, 4 if tokens < 70 else 2))
+    assert_right(wz.expert_linear, normal((tokens, 256), "float16"), weight, ids, normal((8, 45)))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 60])
+def test_a_replay_follows_the_routing_and_survives_a_wrong_id(tokens):
+    x, weight, ids = normal((tokens, 32)), normal((4, 9, 32), seed=1), wz.zeros((tokens, 4), "int64", "webgpu")
+    operands = there(x), there(weight)
+    with wz.capture() as graph:
+        out = wz.expert_linear(*operands, ids)
+    for choices in ([3, 1, -1, 0], [2, 4, -2, 2**40]):
+        wz.copy(chosen := np.resize(choices, ids.shape), out=ids)
+        graph.replay()
+        is_wrong = (chosen < -1) | (chosen > 3)
+        assert np.isnan(wz.to_numpy(out)[is_wrong]).all()
+        kept = np.where(is_wrong[..., None], np.float32(0), wz.to_numpy(out))
+        assert_matches("expert_linear", kept, x, weight, np.where(is_wrong, -1, chosen))
+
+
+@pytest.mark.parametrize("op", [wz.causal_conv1d, wz.ssm_scan])
+@pytest.mark.parametrize(
+    ("q_lens", "slots", "lost", "updated"),
+    [
+        ([2, 1, 2], [2, 2**40, 0], [2], [0, 2]),
+        ([2, 1, 2], [1, 0, 1], [0, 1, 3, 4], [0]),
+        ([2, -1, 2], [0, 1, 2], range(6), []),
+        ([2, 3, 2], [0, 1, 2], range(6), []),
+    ],
+)
+def test_a_sequence_with_wrong_indices_gives_nan_and_keeps_its_state(op, q_lens, slots, lost, updated):
+    shapes = (
+        [(6, 8), (8, 4), (3, 3, 8)]
+        if op is wz.causal_conv1d
+        else [(6, 1, 8), (6, 1), 1, *[(6, 1, 4)] * 2, (3, 1, 8, 4)]
+    )
+    *inputs, state = (there(normal(shape)) for shape in shapes)
+    out = wz.to_numpy(op(*inputs, state, q_lens=there(np.array(q_lens)), slots=there(np.array(slots)))).reshape(6, 8)
+    equal(np.isnan(out), np.isin(range(6), lost).repeat(8).reshape(6, 8))
+    assert np.flatnonzero((wz.to_numpy(state) != normal(state.shape)).reshape(3, -1).any(1)).tolist() == updated
 
 
 def test_an_array_past_a_limit_gets_a_clear_error(limit):
@@ -102,8 +155,10 @@ def test_long_contexts_and_rows():
     assert_right(wz.sample, 3 * normal(151_936), top_k=50_000, top_p=0.9, seed=1)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_16_bit_conversions_are_exact(dtype):
+@pytest.mark.parametrize(("dtype", "may_use_wgsl"), [("float16", False), ("float16", True), ("bfloat16", False)])
+def test_16_bit_conversions_are_exact(webgpu, limit, dtype, may_use_wgsl):
+    limit(converts_halves=False)
+    limit(converts_halves=may_use_wgsl and webgpu.converts_halves())
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     finite = np.sort(every[np.isfinite(every.astype(np.float32))].astype(np.float64))
     ties = ((finite[1:] + finite[:-1]) / 2).astype(np.float32)
@@ -133,6 +188,39 @@ def test_a_decode_step_is_one_submission_and_reads_back_only_the_token(folder, c
     generation.step()
     assert [size for *_, size in counts.pop("read_buffer")] == [8]
     assert {name: len(calls) for name, calls in counts.items() if calls} == {"submit": 2}  # the other is that reading
+
+
+def test_a_replay_runs_no_python_for_a_dispatch_and_submits_before_it_encodes():
+    def calls_in_a_replay(count):
+        x, one, names = wz.zeros(8, "float32", "webgpu"), np.ones((), np.float32), []
+        with wz.capture() as graph:
+            for _ in range(count):
+                wz.add(x, one, out=x)
+        graph.replay()
+        gc.collect()
+        sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+        try:
+            graph.replay()
+        finally:
+            sys.setprofile(None)
+        equal(wz.to_numpy(x), 2 * count)
+        return names
+
+    few, many = calls_in_a_replay(1), calls_in_a_replay(200)
+    assert few == many
+    assert many.index("submit") < many.index("create_command_encoder")
+
+
+def test_only_a_few_graphs_keep_a_command_buffer(webgpu):
+    x, graphs = wz.zeros(8, "float32", "webgpu"), []
+    for _ in range(20):
+        with wz.capture() as graph:
+            wz.add(x, 1.0, out=x)
+        graphs.append(graph)
+    for graph in 2 * graphs:
+        graph.replay()
+    assert len(webgpu.encoded_ahead) == 8
+    equal(wz.to_numpy(x), 40)
 
 
 def test_long_work_is_divided_among_submissions(limit, counts):

@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from gpu.gaps import is_gap
-from gpu.samples import lacks_its_format
 
 from wootz.cli import main
 from wootz.dispatch.choice import BACKENDS
@@ -27,10 +25,7 @@ def baseline(monkeypatch):
 def assert_conforms(op, options, capsys):
     status = main(["check", "--backend", "webgpu", "--op", op, "--json", *options])
     [report] = json.loads(capsys.readouterr().out)["reports"]
-    others = [
-        case for case in report["results"] if case["outcome"] != "passed" and not lacks_its_format(case["reason"])
-    ]
-    others = [case for case in others if not is_gap(case["reason"])]
+    others = [case for case in report["results"] if case["outcome"] != "passed"]
     # The docs list these: rows that lie 2^30 elements apart do not fit a buffer or a binding.
     assert [case for case in others if "2^30-apart" not in case["call"] or case["outcome"] == "failed"] == []
     assert (status, report["op"]) == (0, op)

@@ -14,8 +14,7 @@ ON_CUDA = {"merge_attention"}
 ON_CUDA |= {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "route", "weighted_sum"}
 ON_CUDA |= {"expert_linear"}
 GAPS = {"cpu": set(), "cuda": ON_CUDA}
-GAPS["webgpu"] = {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "merge_attention"}
-GAPS["webgpu"] |= {"route", "expert_linear", "weighted_sum"}
+GAPS["webgpu"] = set()
 X = np.ones((2, 8), np.float32)
 
 

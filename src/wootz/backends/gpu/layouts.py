@@ -83,7 +83,7 @@ class CodedRows(NamedTuple):
 
 
 def lacks_formats(formats: Iterable[str]) -> str:
-    return f"cuda and webgpu have no kernels for weights in {', '.join(formats)}, which run on cpu"
+    return f"cuda has no kernels for weights in {', '.join(formats)}, which run on cpu and webgpu"
 
 
 def low_bits(bits: int) -> int:

@@ -1,11 +1,10 @@
 """The WebGPU backend runs through wgpu: on Metal on a Mac, and on Vulkan or DirectX elsewhere."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wootz.backends.attention import beyond_plain_attention
 from wootz.backends.gpu import GpuBackend
 from wootz.core.device import HOST
 from wootz.core.errors import UnsupportedError
@@ -15,19 +14,6 @@ from wootz.core.spec import Spec
 
 class WebGpuBackend(GpuBackend):
     name = device = "webgpu"
-    gaps: Mapping[str, str] = dict.fromkeys(
-        (
-            "merge_attention",
-            "causal_conv1d",
-            "gated_delta_rule",
-            "ssm_scan",
-            "layer_norm",
-            "route",
-            "weighted_sum",
-            "expert_linear",
-        ),
-        "its kernel is written only for cpu",
-    )
 
     def unavailable(self) -> str | None:
         found = _adapter()
@@ -41,10 +27,6 @@ class WebGpuBackend(GpuBackend):
     def declines(self, call: Call) -> str | None:
         from wootz.backends.webgpu import planning
 
-        if feature := beyond_plain_attention(call):
-            return f"does not implement {feature}"
-        if call.op.name == "silu_mul" and tuple(call.options.values()) != (1, None, 0):
-            return "does not implement alpha, limit and up_offset"
         if reason := super().declines(call):
             return reason
         try:
@@ -74,7 +56,7 @@ class WebGpuBackend(GpuBackend):
     def _recording(self, steps: Sequence[tuple[Any, Operands]], device: Any) -> Callable[[], object]:
         from wootz.backends.webgpu.dispatches import Recording
 
-        return Recording(steps, device)
+        return Recording(steps, device).replay
 
 
 @functools.cache

@@ -63,11 +63,14 @@ def describe(adapter: Any) -> dict[str, str]:
     return {"webgpu adapter": name_of(adapter)} | ({"other adapters": "; ".join(others)} if others else {})
 
 
+def is_baseline() -> bool:
+    return os.environ.get("WOOTZ_WEBGPU_BASELINE", "0") not in ("", "0")
+
+
 def open_device(adapter: Any) -> tuple[Any, Traits]:
-    is_baseline = os.environ.get("WOOTZ_WEBGPU_BASELINE", "0") not in ("", "0")
-    features = [] if is_baseline else [name for name in ("subgroup", "subgroups") if name in adapter.features][:1]
+    features = [] if is_baseline() else [name for name in ("subgroup", "subgroups") if name in adapter.features][:1]
     device = adapter.request_device_sync(
-        required_features=features, required_limits=_DEFAULT_LIMITS if is_baseline else None
+        required_features=features, required_limits=_DEFAULT_LIMITS if is_baseline() else None
     )
     # llvmpipe silently leaves its loops once a thread has made this many turns in all.
     loop_turns = 65535 if "llvmpipe" in adapter.info["device"] else 2**62

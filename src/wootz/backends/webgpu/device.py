@@ -4,7 +4,8 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,18 @@ import wgpu
 from wootz.backends.gpu import copy_specs, layouts
 from wootz.backends.webgpu import adapters, matrix, shaders
 from wootz.backends.webgpu.buffers import Pool, is_loss
-from wootz.backends.webgpu.dispatches import Bound, Executable
+from wootz.backends.webgpu.dispatches import Executable
 from wootz.backends.webgpu.kernels import elementwise
-from wootz.backends.webgpu.program import Program, Shader
+from wootz.backends.webgpu.program import Program, Shader, View
 from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
 from wootz.core.device import Device, DeviceArray
-from wootz.core.dtypes import DType
+from wootz.core.dtypes import DType, int32
 from wootz.core.errors import BackendError
 from wootz.core.libraries import Library
 from wootz.core.quantized import Quantized
 from wootz.core.sizes import round_up
-from wootz.core.spec import dense_strides
+from wootz.core.spec import Spec, dense_strides
 
 _MOST_STAGED = 64 << 20  # bytes: wgpu keeps a copy of each upload until the queue has taken it
 
@@ -51,6 +52,16 @@ class WebGpuDevice(Device):
         self._pool, self._staged = Pool(self.gpu, self.synchronize), 0
         # Bound for empty arrays, writable and constant: a dispatch cannot have one buffer as both.
         self.placeholders = [self.empty((1,), layouts.BYTE) for _ in range(2)]
+        self.encoded_ahead: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by Recording
+        if not adapters.is_baseline() and adapter.info["adapter_type"] != "CPU":  # software takes a second to try
+            self.traits = self.traits._replace(converts_halves=self.converts_halves())
+
+    def converts_halves(self) -> bool:
+        """Tries WGSL's own conversions of float16, which may flush, saturate or round in either direction."""
+        program, faults = Program(self.traits), self.zeros((1,), int32)
+        program.dispatch_threads("halves", 2**14, {"faults": View("bits", Spec.of(faults, 0))})
+        Executable(program, self)((faults,))
+        return not self.download(faults).any()
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -76,9 +87,7 @@ class WebGpuDevice(Device):
             stage = wgpu.ShaderStage.COMPUTE
             entries = [{"binding": n, "visibility": stage, "buffer": {"type": kind}} for n, kind in enumerate(kinds)]
             with self.guarded():
-                module = self.gpu.create_shader_module(
-                    label=shader.file, code=shaders.text(shader, self.traits.has_subgroups)
-                )
+                module = self.gpu.create_shader_module(label=shader.file, code=shaders.text(shader, self.traits))
                 bindings = self.gpu.create_bind_group_layout(entries=entries)
                 layout = self.gpu.create_pipeline_layout(bind_group_layouts=[bindings])
                 pipeline = self.gpu.create_compute_pipeline(
@@ -87,28 +96,8 @@ class WebGpuDevice(Device):
             self._pipelines[shader] = pipeline, bindings
         return self._pipelines[shader]
 
-    def submit(self, dispatches: Sequence[Bound], settings: bytearray, place: DeviceArray) -> None:
-        """Writes the settings and runs the dispatches, as one submission unless that would take too long."""
-        with self.guarded():
-            if settings:
-                self.gpu.queue.write_buffer(*place._owner.at(place._address), settings)
-            first = flops = 0
-            for end, dispatch in enumerate(dispatches):
-                if flops and flops + dispatch.flops > self.traits.submission_flops:
-                    self._submit(dispatches[first:end])
-                    first, flops = end, 0
-                flops += dispatch.flops
-            self._submit(dispatches[first:])
-
-    def _submit(self, dispatches: Sequence[Bound]) -> None:
-        encoder = self.gpu.create_command_encoder()
-        commands = encoder.begin_compute_pass()
-        for pipeline, bindings, grid, _ in dispatches:
-            commands.set_pipeline(pipeline)
-            commands.set_bind_group(0, bindings)
-            commands.dispatch_workgroups(*grid)
-        commands.end()
-        self.gpu.queue.submit([encoder.finish()])
+    def write(self, data: Any, place: DeviceArray) -> None:
+        self.gpu.queue.write_buffer(*place._owner.at(place._address), data)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, library: Library | None = None) -> DeviceArray:
         with self.guarded():
@@ -129,9 +118,7 @@ class WebGpuDevice(Device):
             self.copy(self.holding(values), out)
         elif out.size:
             with self.guarded():
-                self.gpu.queue.write_buffer(
-                    *out._owner.at(out._address), np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
-                )
+                self.write(np.pad(data, (0, -data.size % 4)) if data.size % 4 else data, out)
                 self._staged += data.size
             if self._staged > _MOST_STAGED:
                 self.synchronize()

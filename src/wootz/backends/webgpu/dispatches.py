@@ -3,13 +3,14 @@
 Each dispatch is bound to its arrays' buffers, and a call or a whole graph is submitted at once.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from wootz.backends.gpu.layouts import BYTE
 from wootz.backends.gpu.temporaries import Settings, on_device
+from wootz.backends.webgpu.commands import Bound, divided, encode
 from wootz.backends.webgpu.program import WINDOW_ALIGNMENT, Dispatch, Program, pack_numbers
 from wootz.core.device import DeviceArray
 from wootz.core.op import Operands
@@ -19,13 +20,7 @@ if TYPE_CHECKING:
     from wootz.backends.webgpu.device import WebGpuDevice
 
 _MAX_BOUND = 256  # bind groups that a dispatch keeps: a model's layers share their plans
-
-
-class Bound(NamedTuple):
-    pipeline: Any
-    bindings: Any
-    grid: tuple[int, int]
-    flops: int
+_MAX_AHEAD = 8  # graphs whose next replay is encoded: Metal limits the command buffers that may wait
 
 
 class Compiled:
@@ -45,7 +40,7 @@ class Compiled:
             if len(self._bound) >= _MAX_BOUND:
                 self._bound.clear()
             with self._device.guarded():
-                bound = self._bound[key] = Bound(
+                bound = self._bound[key] = Bound.of(
                     self._pipeline, self._bind(arrays), self._dispatch.grid, self._dispatch.flops
                 )
         return bound
@@ -60,7 +55,7 @@ class Compiled:
             start = (offset + low) // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT
             windows.append({"buffer": buffer, "offset": start, "size": round_up(offset + high, 16) - start})
             words += [*fields, offset + spec.offset - start]
-        words += pack_numbers(self._dispatch.numbers)
+        words += pack_numbers((*self._dispatch.numbers, 0))  # the last is `nothing`
         data = np.array(words + [0] * (-len(words) % 4), np.int64).astype(np.uint32)  # negative strides wrap around
         parameters = {"buffer": gpu.create_buffer_with_data(data=data, usage="UNIFORM")}
         entries = [{"binding": n, "resource": window} for n, window in enumerate([parameters, *windows])]
@@ -76,21 +71,39 @@ class Executable:
 
     def __call__(self, operands: Operands) -> None:
         if self.dispatches:
-            Recording([(self, operands)], self.device)()
+            Recording([(self, operands)], self.device).run()
 
 
 class Recording:
-    """Before each run, the settings that are in host memory are sent again."""
+    """All is planned and bound once. A run only sends the settings that are in host memory, and submits."""
 
     def __init__(self, steps: Sequence[tuple[Executable, Operands]], device: "WebGpuDevice") -> None:
         self._device, self._steps = device, steps
         self._settings = Settings([(run.program, operands) for run, operands in steps])
         sizes = self._settings.size, max(run.program.scratch_bytes for run, _ in steps)  # steps run in turn, and share
         self._place, self._scratch = (device.empty((size,), BYTE) if size else device.placeholders[0] for size in sizes)
-        self._bound = []
+        bound = []
         for (run, operands), start in zip(steps, self._settings.starts, strict=True):
             arrays = [*on_device(operands), self._place._view((0,), (1,), BYTE, start), self._scratch]
-            self._bound += [dispatch.bound(arrays) for dispatch in run.dispatches]
+            bound += [dispatch.bound(arrays) for dispatch in run.dispatches]
+        self._submissions = divided(bound, device.traits.submission_flops)
 
-    def __call__(self) -> None:
-        self._device.submit(self._bound, self._settings.read(), self._place)
+    def run(self) -> None:
+        device = self._device
+        with device.guarded():
+            if self._settings.size:
+                device.write(self._settings.read(), self._place)
+            for commands in device.encoded_ahead.pop(self, None) or self._encoded():
+                device.gpu.queue.submit([commands])
+
+    def replay(self) -> None:
+        """WebGPU takes a command buffer only once, so the next replay's are encoded while the GPU works on these."""
+        self.run()
+        with self._device.guarded():
+            ahead = self._device.encoded_ahead
+            for oldest in list(ahead)[: -_MAX_AHEAD + 1]:
+                del ahead[oldest]
+            ahead[self] = list(self._encoded())
+
+    def _encoded(self) -> Iterator[Any]:
+        return (encode(self._device.gpu, dispatches) for dispatches in self._submissions)

@@ -31,6 +31,7 @@ class Traits(NamedTuple):
     loop_turns: int
     # Systems end a submission that runs for seconds, and Metal does so without a word.
     submission_flops: int = 50 * 10**9
+    converts_halves: bool = False  # whether WGSL's own conversions of float16 are exact
 
     @property
     def window_bytes(self) -> int:
@@ -139,6 +140,10 @@ class Program(Temporaries):
         """Reserves scratch space of the same shape, but with rows of whole vectors."""
         return self.scratch((*spec.shape[:-1], round_up(spec.shape[-1], 4)), spec.dtype)
 
+    def words(self, count: int, access: str = "words") -> View:
+        """Reserves scratch space for a shader's own 32-bit words."""
+        return View(access, self.scratch((count,), int32))
+
     def vectors(self, spec: Spec, merges_axes: bool = True) -> View:
         """Views an array for reading whole vectors."""
         if not _is_direct(spec):
@@ -160,9 +165,23 @@ class Program(Temporaries):
 
     def numbers(self, spec: Spec | None, merges_axes: bool = True) -> View | None:
         """Views an array for reading single elements of any type."""
-        if spec and not (is_aligned(spec.expand_last(), spec.dtype.itemsize) and leading(spec).ndim <= MAX_AXES):
+        if spec and not _has_elements(spec):
             self.move(spec, spec := self.scratch(spec.shape, spec.dtype))
         return View("numbers", spec, merges_axes) if spec else None
+
+    @contextlib.contextmanager
+    def writing_numbers(
+        self, spec: Spec | None, merges_axes: bool = True, *, keeps: bool = False
+    ) -> Iterator[View | None]:
+        """Views an array of 32-bit elements as `writing` does, but for writing them one by one."""
+        if spec is None or _has_elements(spec):
+            yield self.numbers(spec, merges_axes)
+            return
+        target = self.scratch(spec.shape, spec.dtype)
+        if keeps:
+            self.move(spec, target)
+        yield View("numbers", target, merges_axes)
+        self.move(target, spec)
 
     def move(self, source: Spec, target: Spec, *, take: Spec | None = None, put: Spec | None = None) -> None:
         """Copies bits between any strides, or between the index types. A longer row is filled with zeros.
@@ -191,6 +210,10 @@ class Program(Temporaries):
 
 def _is_direct(spec: Spec) -> bool:
     return has_vectors(4, spec) and leading(spec).ndim <= MAX_AXES
+
+
+def _has_elements(spec: Spec) -> bool:
+    return is_aligned(spec.expand_last(), spec.dtype.itemsize) and leading(spec).ndim <= MAX_AXES
 
 
 def _item(spec: Spec, index: int) -> Spec:

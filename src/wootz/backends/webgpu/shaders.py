@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from wootz.backends.webgpu.program import Shader
+from wootz.backends.webgpu.program import Shader, Traits
 
 
 @functools.cache
@@ -19,7 +19,8 @@ def _templates() -> jinja2.Environment:
     )
 
 
-def text(shader: Shader, has_subgroups: bool) -> str:
-    """A template sees the shader's options, and in `given` the names of its arrays."""
-    known = shader._asdict() | {"given": [name for name, *_ in shader.arrays], "has_subgroups": has_subgroups}
+def text(shader: Shader, traits: Traits) -> str:
+    """A template sees the traits, the shader's options, and in `given` the names of its arrays and numbers."""
+    given = [name for name, *_ in (*shader.arrays, *shader.numbers)]
+    known = shader._asdict() | traits._asdict() | {"given": given}
     return _templates().get_template(f"{shader.file}.wgsl").render(known | dict(shader.options))

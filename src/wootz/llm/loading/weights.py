@@ -45,6 +45,7 @@ def load_weights(architecture: Architecture, tensors: Tensors, device: str, quan
         require_memory("the model", least_bytes)
     else:
         _require_ops(architecture, device)
+    if device.startswith("cuda"):
         _require_gpu_formats(tensors, quantize)
     loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0)
     # The largest go first, while there is room for their temporaries.

@@ -11,5 +11,6 @@ fn run(group: u32) {
         if keys[{{ e }}] > best.x { best = Rank(keys[{{ e }}], ~(4u * i + {{ e }}u)); }
         #endfor
     }
-    answer(group, ~highest(best, best).y);
+    let id = ~highest(best, best).y;
+    if thread == 0u { out_data[p.out.base / 4u + group] = id; }  // as int32, which a move then widens
 }

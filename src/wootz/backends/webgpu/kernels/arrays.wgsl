@@ -19,6 +19,7 @@ struct Parameters {
     {{ name }}: {{ type }},
     #endfor
     first_group: u32,
+    nothing: u32,  // always 0, which no compiler can know
 }
 
 @group(0) @binding(0) var<uniform> p: Parameters;
@@ -37,12 +38,12 @@ fn at(a: Array, outer: u32, token: u32, head: u32) -> u32 {
 }
 
 #for name, access, type, is_constant in arrays
-#set elements = {"bits": "atomic<u32>", "quads": "vec4<u32>", "vectors": "vec4<u32>" if type == "float32" else "vec2<u32>"}
+#set element, size = {"float32": ("vec4<u32>", "16u"), "int8": ("u32", "4u")}.get(type, ("vec2<u32>", "8u"))
+#set elements = {"bits": "atomic<u32>", "quads": "vec4<u32>", "vectors": element}
 @group(0) @binding({{ loop.index }})
 var<storage, {{ "read" if is_constant else "read_write" }}> {{ name }}_data: array<{{ elements.get(access, "u32") }}>;
 
 #if access == "vectors"
-#set size = "16u" if type == "float32" else "8u"
 // Vector i of a row. A thread writes whole words, so it never shares one with another.
 fn load_{{ name }}(start: u32, i: u32) -> vec4<f32> { return from_{{ type }}({{ name }}_data[start / {{ size }} + i]); }
 fn rounded_for_{{ name }}(values: vec4<f32>) -> vec4<f32> { return from_{{ type }}(to_{{ type }}(values)); }
@@ -57,6 +58,8 @@ fn bits_of_{{ name }}(start: u32, i: u32) -> vec2<u32> {
     return vec2({{ name }}_data[byte / 4u] >> (byte % 4u * 8u), {{ name }}_data[byte / 4u + u32(is_long)]);
 }
 fn index_{{ name }}(start: u32, i: u32) -> i32 { return as_index(bits_of_{{ name }}(start, i), p.{{ name }}.kind); }
+fn number_{{ name }}(start: u32, i: u32) -> f32 { return as_number(bits_of_{{ name }}(start, i), p.{{ name }}.kind); }
+fn store_word_{{ name }}(start: u32, i: u32, bits: u32) { {{ name }}_data[(start + i * p.{{ name }}.step) / 4u] = bits; }
 #endif
 #endfor
 

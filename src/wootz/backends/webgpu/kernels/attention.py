@@ -1,11 +1,12 @@
-"""This module plans attention.wgsl and its helpers, and cache.wgsl."""
+"""This module plans attention.wgsl and its helpers, and merge.wgsl."""
 
 from typing import Any
 
 from wootz.backends.attention import AttentionCall
 from wootz.backends.sizes import count_rows, power_of_two
+from wootz.backends.webgpu.kernels.cache import run_of
 from wootz.backends.webgpu.program import Program, View, vectors_in
-from wootz.core.dtypes import float32, int32
+from wootz.core.dtypes import float32
 from wootz.core.errors import UnsupportedError
 from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
@@ -28,17 +29,18 @@ def paged_attention(program: Program, **arguments: Any) -> None:
 
 
 def _plan(program: Program, call: AttentionCall) -> None:
-    vectors, window = vectors_in(call.q), min(call.window, _WIDEST_WINDOW)
+    vectors, value_vectors, window = vectors_in(call.q), vectors_in(call.v), min(call.window, _WIDEST_WINDOW)
     if vectors > _MOST_VECTORS:
         raise UnsupportedError(f"takes heads of at most {4 * _MOST_VECTORS} channels")
     usual_queries = ceil_div(call.queries, max(1, call.sequences)) if call.q_lens else call.queries
     pairs = max(4, min(16, power_of_two(usual_queries * call.group), _QUERY_VECTORS // power_of_two(vectors)))
     jobs = call.batch * ceil_div(call.queries * call.group, pairs) + (call.sequences if call.q_lens else 0)
-    groups = jobs * call.kv_heads * ceil_div(vectors, _THREADS)
+    slices = max(1, ceil_div(value_vectors, _THREADS))  # even values without channels have an lse
+    groups = jobs * call.kv_heads * slices
 
     # The lengths are not known here, so the number of splits follows from what the cache can hold.
     keys = min(call.capacity, window + pairs)
-    turns = ceil_div(keys, _THREADS) * (2 * vectors + 8 * pairs)
+    turns = ceil_div(keys, _THREADS) * (vectors + min(value_vectors, _THREADS) + 8 * pairs)
     filling = min(_GROUPS // groups, keys // _LEAST_SPLIT, _MOST_SPLITS)
     splits = max(filling, ceil_div(2 * turns + 1, program.traits.loop_turns))
 
@@ -49,7 +51,9 @@ def _plan(program: Program, call: AttentionCall) -> None:
         "q": program.vectors(call.q, merges_axes=False),
         "k": program.vectors(call.k, merges_axes=False),
         "v": program.vectors(call.v, merges_axes=False),
-        "kv_lens": program.numbers(call.kv_lens),
+        "k_scales": program.numbers(call.k_scales, merges_axes=False),
+        "v_scales": program.numbers(call.v_scales, merges_axes=False),
+        "kv_lens": None if call.q_lens else program.numbers(call.kv_lens),  # `starts` has them, which saves a binding
         "sequences": call.sequences,
         "capacity": call.capacity,
         "queries": call.queries,
@@ -60,35 +64,53 @@ def _plan(program: Program, call: AttentionCall) -> None:
         "page_size": call.page_size,
         "kv_heads": call.kv_heads,
         "vectors": vectors,
-        "lanes": min(_THREADS, power_of_two(vectors)),
+        "value_vectors": value_vectors,
+        "slices": slices,
+        "k_width": call.dim,
+        "v_width": call.value_dim,
+        "lanes": min(_THREADS, power_of_two(value_vectors)),
         "causal": call.causal,
         "window": window,
         "scale": call.scale,
         "cap": call.softcap,
     }
+    folds = splits > 1 or call.sinks is not None or call.lse is not None
     options = {
         "pairs": pairs,
         "query_vectors": 4 * _MOST_VECTORS if pairs == 4 else _QUERY_VECTORS,
-        "is_split": splits > 1,
+        "is_split": folds,
+        "k_run": run_of(call.k, call.k_scales),
+        "v_run": run_of(call.v, call.v_scales),
     }
+    rows, flops = count_rows(call.out), 2 * keys * pairs * (call.dim + call.value_dim // slices) // splits
     with program.writing(call.out) as result:
-        rows = count_rows(call.out)
-        parts = View("vectors", program.scratch((rows * splits, 4 * vectors + 4), float32)) if splits > 1 else result
-        arguments["out"], flops = parts, 4 * keys * pairs * call.dim // splits
-        program.dispatch("attention", groups * splits, _THREADS, arguments, turns // splits, flops, **options)
-        if splits > 1:
-            merging = {"parts": parts, "out": result, "rows": rows, "vectors": vectors, "splits": splits}
-            program.dispatch_threads("merge", rows * vectors, merging)
+        parts = View("vectors", program.scratch((rows * splits, 4 * value_vectors + 4), float32)) if folds else result
+        program.dispatch(
+            "attention", groups * splits, _THREADS, arguments | {"out": parts}, turns // splits, flops, **options
+        )
+        if folds:
+            _fold(program, call, parts, splits, result)
+
+
+def _fold(program: Program, call: AttentionCall, parts: View, splits: int, out: View) -> None:
+    """Sinks and the lse are left to this dispatch, since attention.wgsl has no bindings to spare."""
+    rows, vectors = count_rows(call.out), vectors_in(call.out)
+    with program.writing_numbers(call.lse and call.lse.expand_last()) as lse:
+        arrays = {"parts": parts, "sinks": program.numbers(call.sinks), "out": out, "lse": lse}
+        sizes = {"rows": rows, "vectors": vectors, "splits": splits, "heads": call.heads}
+        program.dispatch_threads("splits", rows * max(1, vectors), arrays | sizes)
 
 
 def _list_starts(program: Program, call: AttentionCall, pairs: int) -> View:
-    """Has the device work out each sequence's first job and token from `q_lens`."""
-    starts = View("words", program.scratch((2 * call.sequences + 6,), int32))
+    """Has the device work out each sequence's first job, first token and number of keys."""
+    starts = program.words(3 * (call.sequences + 2))
     arguments = {
         "sequences": call.sequences,
         "queries": call.queries,
         "group": call.group,
         "q_lens": program.numbers(call.q_lens),
+        "kv_lens": program.numbers(call.kv_lens),
+        "capacity": call.capacity,
         "starts": starts,
         "pairs": pairs,
     }
@@ -96,23 +118,14 @@ def _list_starts(program: Program, call: AttentionCall, pairs: int) -> View:
     return starts
 
 
-def write_kv(
-    program: Program, k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec, **absent_scales: None
-) -> None:
-    (tokens, heads, _), (pages, page_size, *_) = k.shape, k_cache.shape
-    arguments = {"k": program.vectors(k, merges_axes=False), "v": program.vectors(v, merges_axes=False)}
-    sizes = {
-        "tokens": tokens,
-        "heads": heads,
-        "vectors": vectors_in(k),
-        "page_size": page_size,
-        "capacity": pages * page_size,
+def merge_attention(program: Program, out_a: Spec, lse_a: Spec, out_b: Spec, lse_b: Spec, out: Spec, lse: Spec) -> None:
+    arguments = {
+        "out_a": program.vectors(out_a),
+        "lse_a": program.numbers(lse_a.expand_last()),
+        "out_b": program.vectors(out_b),
+        "lse_b": program.numbers(lse_b.expand_last()),
+        "rows": lse.size,
+        "vectors": vectors_in(out),
     }
-    with (
-        program.writing(k_cache, merges_axes=False, keeps=True) as keys,
-        program.writing(v_cache, merges_axes=False, keeps=True) as values,
-    ):
-        caches = {"k_cache": keys, "v_cache": values, "slots": program.numbers(slots)}
-        program.dispatch(
-            "cache", tokens, 64, {**arguments, **caches, **sizes}, (tokens + heads * vectors_in(k)) // 64 + 64
-        )
+    with program.writing(out) as result, program.writing_numbers(lse.expand_last()) as logs:
+        program.dispatch("merge", lse.size, 32, arguments | {"out": result, "lse": logs}, vectors_in(out) // 32 + 16)

@@ -4,6 +4,7 @@
 #include "arrays.wgsl"
 #include "functions.wgsl"
 #include "reduce.wgsl"
+#from "scales.wgsl" import scales_of
 
 #set fours = range(pairs // 4)
 const PAIRS = {{ pairs }}u;
@@ -11,7 +12,22 @@ const UNSEEN = -1f;  // as a weight
 
 var<workgroup> queries: array<vec4<f32>, {{ query_vectors }}>;
 var<workgroup> weights: array<array<vec4<f32>, THREADS>, {{ pairs // 4 }}>;
-var<workgroup> value_rows: array<u32, THREADS>;
+var<workgroup> value_rows: array<vec2<u32>, THREADS>;
+
+// A key's or a value's row is where its channels start, and where its scales do if it is in an int8 cache.
+#for name, run in (("k", k_run), ("v", v_run))
+fn {{ name }}_row(page: u32, offset: u32, head: u32) -> vec2<u32> {
+    return vec2(at(p.{{ name }}, page, offset, head), {{ "at(p.%s_scales, page, offset, head)" % name if run else "0u" }});
+}
+
+fn {{ name }}_vector(starts: vec2<u32>, i: u32) -> vec4<f32> {
+    #if run
+    return load_{{ name }}(starts.x, i) * {{ scales_of(name, run, "starts.y") }};
+    #else
+    return load_{{ name }}(starts.x, i);
+    #endif
+}
+#endfor
 
 struct Job {
     sequence: u32,
@@ -21,20 +37,10 @@ struct Job {
     top: u32,      // the first pair
 }
 
-fn keys_in(sequence: u32) -> i32 {
-    if sequence >= p.sequences { return 0; }
-    #if "kv_lens" in given
-    let keys = index_kv_lens(p.kv_lens.base, sequence);
-    return select(-1, keys, u32(keys) <= p.capacity);
-    #else
-    return i32(p.capacity);
-    #endif
-}
-
 #if "starts" in given
-fn start_of(sequence: u32) -> vec2<u32> {
-    let word = p.starts.base / 4u + 2u * sequence;
-    return vec2(starts_data[word], starts_data[word + 1u]);
+fn start_of(sequence: u32) -> vec3<u32> {
+    let word = p.starts.base / 4u + 3u * sequence;
+    return vec3(starts_data[word], starts_data[word + 1u], starts_data[word + 2u]);
 }
 
 fn find(job: u32) -> Job {
@@ -45,10 +51,19 @@ fn find(job: u32) -> Job {
         range = select(vec2(range.x, middle - 1u), vec2(middle, range.y), start_of(middle).x <= job);
     }
     let start = start_of(range.x);
-    let keys = select(-1, keys_in(range.x), start_of(p.sequences + 2u).x == 1u);
-    return Job(range.x, start.y, start_of(range.x + 1u).y - start.y, keys, (job - start.x) * PAIRS);
+    return Job(range.x, start.y, start_of(range.x + 1u).y - start.y, i32(start.z), (job - start.x) * PAIRS);
 }
 #else
+fn keys_in(sequence: u32) -> i32 {
+    if sequence >= p.sequences { return 0; }
+    #if "kv_lens" in given
+    let keys = index_kv_lens(p.kv_lens.base, sequence);
+    return select(-1, keys, u32(keys) <= p.capacity);
+    #else
+    return i32(p.capacity);
+    #endif
+}
+
 fn find(job: u32) -> Job {
     if job >= p.jobs { return Job(); }
     let each = (p.queries * p.group + PAIRS - 1u) / PAIRS;
@@ -87,10 +102,9 @@ fn shift_for(row_maxes: vec4<u32>) -> vec4<f32> {
 }
 
 fn run(group: u32) {
-    let slices = (p.vectors + THREADS - 1u) / THREADS;
-    let split = group / slices % p.splits;
-    let kv_head = group / slices / p.splits % p.kv_heads;
-    let job = find(group / slices / p.splits / p.kv_heads);
+    let split = group / p.slices % p.splits;
+    let kv_head = group / p.slices / p.splits % p.kv_heads;
+    let job = find(group / p.slices / p.splits / p.kv_heads);
     if job.queries == 0u { return; }
     let outer = {{ "0u" if "starts" in given else "job.sequence" }};
     for (var item = thread; item < PAIRS * p.vectors; item += THREADS) {
@@ -105,7 +119,7 @@ fn run(group: u32) {
     var sums{{ f }} = mat4x4<f32>();
     #endfor
     // With fewer vectors than threads, several threads take a vector's keys in turn.
-    let vector = group % slices * THREADS + thread % p.lanes;
+    let vector = group % p.slices * THREADS + thread % p.lanes;
     let span = u32(max(0, pairs{{ fours[-1] }}.last.w - pairs0.first.x));
     let length = i32((span + p.splits * THREADS - 1u) / (p.splits * THREADS) * THREADS);
     let start = pairs0.first.x + i32(split) * length;
@@ -117,14 +131,14 @@ fn run(group: u32) {
         #else
         let page = job.sequence;
         #endif
-        let k = at(p.k, select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
+        let k = k_row(select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
         workgroupBarrier();
-        value_rows[thread] = at(p.v, select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
+        value_rows[thread] = v_row(select(0u, page, page < p.pages), u32(key) % p.page_size, kv_head);
         #for f in fours
         var scores{{ f }} = select(not_a_number(), vec4(0f), page < p.pages);
         #endfor
         for (var i = 0u; i < p.vectors; i++) {
-            let channels = load_k(k, i);
+            let channels = k_vector(k, i);
             #for f in fours
             let q{{ f }} = i * PAIRS + {{ 4 * f }}u;
             scores{{ f }} += channels * mat4x4(queries[q{{ f }}], queries[q{{ f }} + 1u], queries[q{{ f }} + 2u], queries[q{{ f }} + 3u]);
@@ -152,11 +166,11 @@ fn run(group: u32) {
         workgroupBarrier();
 
         for (var j = thread / p.lanes; j < min(THREADS, u32(end - base)); j += THREADS / p.lanes) {
-            let values = load_v(value_rows[j], min(vector, p.vectors - 1u));
+            let values = v_vector(value_rows[j], min(vector, p.value_vectors - 1u));
             #for f in fours
             let w{{ f }} = weights[{{ f }}][j];
             #for r in range(4)
-            sums{{ f }}[{{ r }}] += select(w{{ f }}[{{ r }}] * values, vec4(0f), bitcast<u32>(w{{ f }}[{{ r }}]) == bitcast<u32>(UNSEEN));
+            sums{{ f }}[{{ r }}] += select(w{{ f }}[{{ r }}] * values, vec4(0f), bits_of(w{{ f }})[{{ r }}] == bitcast<u32>(UNSEEN));
             #endfor
             #endfor
         }
@@ -168,24 +182,25 @@ fn run(group: u32) {
         workgroupBarrier();
         weights[0][thread] = sums{{ f }}[r];
         workgroupBarrier();
-        if thread < p.lanes && vector < p.vectors && job.top + {{ 4 * f }}u + r < job.queries * p.group {
+        if thread < p.lanes && vector < max(1u, p.value_vectors) && job.top + {{ 4 * f }}u + r < job.queries * p.group {
             let token = outer * p.queries + job.first_token + pairs{{ f }}.tokens[r];
             let number = token * p.kv_heads * p.group + pairs{{ f }}.heads[r];
-            finish(number, split, vector, select(row_maxes{{ f }}[r], ~0u, job.keys < 0), totals{{ f }}[r]);
+            finish(job, number, split, vector, select(row_maxes{{ f }}[r], ~0u, job.keys < 0), totals{{ f }}[r]);
         }
     }
     #endfor
 }
 
-// Adds up what the threads have for one vector of one pair. With several splits, merge.wgsl follows.
-fn finish(number: u32, split: u32, vector: u32, row_max: u32, sum_of_weights: f32) {
+// Adds up what the threads have for one vector of one pair. With several splits, sinks or an lse, splits.wgsl follows.
+fn finish(job: Job, number: u32, split: u32, vector: u32, row_max: u32, sum_of_weights: f32) {
     var sum = vec4(0f);
     for (var other = thread; other < THREADS; other += p.lanes) { sum += weights[0][other]; }
     #if is_split
     let start = row(p.out, number * p.splits + split);
     store_out(start, vector, sum);
     let state = f32(row_max > 0u) + f32(row_max > MINUS_INFINITY_KEY);  // nothing seen; nothing but -inf; more
-    if vector == 0u { store_out(start, p.vectors, vec4(shift_for(vec4(row_max)).x, sum_of_weights, state, 0f)); }
+    let is_spare = f32(job.sequence >= p.sequences);  // such a row has no sink either
+    if vector == 0u { store_out(start, p.value_vectors, vec4(shift_for(vec4(row_max)).x, sum_of_weights, state, is_spare)); }
     #else
     store_out(row(p.out, number), vector, select(sum / sum_of_weights, vec4(0f), row_max == 0u));
     #endif

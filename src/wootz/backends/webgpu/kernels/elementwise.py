@@ -6,9 +6,9 @@ from wootz.core.dtypes import STORAGE, float64
 from wootz.core.spec import Spec, merge_axes
 
 
-def _dispatch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec, cap: float | None = None) -> None:
+def _dispatch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec, **numbers: float | None) -> None:
     a, out, *second = merge_axes(a, out, *([b.broadcast_to(a.shape)] if b else []))
-    arguments = {"a": program.vectors(a), "rows": count_rows(a), "vectors": vectors_in(a), "cap": cap}
+    arguments = {"a": program.vectors(a), "rows": count_rows(a), "vectors": vectors_in(a), **numbers}
     for b in second:
         is_repeated = b.strides[-1] == 0 or b.dtype == float64
         arguments |= {"repeated": program.numbers(b)} if is_repeated else {"b": program.vectors(b)}
@@ -34,7 +34,7 @@ def copy(program: Program, x: Spec, out: Spec) -> None:
 
 
 def softcap(program: Program, x: Spec, out: Spec, cap: float) -> None:
-    _dispatch(program, "softcap", x, None, out, cap)
+    _dispatch(program, "softcap", x, None, out, cap=cap)
 
 
 def silu(program: Program, x: Spec, out: Spec) -> None:
@@ -45,8 +45,12 @@ def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
     _dispatch(program, approximate, x, None, out)
 
 
-def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec, **defaults: float | None) -> None:
-    _dispatch(program, "silu", gate, up, out)
+def silu_mul(
+    program: Program, gate: Spec, up: Spec, out: Spec, alpha: float, limit: float | None, up_offset: float
+) -> None:
+    _dispatch(
+        program, "silu", gate, up, out, alpha=None if alpha == 1 else alpha, limit=limit, up_offset=up_offset or None
+    )
 
 
 def gelu_mul(program: Program, gate: Spec, up: Spec, out: Spec, approximate: str) -> None:

@@ -8,8 +8,11 @@ fn run(group: u32) {
     if number >= p.rows { return; }
     let i = item - number * p.vectors;
     var y = load_a(row(p.a, number), i);
+    #if "limit" in given
+    y = unless_nan(y, min(y, vec4(p.limit)));
+    #endif
     #if function == "silu"
-    y *= sigmoid(y);
+    y *= sigmoid({{ "p.alpha * y" if "alpha" in given else "y" }});
     #elif function == "tanh"
     y *= sigmoid(y * (1.59576912f + 0.0713548163f * y * y));
     #elif function == "none"
@@ -26,11 +29,15 @@ fn run(group: u32) {
     y = softcap(y, p.cap);
     #endif
 
-    #set operator = "+" if function == "add" else "*"
-    #if "b" in given
-    y {{ operator }}= load_b(row(p.b, number), i);
-    #elif "repeated" in given
-    y {{ operator }}= vec4(as_number(bits_of_repeated(row(p.repeated, number), 0u), p.repeated.kind));
+    #if "b" in given or "repeated" in given
+    var b = {{ "load_b(row(p.b, number), i)" if "b" in given else "vec4(number_repeated(row(p.repeated, number), 0u))" }};
+    #if "limit" in given
+    b = unless_nan(b, clamp(b, vec4(-p.limit), vec4(p.limit)));
+    #endif
+    #if "up_offset" in given
+    b += p.up_offset;
+    #endif
+    y {{ "+" if function == "add" else "*" }}= b;
     #endif
     store_out(row(p.out, number), i, y);
 }

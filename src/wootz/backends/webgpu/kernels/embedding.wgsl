@@ -9,7 +9,7 @@ fn run(group: u32) {
     let i = item - number * p.vectors;
     let id = u32(index_ids(row(p.ids, number), 0u));
     if id - p.first < p.n {
-        let values = octet(fetch(id - p.first, 4u * i / CHUNK * CHUNK), i / 2u % 4u);
+        let values = octet(fetch(weight_start(id - p.first), 4u * i / CHUNK * CHUNK), i / 2u % 4u);
         store_out(row(p.out, number), i, select(values[0], values[1], i % 2u == 1u));
     } else if id >= p.size && p.first == 0u {
         store_out(row(p.out, number), i, not_a_number());

@@ -21,6 +21,13 @@ fn exp_of_negative(x: vec4<f32>) -> vec4<f32> {
     return unless_nan(x, (2f + 2f * e.rest) * e.half_power);
 }
 
+// exp(x), which is infinite from 89 on.
+fn exp_of(x: vec4<f32>) -> vec4<f32> {
+    let size = floats(min(size_bits(x), to_float32(vec4(89f))));
+    let e = exponential(select(size, max(-size, vec4(-87.3f)), bits_of(x) >= vec4(SIGN)));
+    return unless_nan(x, (2f + 2f * e.rest) * e.half_power);
+}
+
 fn sigmoid(x: vec4<f32>) -> vec4<f32> {
     let e = exp_of_negative(x);
     return select(vec4(1f), e, x < vec4(0f)) / (1f + e);

@@ -6,21 +6,21 @@ var<workgroup> xs: array<array<vec4<f32>, 64>, 8>;
 var<workgroup> weights: array<array<vec4<f32>, 64>, 8>;  // a thread's four rows lie 16 apart, in other banks
 
 fn run(group: u32) {
-    let bands = (p.m + 63u) / 64u;
-    let top = group % bands * 64u;
-    let left = group / bands * 64u;
-    if left >= p.n { return; }
+    let job = job_of(group % p.jobs, 64u);
+    let left = group / p.jobs * 64u;
+    if !has_work(job, left, 64u) { return; }
     let line = thread / 4u;
     let n = thread % 4u;
-    let x = row(p.x, min(top + line, p.m - 1u));
+    let x = x_row(job, line);
+    let weight = weight_start(weight_row(job, left + line));
     let across = thread % 16u;
     let down = thread / 16u * 4u;
 
     var sums = mat4x4<f32>();
-    for (var k = 0u; k < p.stored; k += 32u) {
+    for (var k = 0u; k < depth(job); k += 32u) {
         let column = k + 8u * n;
         var values = mat2x4<f32>();
-        if column < p.stored { values = octet(fetch(min(left + line, p.n - 1u), column / CHUNK * CHUNK), n); }
+        if column < p.stored { values = octet(fetch(weight, column / CHUNK * CHUNK), n); }
         #for side in (0, 1)
         xs[2u * n + {{ side }}u][line] = x_vector(x, column / 4u + {{ side }}u);
         weights[2u * n + {{ side }}u][line % 4u * 16u + line / 4u] = values[{{ side }}];
@@ -35,6 +35,6 @@ fn run(group: u32) {
         workgroupBarrier();
     }
     #for r in range(4)
-    finish(top + down + {{ r }}u, left / 4u + across, sums[{{ r }}]);
+    finish(job, down + {{ r }}u, left / 4u + across, sums[{{ r }}]);
     #endfor
 }

@@ -1,27 +1,22 @@
-// Merges the splits of attention.wgsl in their order. A thread has a vector of the output.
+// merge_attention. A workgroup has a row.
 #include "arrays.wgsl"
 #include "functions.wgsl"
 
 fn run(group: u32) {
-    let item = group * THREADS + thread;
-    let number = item / p.vectors;
-    if number >= p.rows { return; }
-    let i = item - number * p.vectors;
-    var row_max = 0u;
-    var has_seen = false;
-    for (var split = 0u; split < p.splits; split++) {
-        let summary = load_parts(row(p.parts, number * p.splits + split), p.vectors);  // max, total and state
-        has_seen |= summary.z > 0f;
-        if summary.z == 2f { row_max = max(row_max, keys_of(summary).x); }
+    if group >= p.rows { return; }
+    let logs = vec2(number_lse_a(row(p.lse_a, group), 0u), number_lse_b(row(p.lse_b, group), 0u)).xyxy;
+    storageBarrier();  // the lse may take the place of one of these
+    let keys = keys_of(logs);
+    let is_empty = keys == vec4(MINUS_INFINITY_KEY);
+    let top = from_keys(max(keys, keys.yxyx));
+    let shifted = logs - top;
+    let weights = select(exp_of_negative(shifted), vec4(0f), is_empty);
+    let shares = weights / (weights.x + weights.y);
+    for (var i = thread; i < p.vectors; i += THREADS) {
+        let a = select(load_out_a(row(p.out_a, group), i) * shares.x, vec4(0f), is_empty.x);
+        let b = select(load_out_b(row(p.out_b, group), i) * shares.y, vec4(0f), is_empty.y);
+        store_out(row(p.out, group), i, a + b);
     }
-    var sum = vec4(0f);
-    var total = vec4(0f);
-    for (var split = 0u; split < p.splits; split++) {
-        let start = row(p.parts, number * p.splits + split);
-        let summary = load_parts(start, p.vectors);
-        let rescale = select(vec4(0f), exp_of_negative(summary.xxxx - from_keys(vec4(row_max))), summary.z == 2f);
-        sum += load_parts(start, i) * rescale;
-        total += summary.y * rescale;
-    }
-    store_out(row(p.out, number), i, select(vec4(0f), sum / total, has_seen));
+    let lse = select(top + softplus(settled(shifted) + settled(shifted).yxyx), minus_infinity(), all(is_empty));
+    if thread == 0u { store_word_lse(row(p.lse, group), 0u, to_float32(lse).x); }
 }

@@ -14,17 +14,29 @@ const INFINITY = 0x7F800000u;
 const NAN = 0x7FC00000u;
 
 fn floats(bits: vec4<u32>) -> vec4<f32> { return bitcast<vec4<f32>>(bits); }
-fn size_bits(x: vec4<f32>) -> vec4<u32> { return bitcast<vec4<u32>>(x) & vec4(~SIGN); }
+
+// Every test of a float's bits reads them here. Given a plain cast, a compiler would see that it is a test for NaN or
+// infinity, and fast math would fold it.
+fn bits_of(x: vec4<f32>) -> vec4<u32> { return bitcast<vec4<u32>>(x) ^ vec4(p.nothing); }
+
+// The same value, but fast math cannot regroup the arithmetic that made it with what follows.
+fn settled(x: vec4<f32>) -> vec4<f32> { return floats(bits_of(x)); }
+
+fn size_bits(x: vec4<f32>) -> vec4<u32> { return bits_of(x) & vec4(~SIGN); }
 fn is_nan(x: vec4<f32>) -> vec4<bool> { return size_bits(x) > vec4(INFINITY); }
 
-// WGSL refuses a constant NaN, so this one is hidden behind a number that is known only at run time.
-fn not_a_number() -> vec4<f32> { return floats(vec4(NAN | thread)); }
+// WGSL refuses these as constants.
+fn not_a_number() -> vec4<f32> { return floats(vec4(NAN ^ p.nothing)); }
+fn minus_infinity() -> vec4<f32> { return floats(vec4((SIGN | INFINITY) ^ p.nothing)); }
 
 fn halves(pairs: vec2<u32>) -> vec4<u32> { return (pairs.xxyy >> vec4(0u, 16u, 0u, 16u)) & vec4(0xFFFFu); }
 fn paired(halves: vec4<u32>) -> vec2<u32> { return halves.xz | (halves.yw << vec2(16u)); }
 
 fn from_float32(bits: vec4<u32>) -> vec4<f32> { return floats(bits); }
 fn to_float32(x: vec4<f32>) -> vec4<u32> { return bitcast<vec4<u32>>(x); }
+
+fn from_int8(bytes: u32) -> vec4<f32> { return vec4<f32>(bitcast<vec4<i32>>(vec4(bytes) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u)); }
+fn to_int8(whole: vec4<f32>) -> u32 { return dot(bitcast<vec4<u32>>(vec4<i32>(whole)) & vec4(255u), vec4(1u, 0x100u, 0x10000u, 0x1000000u)); }
 
 fn from_bfloat16(pairs: vec2<u32>) -> vec4<f32> { return floats(halves(pairs) << vec4(16u)); }
 fn to_bfloat16(x: vec4<f32>) -> vec2<u32> {
@@ -33,6 +45,12 @@ fn to_bfloat16(x: vec4<f32>) -> vec2<u32> {
     return paired(select(nearest, vec4(NAN), is_nan(x)) >> vec4(16u));
 }
 
+#if converts_halves
+fn from_float16(pairs: vec2<u32>) -> vec4<f32> { return vec4(unpack2x16float(pairs.x), unpack2x16float(pairs.y)); }
+
+// A compiler would drop a rounding that it saw undone.
+fn to_float16(x: vec4<f32>) -> vec2<u32> { return vec2(pack2x16float(x.xy), pack2x16float(x.zw)) ^ vec2(p.nothing); }
+#else
 fn from_float16(pairs: vec2<u32>) -> vec4<f32> {
     let bits = halves(pairs);
     let size = bits & vec4(0x7FFFu);
@@ -50,6 +68,7 @@ fn to_float16(x: vec4<f32>) -> vec2<u32> {
     let nearest = (exact + (vec4(1u) << (dropped - 1u)) - 1u + ((exact >> dropped) & vec4(1u))) >> dropped;
     return paired(select(min(nearest, vec4(0x7C00u)), vec4(0x7E00u), is_nan(x)) | ((to_float32(x) ^ size) >> vec4(16u)));
 }
+#endif
 
 // The value that an array of this kind would store.
 fn rounded(x: vec4<f32>, kind: u32) -> vec4<f32> {
@@ -80,7 +99,7 @@ fn as_index(bits: vec2<u32>, kind: u32) -> i32 {
 
 // Keys are in the order of their floats, and none is 0 but a NaN's.
 fn keys_of(x: vec4<f32>) -> vec4<u32> {
-    let bits = to_float32(x);
+    let bits = bits_of(x);
     return select(bits | vec4(SIGN), ~bits, bits > vec4(SIGN));
 }
 

@@ -16,8 +16,3 @@ fn highest(a: Rank, b: Rank) -> vec4<u32> {
     let ids = max_of(vec4(select(0u, a.y, a.x == keys.x), select(0u, b.y, b.x == keys.y), 0u, 0u));
     return vec4(keys.x, ids.x, keys.y, ids.y);
 }
-
-// As int32, which a move then widens.
-fn answer(number: u32, id: u32) {
-    if thread == 0u { out_data[p.out.base / 4u + number] = id; }
-}

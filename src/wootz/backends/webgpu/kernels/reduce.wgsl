@@ -1,6 +1,7 @@
 // Reductions over the workgroup, in a fixed order. All its threads call them, and all get the result.
 
-#for name, type, native, combine in (("sum_of", "f32", "subgroupAdd", "(%s + %s)"), ("max_of", "u32", "subgroupMax", "max(%s, %s)"))
+#set adding = "subgroupAdd", "(%s + %s)"
+#for name, type, (native, combine) in (("sum_of", "f32", adding), ("count_of", "u32", adding), ("max_of", "u32", ("subgroupMax", "max(%s, %s)")))
 var<workgroup> {{ name }}_parts: array<vec4<{{ type }}>, THREADS>;
 
 fn {{ name }}(value: vec4<{{ type }}>) -> vec4<{{ type }}> {

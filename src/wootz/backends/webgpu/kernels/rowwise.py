@@ -4,6 +4,7 @@ Along another axis than the last, rows pass through a transposed copy.
 """
 
 import contextlib
+import math
 from typing import Any
 
 from wootz.backends.sizes import count_rows
@@ -19,8 +20,8 @@ def threads_for(vectors: int) -> int:
 
 def _dispatch(program: Program, file: str, x: Spec, arguments: dict[str, Any], **options: Any) -> None:
     rows, vectors, threads = count_rows(x), vectors_in(x), threads_for(vectors_in(x))
-    arguments = arguments | {"x": program.vectors(x), "rows": rows, "vectors": vectors}
-    program.dispatch(file, rows, threads, arguments, turns=3 * vectors // threads + 256, **options)
+    arguments = arguments | {"x": program.vectors(x), "rows": rows, "vectors": vectors, "width": x.shape[-1]}
+    program.dispatch(file, rows, threads, arguments, turns=4 * vectors // threads + 256, **options)
 
 
 def add_rms_norm(
@@ -42,15 +43,26 @@ def add_rms_norm(
             "sum": outputs.enter_context(program.writing(adding[1])) if adding else None,
             "weight": weight and program.vectors(weight),
             "out": outputs.enter_context(program.writing(out)),
-            "width": float(x.shape[-1]),
-            "eps": eps,
-            # Fast math would square the scale first, which float32 cannot hold. A large eps is never grown.
-            "shrunk_eps": eps * 2.0**-180,
-            "grown_eps": min(eps, 2.0**-100) * 2.0**180,
             "weight_offset": weight_offset,
             "round_normed": 0 if round_normed is None else KINDS.index(round_normed),
         }
-        _dispatch(program, "norm", x, arguments)
+        _dispatch(program, "norm", x, arguments | _eps_in_parts(eps), centers=False)
+
+
+def layer_norm(program: Program, x: Spec, weight: Spec | None, bias: Spec | None, out: Spec, eps: float) -> None:
+    with program.writing(out) as result:
+        arguments = {
+            "weight": weight and program.vectors(weight),
+            "bias": bias and program.vectors(bias),
+            "out": result,
+        }
+        _dispatch(program, "norm", x, arguments | _eps_in_parts(eps), centers=True)
+
+
+def _eps_in_parts(eps: float) -> dict[str, float]:
+    """Splits eps into `eps_fraction * 4 ** (eps_exponent - 127)`, which holds even one too small for float32."""
+    exponent = max(0, 127 + math.frexp(eps)[1] // 2) if eps else 0
+    return {"eps_fraction": math.ldexp(eps, 2 * (127 - exponent)), "eps_exponent": exponent}
 
 
 def rms_norm(program: Program, **arguments: Any) -> None:
@@ -60,7 +72,7 @@ def rms_norm(program: Program, **arguments: Any) -> None:
 def softmax(program: Program, x: Spec, out: Spec, axis: int, logarithmic: bool = False) -> None:
     x, out = (spec.axis_last(axis % spec.ndim) for spec in (x, out))
     with program.writing(out) as result:
-        _dispatch(program, "softmax", x, {"out": result, "width": x.shape[-1]}, logarithmic=logarithmic)
+        _dispatch(program, "softmax", x, {"out": result}, logarithmic=logarithmic)
 
 
 def log_softmax(program: Program, **arguments: Any) -> None:

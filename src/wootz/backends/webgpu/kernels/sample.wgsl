@@ -8,6 +8,11 @@ var<private> best: Rank;
 var<private> temperature: f32;
 var<workgroup> piece_sums: array<f32, THREADS>;
 
+// As int32, which a move then widens.
+fn answer(number: u32, id: u32) {
+    if thread == 0u { out_data[p.out.base / 4u + number] = id; }
+}
+
 fn rank_of(id: u32) -> Rank { return Rank(keys_data[keys + id], ~id); }
 fn logit_of(key: u32) -> f32 { return from_keys(vec4(key)).x; }
 
@@ -127,9 +132,10 @@ fn option_bits(number: u32, which: u32) -> vec2<u32> {
 fn run(group: u32) {
     if group >= p.rows { return; }
     let number = p.first + group;
-    #for name, default in (("temperature", "1f"), ("top_p", "1f"), ("min_p", "0f"), ("repetition_penalty", "1f"))
+    #for name, default, if_nan in (("temperature", "1f", "0f"), ("top_p", "1f", "1f"), ("min_p", "0f", "0f"), ("repetition_penalty", "1f", "1f"))
     let {{ name }}_bits = option_bits(number, {{ order.index(name) }}u);
-    let given_{{ name }} = select(as_number({{ name }}_bits, p.{{ name }}), {{ default }}, p.{{ name }} == ABSENT);
+    let own_{{ name }} = select(as_number({{ name }}_bits, p.{{ name }}), {{ default }}, p.{{ name }} == ABSENT);
+    let given_{{ name }} = select(own_{{ name }}, {{ if_nan }}, is_nan(vec4(own_{{ name }})).x);
     #endfor
     #for name in ("top_k", "seed", "step")
     let given_{{ name }} = select(option_bits(number, {{ order.index(name) }}u), vec2(0u), p.{{ name }} == ABSENT);
