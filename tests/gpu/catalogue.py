@@ -53,7 +53,7 @@ def hot_calls():
     x, wide, brain = (empty((512, 4096), dtype) for dtype in ("float16", "float32", "bfloat16"))
     wz.rms_norm(x, x[0]), wz.rms_norm(wide, wide[0]), wz.softmax(x), wz.argmax(x)
     wz.add_rms_norm(brain, brain, brain[0]), wz.add_rms_norm(x, wide, wide[0])
-    wz.silu_mul(brain, brain), wz.gelu(wide), wz.mul(x, 2.0)
+    wz.layer_norm(x, x[0], x[0]), wz.silu_mul(brain, brain), wz.gelu(wide), wz.mul(x, 2.0)
     for weight in (wz.pack(empty((256, 256))), _weight("Q4_0"), _weight("Q4_K"), _weight("Q8_0")):
         wz.linear(x[:1, :256], weight), wz.linear(x[:8, :256], weight)
         wz.linear(x[:, :256], weight), wz.linear(empty((16384, 256)), weight)
@@ -72,6 +72,13 @@ def hot_calls():
     wz.write_kv(q[:1, :8], q[:1, :8], *[empty(cache.shape)] * 2, [0])
 
 
+def _calls_of_experts_and_recurrent_layers(x):
+    heads, state = x.reshape(70, 5, 10), empty((70, 5, 10, 10), "float32")
+    wz.route(x, 2), wz.weighted_sum(heads, x[:, :5]), wz.causal_conv1d(x, x[:50, :4], empty((70, 3, 50), "float32"))
+    wz.gated_delta_rule(heads, heads, heads, x[:, :5], x[:, :5], state)
+    wz.ssm_scan(heads, x[:, :5], x[0, :5], heads, heads, state)
+
+
 def other_calls():
     x, q, odd = empty((70, 50)), empty((40, 4, 50)), empty((8, 64, 4, 50))
     (
@@ -81,6 +88,7 @@ def other_calls():
         wz.log_softmax(x, axis=0),
         wz.add(x[:, ::2], x[:, ::2]),
     )
+    _calls_of_experts_and_recurrent_layers(x)
     wz.linear(x[:2], x), wz.linear(x, x), wz.embedding(x, [0]), wz.argmax(x), wz.sample(x), wz.copy(empty(3, "int32"))
     wz.rope(q, x[:, :5], x[:, :5], [0]), wz.write_kv(q[:1], q[:1], odd, odd, [0])
     wz.paged_attention(q, odd, odd, [[0, 1]], [1], [1]), wz.paged_attention(q[:1], odd, odd, [[0, 1]], [1])

@@ -11,7 +11,6 @@ from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
 ON_CUDA = {"merge_attention"}
-ON_CUDA |= {"causal_conv1d", "gated_delta_rule", "ssm_scan", "layer_norm", "route", "weighted_sum"}
 ON_CUDA |= {"expert_linear"}
 GAPS = {"cpu": set(), "cuda": ON_CUDA}
 GAPS["webgpu"] = set()

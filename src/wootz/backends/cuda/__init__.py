@@ -14,12 +14,6 @@ class CudaBackend(GpuBackend):
     gaps: Mapping[str, str] = dict.fromkeys(
         (
             "merge_attention",
-            "causal_conv1d",
-            "gated_delta_rule",
-            "ssm_scan",
-            "layer_norm",
-            "route",
-            "weighted_sum",
             "expert_linear",
         ),
         "its kernel is written only for cpu",
@@ -38,8 +32,6 @@ class CudaBackend(GpuBackend):
 
         if feature := beyond_plain_attention(call):
             return f"does not implement {feature}"
-        if call.op.name == "silu_mul" and tuple(call.options.values()) != (1, None, 0):
-            return "does not implement alpha, limit and up_offset"
         return super().declines(call) or planning.refusal(call)
 
     def prepare(self, call: Call) -> Runner:

@@ -4,6 +4,7 @@ import numpy as np
 
 from wootz.backends.cuda import matrix
 from wootz.backends.cuda.arguments import MAX_AXES
+from wootz.backends.cuda.kernels.recurrent import MAX_KEY_DIM
 from wootz.backends.cuda.kernels.transfer import as_bytes, move
 from wootz.backends.cuda.program import Program, Traits
 from wootz.backends.planners import planner_of
@@ -21,6 +22,9 @@ def refusal(call: Call) -> str | None:
             return f"takes a Weight of at most {matrix.MAX_COLUMNS} columns"
         if spec and name == "logits" and spec.shape[-1] >= np.iinfo(np.uint32).max:
             return "takes fewer than 2**32 - 1 ids"
+    keys = {"gated_delta_rule": "k", "ssm_scan": "b"}.get(call.op.name)
+    if keys and (spec := call.specs[keys]) and spec.shape[-1] > MAX_KEY_DIM:
+        return f"takes {keys} of at most {MAX_KEY_DIM} channels, which fill a block's shared memory"
     if call.device != HOST and any(spec and spec.ndim > MAX_AXES for spec in call.specs.values()):
         try:
             plan(call, Traits(75, 1, has_cublas=False))

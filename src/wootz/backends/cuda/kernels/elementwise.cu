@@ -2,7 +2,7 @@
 #include "arrays.cuh"
 
 // In the order of _FUNCTIONS in elementwise.py. All but ADD are then multiplied by b, if there is one.
-enum Function { IDENTITY, ADD, SILU, GELU_TANH, GELU_ERF, SOFTCAP, SIGMOID, SOFTPLUS, RELU, RELU_SQUARED };
+enum Function { IDENTITY, ADD, SILU, CLAMPED_SILU, GELU_TANH, GELU_ERF, SOFTCAP, SIGMOID, SOFTPLUS, RELU, RELU_SQUARED };
 
 struct Repeated {};  // the type of a b that has one value for a whole row
 
@@ -13,7 +13,7 @@ inline float gate(float x, float argument) { return x / (1 + expf(-argument)); }
 
 template <class A, class B, class O, int V>
 __global__ void __launch_bounds__(THREADS) elementwise(
-    Rows as, Rows bs, Rows outs, i64 rows, i64 width, i64 function, float cap
+    Rows as, Rows bs, Rows outs, i64 rows, i64 width, i64 function, float cap, float alpha, float up_offset
 ) {
     const i64 vectors = ceil_div(width, V);
     i64 row[TURNS], column[TURNS], end[TURNS];
@@ -45,6 +45,13 @@ __global__ void __launch_bounds__(THREADS) elementwise(
     };
     switch (function) {
         case SILU: apply([](float x) { return gate(x, x); }); break;
+        case CLAMPED_SILU:  // comparisons let NaN through
+            apply([=](float x) { return x = x > cap ? cap : x, gate(x, alpha * x); });
+            if constexpr (!is<B, None>) {
+                UNROLL for (Floats<V>& ups : b)
+                    UNROLL for (float& up : ups.at) up = (up > cap ? cap : up < -cap ? -cap : up) + up_offset;
+            }
+            break;
         case GELU_TANH: apply([](float x) { return gate(x, x * (1.59576912f + 0.0713548163f * x * x)); }); break;
         case GELU_ERF: apply([](float x) { return x / 2 * (1 + erff(x * 0.707106781f)); }); break;
         case SIGMOID: apply([](float x) { return gate(1, x); }); break;

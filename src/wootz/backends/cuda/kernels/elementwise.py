@@ -1,5 +1,7 @@
 """This module plans elementwise.cu."""
 
+import math
+
 from wootz.backends.cuda.arguments import rows, tag, vector_width
 from wootz.backends.cuda.kernels.transfer import move
 from wootz.backends.cuda.program import Kernel, Program
@@ -12,6 +14,7 @@ _FUNCTIONS = (
     "IDENTITY",
     "ADD",
     "SILU",
+    "CLAMPED_SILU",
     "GELU_TANH",
     "GELU_ERF",
     "SOFTCAP",
@@ -24,7 +27,16 @@ _GELU = {"tanh": "GELU_TANH", "none": "GELU_ERF"}
 _THREADS, _TURNS = 256, 2  # of a block, and the vectors that each takes
 
 
-def _launch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec, cap: float = 0.0) -> None:
+def _launch(
+    program: Program,
+    function: str,
+    a: Spec,
+    b: Spec | None,
+    out: Spec,
+    cap: float = 0.0,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> None:
     order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))  # adjacent threads write adjacently
     given = (a, out) if b is None else (a, out, b.broadcast_to(a.shape))
     a, out, *second = merge_axes(*(spec.transpose(order) for spec in given))
@@ -35,7 +47,17 @@ def _launch(program: Program, function: str, a: Spec, b: Spec | None, out: Spec,
     if b is not None:
         b_type = "Repeated" if is_repeated else tag(b, width > 1)
     kernel = Kernel("elementwise", "elementwise", (tag(a, width > 1), b_type, tag(out, width > 1), width))
-    arguments = rows(a), rows(b), rows(out), count_rows(a), a.shape[-1], _FUNCTIONS.index(function), cap
+    arguments = (
+        rows(a),
+        rows(b),
+        rows(out),
+        count_rows(a),
+        a.shape[-1],
+        _FUNCTIONS.index(function),
+        cap,
+        alpha,
+        up_offset,
+    )
     program.launch(kernel, ceil_div(a.size // width, _THREADS * _TURNS), _THREADS, *arguments)
 
 
@@ -66,8 +88,11 @@ def gelu(program: Program, x: Spec, out: Spec, approximate: str) -> None:
     _launch(program, _GELU[approximate], x, None, out)
 
 
-def silu_mul(program: Program, gate: Spec, up: Spec, out: Spec, **defaults: float | None) -> None:
-    _launch(program, "SILU", gate, up, out)
+def silu_mul(
+    program: Program, gate: Spec, up: Spec, out: Spec, alpha: float, limit: float | None, up_offset: float
+) -> None:
+    function = "SILU" if (alpha, limit, up_offset) == (1, None, 0) else "CLAMPED_SILU"
+    _launch(program, function, gate, up, out, math.inf if limit is None else limit, alpha, up_offset)
 
 
 def gelu_mul(program: Program, gate: Spec, up: Spec, out: Spec, approximate: str) -> None:

@@ -1,4 +1,4 @@
-"""This module plans norm.cu and softmax.cu, whose teams share out a row alike."""
+"""This module plans norm.cu, layer_norm.cu and softmax.cu, whose teams share out a row alike."""
 
 from typing import Any
 
@@ -44,6 +44,13 @@ def add_rms_norm(
 
 def rms_norm(program: Program, **arguments: Any) -> None:
     add_rms_norm(program, residual=None, sum_out=None, **arguments)
+
+
+def layer_norm(program: Program, x: Spec, weight: Spec | None, bias: Spec | None, out: Spec, eps: float) -> None:
+    width, given = vector_width(x, out), [spec for spec in (weight, bias) if spec] or [x]
+    are_fast = width > 1 and has_vectors(width, *given) and given[-1].dtype == given[0].dtype
+    kernel = Kernel("layer_norm", "layer_norm", (tag(x, width > 1), tag(given[0], are_fast), tag(out, width > 1)))
+    _launch(program, kernel, x, width, rows(x), row(weight), row(bias), rows(out), count_rows(x), x.shape[-1], eps)
 
 
 def softmax(program: Program, x: Spec, out: Spec, axis: int, logarithmic: bool = False) -> None:

@@ -1,33 +1,28 @@
-// argmax and sample. A team has a row of logits.
-#include "teams.cuh"
+// argmax and sample. With few rows, several blocks take a slice of one each, and the last to finish does the rest.
+#include "ranking.cuh"
 
-// A logit and its id as one number, which is the larger the better they rank. No id has the key 0.
-using Key = u64;
-
-inline float ranked(float logit) { return logit != logit ? -INFINITE : logit + 0; }  // the sum turns -0 into 0
-
-inline Key key_of(float logit, u32 id) {
-    const u32 bits = __float_as_uint(logit);
-    return Key(bits ^ (bits >> 31 ? 0xFFFFFFFF : 0x80000000)) << 32 | ~id;
-}
-
-inline float logit_of(Key key) { return __uint_as_float(u32(key >> 32) ^ (key >> 63 ? 0x80000000 : 0xFFFFFFFF)); }
-inline u32 id_of(Key key) { return ~u32(key); }
-
+// A team has a slice of a row. If a row has several, a block is one team.
 template <class X, int V>
-__global__ void __launch_bounds__(1024) argmax(Rows logits, Rows outs, i64 rows, i64 size) {
+__global__ void __launch_bounds__(1024) argmax(
+    Rows logits, Rows outs, Key* slice_keys, u32* counters, i64 rows, i64 size, i64 slices
+) {
     const Team<> team;
-    const Row row = logits[team.row];
-    const i64 end = team.row < rows ? size : 0;
+    const i64 row = team.row / slices, slice = team.row % slices, end = row < rows ? size : 0;
+    const Row own = logits[row];
     float max_logit = -INFINITE;
     u32 id = 0;
-    UNROLL_BY(4) for (i64 i = team.rank * V; i < end; i += team.size * V) {
-        const Floats<V> values = row.load<X, V>(i, end);
+    UNROLL_BY(4) for (i64 i = (slice * team.size + team.rank) * V; i < end; i += slices * team.size * V) {
+        const Floats<V> values = own.load<X, V>(i, end);
         UNROLL for (int e = 0; e < V; e++)
             if (values[e] > max_logit) max_logit = values[e], id = i + e;
     }
-    const Key best = team.reduce(key_of(ranked(max_logit), id), [](Key a, Key b) { return most(a, b); });
-    if (end && !team.rank) outs[team.row].set_index(0, id_of(best));
+    Key best = team.reduce(key_of(ranked(max_logit), id), Best());
+    if (slices > 1) {
+        if (!team.rank) slice_keys[team.row] = best;
+        if (!is_last_to_arrive(counters + row, slices)) return;
+        best = team.reduce(team.rank < slices ? slice_keys[row * slices + team.rank] : 0, Best());
+    }
+    if (end && !team.rank) outs[row].set_index(0, id_of(best));
 }
 
 // Philox-4x32-10, as in core/philox.py.
@@ -52,83 +47,100 @@ struct Sides {
     }
 };
 
-// One row, after the penalty. The whole block calls each method.
-struct Candidates {
-    const float* logits;
-    u32* survivors;
-    i64 size;
+// A logit's probability, over that of the largest.
+struct Weights {
     float max_logit, temperature;
-    Team<> team;
 
-    Key key(i64 id) const { return key_of(logits[id], id); }
-
-    float weight(Key key) const {
-        const float logit = logit_of(key);
+    float operator()(float logit) const {
         return logit == max_logit ? 1 : logit == -INFINITE ? 0 : expf((logit - max_logit) / temperature);
     }
+    // A key below all that have this weight, with room for rounding.
+    Key floor(float weight) const { return key_of(ranked(max_logit + temperature * logf(weight / 2)), ~0u); }
+};
 
-    // Of the keys from `low` to `high`, both of which occur: the last of the fewest best whose weight reaches `wanted`.
-    // This bisects instead of sorting. Each thread keeps a list of its ids still in question, so passes get cheaper.
+// A row is cut into a run of ids for each thread of a block.
+struct Run {
+    Key best;
+    float weight;  // of all its ids, where that of the best is 1
+};
+
+// The ids that may still be drawn. Each thread lists those of its run, in order, in its column of `keys`.
+struct Candidates {
+    Key* keys;
+    Team<> team;
+    int count = 0;
+
+    Key operator[](int i) const { return keys[i64(i) * team.size + team.rank]; }
+
+    void list(const float* logits, i64 first, i64 end, Key floor) {
+        constexpr int AT_ONCE = 16;
+        for (i64 id = first; id < end; id += AT_ONCE) {
+            const Floats<AT_ONCE> values = *reinterpret_cast<const Floats<AT_ONCE>*>(logits + id);
+            UNROLL for (int e = 0; e < AT_ONCE; e++)
+                if (const Key key = key_of(values[e], id + e); key >= floor && id + e < end)
+                    keys[i64(count++) * team.size + team.rank] = key;
+        }
+    }
+
+    template <class Measure>
+    Sides sides_of(Key pivot, Key low, Key high, Measure measure) const {
+        Sides sides = Sides::none();
+        float above = 0;
+        UNROLL_BY(4) for (int i = 0; i < count; i++) {
+            const Key own = (*this)[i];
+            if (own < low || own > high) continue;
+            if (own >= pivot) above += measure(own), sides.lowest_above = least(sides.lowest_above, own);
+            else sides.highest_below = most(sides.highest_below, own);
+        }
+        sides.sum_above = above;
+        return team.reduce(sides, Sides::join);
+    }
+
+    // Of the keys from `low` to `high`, both of which occur: the last of the fewest best whose measure reaches `wanted`.
+    // This bisects instead of sorting. The whole block calls it.
     template <class Measure>
     Key cut(Key low, Key high, double wanted, Measure measure) const {
-        i64 end = size;
-        for (bool is_first = true; low < high; is_first = false) {
+        while (low < high) {
             // Halving the logits' range drops more ids than halving the keys', where it makes progress at all.
-            Key pivot = key_of(logit_of(low) / 2 + logit_of(high) / 2, ~0u);
+            Key pivot = key_of(value_of(low) / 2 + value_of(high) / 2, ~0u);
             if (pivot <= low || pivot > high) pivot = high - (high - low) / 2;
-            Sides sides = Sides::none();
-            float above = 0;
-            i64 kept = team.rank;
-            for (i64 i = team.rank; i < end; i += team.size) {
-                const u32 id = is_first ? i : survivors[i];
-                const Key own = key(id);
-                if (own < low || own > high) continue;
-                survivors[kept] = id, kept += team.size;
-                if (own >= pivot) above += measure(own), sides.lowest_above = least(sides.lowest_above, own);
-                else sides.highest_below = most(sides.highest_below, own);
-            }
-            end = kept, sides.sum_above = above;
-            sides = team.reduce(sides, Sides::join);
+            const Sides sides = sides_of(pivot, low, high, measure);
             if (sides.sum_above >= wanted) low = sides.lowest_above;
             else high = sides.highest_below, wanted -= sides.sum_above;
         }
         return low;
     }
-
-    double sum_from(Key low) const {
-        float sum = 0;
-        for (i64 id = team.rank; id < size; id += team.size)
-            if (const Key own = key(id); own >= low) sum += weight(own);
-        return team.reduce(double(sum), Sum());
-    }
-
-    // The id at which the running weight, in order of id, passes the share u of all. Each warp weighs a piece of the
-    // range in which it lies, and the piece that holds it becomes the next range.
-    i64 draw(Key low, float min_p, double u) const {
-        __shared__ float piece_sums[WARP];
-        const int warps = team.size / WARP, warp = team.rank / WARP;
-        i64 first = 0, end = size;
-        for (double target = -1; end - first > 1;) {
-            const i64 piece = ceil_div(end - first, warps), last = least(first + (warp + 1) * piece, end);
-            float sum = 0;
-            for (i64 id = first + warp * piece + team.rank % WARP; id < last; id += WARP)
-                if (const Key own = key(id); own >= low && weight(own) >= min_p) sum += weight(own);
-            sum = reduce_lanes(sum, WARP, Sum());
-            __syncthreads();
-            if (team.rank % WARP == 0) piece_sums[warp] = sum;
-            __syncthreads();
-            if (target < 0) target = u * reduce_lanes(double(piece_sums[team.rank % warps]), warps, Sum());
-            // Sums round differently in each round, so the last piece with any weight takes what is left over.
-            int chosen = 0;
-            double before = 0, running = 0;
-            for (int w = 0; w < warps && running <= target; running += piece_sums[w++])
-                if (piece_sums[w] > 0) chosen = w, before = running;
-            target -= before;
-            first += chosen * piece, end = least(first + piece, end);
-        }
-        return first;
-    }
 };
+
+// A key that at least so many ids reach: each warp vouches for an equal share, by the bests of its threads' runs.
+inline Key floor_for_top_k(const Team<>& team, Key own_best, i64 top_k) {
+    const i64 share = ceil_div(top_k, team.size / WARP);
+    if (share > WARP) return 0;
+    int better = 0;
+    for (int other = 0; other < WARP; other++) better += from_lane(own_best, other) > own_best;
+    return team.reduce(better < share ? own_best : ~0ULL, Worst());
+}
+
+// Finds the thread in whose weight the share u of all falls, and gives it the part of its weight that lies below.
+// The others get a negative number.
+inline double choose_thread(const Team<>& team, double weight, double u) {
+    __shared__ double warp_sums[WARP];
+    double running = weight;
+    for (int distance = 1; distance < WARP; distance *= 2)
+        if (const double earlier = from_lane(running, most(lane() - distance, 0)); lane() >= distance) running += earlier;
+    __syncthreads();
+    if (lane() == WARP - 1) warp_sums[team.rank / WARP] = running;
+    __syncthreads();
+    const double earlier_lanes = from_lane(running, most(lane() - 1, 0));
+    double before = lane() ? earlier_lanes : 0, total = 0;
+    for (int warp = 0; warp < team.size / WARP; warp++) {
+        if (warp == team.rank / WARP) before += total;
+        total += warp_sums[warp];
+    }
+    // Sums round, so the last thread with any weight takes what is left over.
+    const Key chosen = team.reduce(Key(weight > 0 && before <= u * total ? team.rank + 1 : 0), Best());
+    return chosen == team.rank + 1 ? u * total - before : -1;
+}
 
 // Each has a row for every row of logits, or is absent.
 struct Settings {
@@ -136,51 +148,106 @@ struct Settings {
     i64 history_size, seed_is_shared;
 };
 
-// A block is one team of at least two warps, which takes rows in turn. It has `size` words of each scratch array.
-__global__ void __launch_bounds__(1024) sample(
-    Rows logits, Settings settings, Rows outs, float* all_logits, u32* all_survivors, i64 rows, i64 size
+// The scratch of the rows in progress. Each has `run` ids for each thread, a multiple of 16.
+struct Workspace {
+    float* logits;
+    Key* keys;
+    Run* runs;
+    u32* counters;
+    i64 run, slices;
+};
+
+// Copies a slice's logits, after the penalty, and has a warp sum up each of its runs. The whole block calls it.
+inline void summarize(
+    Row given, Row history, i64 history_size, float penalty, float temperature, float* logits, Run* runs, i64 size,
+    i64 run, int first_run, int end_run
 ) {
     const Team<> team;
-    float* own_logits = all_logits + blockIdx.x * size;
-    for (i64 row = blockIdx.x; row < rows; row += gridDim.x) {
+    const i64 first = first_run * run, end = least(end_run * run, size);
+    UNROLL_BY(4) for (i64 id = first + team.rank; id < end; id += team.size) logits[id] = ranked(given.number(id));
+    __syncthreads();
+    for (i64 i = team.rank; penalty > 0 && i < history_size; i += team.size) {
+        // An id that repeats is given the same value again.
+        if (const i64 id = history.index(i); first <= id && id < end) {
+            const float logit = ranked(given.number(id));
+            logits[id] = ranked(logit > 0 ? logit / penalty : logit * penalty);
+        }
+    }
+    __syncthreads();
+    for (int r = first_run + team.rank / WARP; r < end_run && r * run < size; r += team.size / WARP) {
+        const i64 run_end = least((r + 1) * run, size);
+        Key best = 0;
+        UNROLL_BY(4) for (i64 id = r * run + lane(); id < run_end; id += WARP) best = most(best, key_of(logits[id], id));
+        best = reduce_lanes(best, WARP, Best());
+        const Weights weights{value_of(best), temperature};
+        float weight = 0;
+        UNROLL_BY(4) for (i64 id = r * run + lane(); id < run_end; id += WARP) weight += weights(logits[id]);
+        weight = reduce_lanes(weight, WARP, Sum());
+        if (!lane()) runs[r] = {best, weight};
+    }
+}
+
+// A block is one team. With one slice a row, it takes rows in turn.
+__global__ void __launch_bounds__(1024) sample(
+    Rows all_logits, Settings settings, Rows outs, Workspace space, i64 rows, i64 size
+) {
+    const Team<> team;
+    const int place = blockIdx.x / space.slices, slice = blockIdx.x % space.slices, share = team.size / space.slices;
+    float* logits = space.logits + place * team.size * space.run;
+    Run* runs = space.runs + place * team.size;
+    for (i64 row = place; row < rows; row += gridDim.x / space.slices) {
         auto number = [&](const Rows& values, double otherwise) { return values ? values[row].setting(0) : otherwise; };
         auto integer = [&](const Rows& values) { return values ? values[row].index(0) : 0; };
-        const Row given = logits[row];
-        __syncthreads();
-        UNROLL_BY(4) for (i64 id = team.rank; id < size; id += team.size) own_logits[id] = ranked(given.number(id));
-        __syncthreads();
-        if (const float penalty = number(settings.penalty, 1); penalty > 0) {
-            // An id that repeats is given the same value again.
-            const Row history = settings.history[row];
-            for (i64 i = team.rank; i < settings.history_size; i += team.size) {
-                if (const i64 id = history.index(i); u64(id) < u64(size)) {
-                    const float logit = ranked(given.number(id));
-                    own_logits[id] = ranked(logit > 0 ? logit / penalty : logit * penalty);
-                }
-            }
-        }
-        __syncthreads();
-
-        Sides ends = Sides::none();
-        for (i64 id = team.rank; id < size; id += team.size) {
-            const Key key = key_of(own_logits[id], id);
-            ends = Sides::join(ends, {0, key, key});
-        }
-        ends = team.reduce(ends, Sides::join);
-        const Key best = ends.highest_below;
         const double temperature = number(settings.temperature, 1), top_p = number(settings.top_p, 1);
-        i64 drawn = id_of(best);
-        if (temperature > 0 && logit_of(best) > -INFINITE) {
-            u32* survivors = all_survivors + blockIdx.x * size;
-            const Candidates candidates{own_logits, survivors, size, logit_of(best), float(temperature)};
-            Key low = ends.lowest_above;
-            if (const i64 top_k = integer(settings.top_k); 0 < top_k && top_k < size)
-                low = candidates.cut(low, best, top_k, [](Key) { return 1.0f; });
-            auto weight = [&](Key key) { return candidates.weight(key); };
-            if (top_p < 1) low = candidates.cut(low, best, top_p * candidates.sum_from(low), weight);
-            const double u = uniform(integer(settings.seed), integer(settings.step), settings.seed_is_shared ? row : 0);
-            drawn = candidates.draw(low, fminf(number(settings.min_p, 0), 1), u);
+        __syncthreads();
+        summarize(
+            all_logits[row], settings.history[row], settings.history_size, number(settings.penalty, 1), temperature,
+            logits, runs, size, space.run, slice * share, (slice + 1) * share
+        );
+        __syncthreads();
+        if (space.slices > 1 && !is_last_to_arrive(space.counters + place, space.slices)) return;
+
+        const i64 first = team.rank * space.run, end = least(first + space.run, size);
+        const Run own = first < size ? runs[team.rank] : Run{};
+        const Key best = team.reduce(own.best, Best());
+        if (!(temperature > 0) || value_of(best) == -INFINITE) {
+            if (!team.rank) outs[row].set_index(0, id_of(best));
+            continue;
         }
-        if (!team.rank) outs[row].set_index(0, drawn);
+
+        const Weights weights{value_of(best), float(temperature)};
+        const i64 top_k = integer(settings.top_k);
+        const float min_p = fminf(number(settings.min_p, 0), 1);
+        const bool has_top_k = 0 < top_k && top_k < size, is_filtered = has_top_k || top_p < 1 || min_p > 0;
+        auto weight_of = [&](Key key) { return weights(value_of(key)); };
+        Candidates candidates{space.keys + place * team.size * space.run};
+        double own_weight = own.best ? double(own.weight) * weight_of(own.best) : 0;
+        Key low = 0;
+        auto kept_weight = [&](Key key) { return key >= low && !(weight_of(key) < min_p) ? weight_of(key) : 0; };
+        if (is_filtered) {
+            double total = has_top_k ? 0 : team.reduce(own_weight, Sum());
+            // Together, the ids with less than this weight have too little to be needed for top-p.
+            const float negligible = top_p < 1 ? (1 - most(top_p, 0.0)) * total / size : min_p;
+            low = has_top_k ? floor_for_top_k(team, own.best, top_k) : weights.floor(negligible);
+            if (own.best >= low) candidates.list(logits, first, end, low);
+            low = candidates.sides_of(0, 0, best, weight_of).lowest_above;
+            if (has_top_k) low = candidates.cut(low, best, top_k, [](Key) { return 1.0f; });
+            if (has_top_k && top_p < 1) total = candidates.sides_of(0, low, best, weight_of).sum_above;
+            if (top_p < 1) low = candidates.cut(low, best, top_p * total, weight_of);
+            float kept = 0;
+            for (int i = 0; i < candidates.count; i++) kept += kept_weight(candidates[i]);
+            own_weight = kept;
+        }
+
+        // The draw is the id at which the running weight, in order of id, passes the share u of all.
+        const double u = uniform(integer(settings.seed), integer(settings.step), settings.seed_is_shared ? row : 0);
+        double left = choose_thread(team, own_weight, u);
+        if (left < 0) continue;
+        u32 drawn = id_of(own.best);
+        UNROLL_BY(4) for (i64 i = 0; i < (is_filtered ? candidates.count : end - first); i++) {
+            const Key key = is_filtered ? candidates[i] : key_of(logits[first + i], first + i);
+            if (const float weight = kept_weight(key); weight > 0 && left >= 0) drawn = id_of(key), left -= weight;
+        }
+        outs[row].set_index(0, drawn);
     }
 }
