@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. `make run` needs neither torch nor a compiler, and `make test` no compiler.
 PYTHON ?= python3
 PROMPT ?= Explain in three sentences why steel is stronger than iron.
+RESULTS ?= gpu-check.json
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --editable
 # llama.cpp is compiled for this processor, so that it is a fair peer. That takes some minutes, once.
@@ -26,7 +27,8 @@ soak: .venv/installed-test-slow
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.
 gpu-check:
-	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu/gpu_check.py gpu-check.json $(DEVICE)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) \
+		tests/gpu/gpu_check.py "$(RESULTS)" $(DEVICE)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

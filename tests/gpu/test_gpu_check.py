@@ -3,43 +3,90 @@
 import json
 import os
 import re
+import shlex
 import subprocess
+import sys
+import types
 
 import pytest
 from gpu import gpu_check
 
+import wootz as wz
 from wootz.bench.ops import gpu
+from wootz.bench.results import Run
+from wootz.testing.checker import table
+from wootz.testing.runner import Selection
 
 ROOT = gpu_check.HERE.parent.parent
 
 
-def test_the_command_refuses_to_run_without_a_gpu(emulator):
-    done = subprocess.run(["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True)
+def test_the_command_keeps_the_callers_path_and_refuses_to_run_without_a_gpu(emulator, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('on the path')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True, env=environment)
     assert done.returncode
+    assert "on the path" in done.stdout
     assert "gpu-check needs a GPU (cuda: no NVIDIA driver" in done.stderr
 
 
-def test_every_stage_runs_and_is_written_down(emulator, device, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from gpu import emulator\nblock = emulator.installed()\nblock.__enter__()"
-    )
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests")]))
-    bench = ["--op", "rms_norm", "--rows", "1", "--rounds", "1"]
-    stages = {
-        gpu_check.tests: ["-k", f"column_slices and {device}"],
-        gpu_check.op_diff: ["softcap"],
-        gpu_check.benchmark: bench,
-    }
-    assert gpu_check.main(tmp_path / "out.json", [device], stages) == 0
-    results = json.loads((tmp_path / "out.json").read_text())[device]
-    assert [report["op"] for report in results["op_diff"]["reports"]] == ["softcap"]
-    assert results["tests"]["tests"] == {f"test_column_slices_share_nothing[{device}]": "passed"}
-    assert len(results["benchmark"]["run"]["measurements"]) == 2
-    assert re.search("not a GPU|in software", str(results["benchmark"]["run"]["machine"]))
+@pytest.fixture
+def check(emulator, tmp_path, monkeypatch):
+    """Runs the check with the emulator and a preamble in each job. Returns its status and the device's results."""
 
-    assert gpu_check.main(tmp_path / "out.json", [device], {gpu_check.op_diff: ["nothing"]}) == 1
-    monkeypatch.setattr(gpu_check, "SECONDS", 0)
-    assert gpu_check.main(tmp_path / "out.json", [device], stages) == 1
+    def check(device, words, preamble=""):
+        script = f"from gpu import emulator\nblock = emulator.installed()\nblock.__enter__()\n{preamble}"
+        (tmp_path / "sitecustomize.py").write_text(script)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+        options = gpu_check.parse([str(tmp_path / "out.json"), "--processes", "1", *shlex.split(words)])
+        return gpu_check.check([device], options), json.loads(options.path.read_text())[device]
+
+    return check
+
+
+def test_every_stage_runs_and_is_written_down(check, device, tmp_path):
+    status, results = check(device, "--op rope --small --test arrays -k column_slices --rows 1 --type float16")
+    assert (status, list(results)) == (0, list(gpu_check.STAGES))
+    assert {name.split()[1] for stage in ("first", "checker") for name in results[stage]} == set(
+        Selection(small=True).names("rope")
+    )
+    assert [name.rpartition("::")[2] for name in results["tests"]] == [f"test_column_slices_share_nothing[{device}]"]
+    run = Run.load(tmp_path / f"out.{device}.json")
+    assert run.finished
+    assert len(run.measurements) == len(results["benchmark"]) > 0
+    assert re.search("not a GPU|in software", str(run.machine))
+
+
+INJECTED = """
+import os, time, wootz as wz
+check = wz.testing.check
+def spoiled(op, device, case):
+    if case == "ranks/0":
+        time.sleep(600)
+    if case == "strides/0":
+        os.abort()
+    if case == "out/0":  # a kernel reads past its array, which leaves the context broken
+        x = wz.zeros(4, "float32", "cuda")
+        wz.softcap(x._view((4096,), (4,), x.dtype), 1.0)
+    return check(op, device, case=case)
+wz.testing.check = spoiled
+"""
+
+
+def test_a_hang_a_crash_and_a_fault_each_cost_one_case(check):
+    wz.testing.check("softcap", "cuda", small=True)  # compiles, so that only the hang takes long
+    status, results = check("cuda", "--stage first --op softcap --patience 15", INJECTED)
+    others = {name: item["outcome"] for name, item in results["first"].items() if item["outcome"] != "passed"}
+    assert others == {"softcap ranks/0": "hung", "softcap strides/0": "crashed", "softcap out/0": "failed"}
+    assert (status, len(results["first"])) == (1, len({case.kind for case in table("softcap").values() if case.small}))
+
+
+def test_results_outlast_the_end_of_the_time(check, monkeypatch):
+    add, clock = gpu_check.Results.add, types.SimpleNamespace(now=0)
+    monkeypatch.setattr(gpu_check, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(gpu_check.Results, "add", lambda *given: (add(*given), setattr(clock, "now", 1000)))
+    status, results = check("cuda", "--stage first --op softcap", INJECTED)
+    outcomes = [item["outcome"] for item in results["first"].values()]
+    assert (status, outcomes[0], outcomes[-1]) == (1, "passed", "out of time")
 
 
 FIRST_OF_KIND = {}

@@ -18,6 +18,7 @@ def test_rows_of_any_length(shape, axis):
     assert_right(wz.rms_norm, x, weight, axis=axis)
     assert_right(wz.add_rms_norm, x, normal(shape, seed=2), weight, axis=axis)
     assert_right(wz.softmax, x, axis=axis)
+    assert_right(wz.layer_norm, x, normal(shape[-1], "float16", 1))
 
 
 @pytest.mark.parametrize("rows", [2, 4, 19, 40, 130])
@@ -60,6 +61,17 @@ def test_sampling_a_real_vocabulary():
     logits = 3 * normal((5, 20_000))
     assert_right(wz.sample, logits, top_k=np.array([0, 40, 40, 0, 1]), top_p=np.array([1, 1, 0.9, 0.9, 1]), seed=5)
     assert_right(wz.argmax, logits)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 40, "top_p": 0.9}, {"top_p": 0.5}, {"min_p": 0.01}, {"top_k": 900}], ids=str
+)
+def test_one_row_of_logits_is_shared_among_blocks(options):
+    logits = 3 * normal(9_001)
+    history = np.argsort(-logits)[:20]
+    for seed in range(3):
+        assert_right(wz.sample, logits, **options, repetition_penalty=1.5, history=history, seed=seed)
+        assert_right(wz.argmax, np.roll(logits, 3000 * seed))
 
 
 def test_grids_fold(monkeypatch):
@@ -125,6 +137,26 @@ def test_attention_stays_in_bounds(queries, wrong):
     assert lost(table, kv_lens, np.array([queries, wrong * queries, queries])) == [queries] * 3
     dense = run(wz.attention, q.reshape(3, -1, 2, 8), *caches[:, :3], kv_lens=np.array([40, 41 * wrong, 0]))
     assert np.isnan(dense).all((1, 2, 3)).tolist() == np.isnan(dense).any((1, 2, 3)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("op", [wz.causal_conv1d, wz.gated_delta_rule, wz.ssm_scan], ids=lambda op: op.__name__)
+def test_recurrent_layers_stay_in_bounds(op):
+    x, gates = normal((5, 2, 8)), -np.abs(normal((5, 2), seed=1))
+    arrays = {
+        wz.causal_conv1d: (x[:, 0], normal((8, 4)), normal((3, 3, 8))),
+        wz.gated_delta_rule: (x, x, x, gates, -gates, normal((3, 2, 8, 8))),
+        wz.ssm_scan: (x, -gates, gates[0], x, x, normal((3, 2, 8, 8))),
+    }[op]
+
+    def lost(q_lens, slots):
+        out = run(op, *arrays, q_lens=np.array(q_lens), slots=np.array(slots)).reshape(5, -1)
+        assert (np.isnan(out).all(1) == np.isnan(out).any(1)).all()
+        return np.flatnonzero(np.isnan(out[:, 0])).tolist()
+
+    for wrong in WRONG:
+        assert lost([1, 2, 1], [0, wrong, 1]) == [1, 2]
+        assert lost([1, wrong, 1], [0, 1, 2]) == [0, 1, 2, 3, 4]
+    assert lost([1, 2, 1], [2, 1, 2]) == [0, 3]
 
 
 @pytest.mark.parametrize("wrong", WRONG)
