@@ -33,7 +33,12 @@ assert check("relu", "reference", small=True).passed
     "models.md": "assert len(sequence) == len(ids) and model.decode([logits.argmax()]) == ' Paris'",
 }
 SLOW = {"gpus.md", "stacks.md"}  # their programs use WebGPU and torch.compile
-PRINTED = {"README.md": r"^\[( *\d{1,3}){4}\]$", "models.md": "iron", "stacks.md": r"is Paris(.|\n)*tensor\(2\.\)"}
+PRINTED = {
+    "README.md": r"^\[( *\d{1,3}){4}\]$",
+    "kernels.md": "^gated_norm: .* µs, its peer .* as fast$",
+    "models.md": "iron",
+    "stacks.md": r"is Paris(.|\n)*tensor\(2\.\)",
+}
 
 
 def blocks(page, language):

@@ -39,6 +39,8 @@ from wootz.ops.softmax import log_softmax, softmax
 from wootz.ops.weights import Weight, dequantize, pack, quantize
 
 if TYPE_CHECKING:
+    from wootz import bench as bench
+    from wootz import kernel as kernel
     from wootz import llm as llm
     from wootz import testing as testing
     from wootz import torch as torch
@@ -109,8 +111,9 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # A thread that loads a model often imports it, and a child forked in mid-import could never do so.
-    if name == "llm" and "wootz.llm" not in sys.modules:
-        return _shelter.import_module("wootz.llm")
-    if name in ("llm", "testing", "torch"):
+    # `kernel` loads LLVM, which Ctrl-C must not leave half imported.
+    if name in ("kernel", "llm") and f"wootz.{name}" not in sys.modules:
+        return _shelter.import_module(f"wootz.{name}")
+    if name in ("bench", "kernel", "llm", "testing", "torch"):
         return importlib.import_module(f"wootz.{name}")
     raise AttributeError(f"module 'wootz' has no attribute {name!r}")

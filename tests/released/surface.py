@@ -63,7 +63,8 @@ def _of_class(name, kind):
 def _of_modules():
     import wootz as wz
 
-    for module in (wz, wz.llm, wz.testing, wz.torch):
+    newer = (wz.bench, wz.kernel) if hasattr(wz, "kernel") else ()  # than the first release
+    for module in (wz, wz.llm, wz.testing, wz.torch, *newer):
         for attribute in module.__all__:
             name, member = f"{module.__name__}.{attribute}", getattr(module, attribute)
             if inspect.isclass(member):

@@ -42,6 +42,20 @@ def test_checking_ones_own_kernel():
     assert "2 passed" in python("-m", "pytest", "-p", "no:cacheprovider", "test_own_kernel.py")
 
 
+def test_a_kernel_on_tiles_is_checked_and_captured():
+    lines = python("own_kernel.py").splitlines()
+    assert lines[0].startswith("gated_norm on cpu: passed")
+    assert lines[-1].strip("[]").split() == ["512.", "-512.", "512.", "512."]
+
+
+@pytest.mark.slow
+def test_a_kernel_on_tiles_on_the_portable_path(monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    script = "from own_kernel import *; print(wz.testing.check(gated_norm, small=True, dtypes=['float16']), wk.LANES)"
+    lines = python("-c", script).splitlines()
+    assert (lines[0].split()[3], lines[-1].split()[-1]) == ("passed", "4")
+
+
 def test_a_partial_backend():
     chosen, other, summary = python("partial_backend.py").splitlines()
     assert (chosen, other, summary.split()[1:]) == ("softcap runs on mine", "silu runs on cpu", ["passed"])

@@ -8,6 +8,7 @@ from wootz.core.op import Backend, Call, Operands, Runner
 
 class ReferenceBackend(Backend):
     name = "reference"
+    runs_custom_ops = True
 
     def prepare(self, call: Call) -> Runner:
         op = call.op

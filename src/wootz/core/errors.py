@@ -12,6 +12,10 @@ class BackendError(RuntimeError):
     """A backend accepted a call and then failed."""
 
 
+class KernelError(BackendError):
+    """A user's kernel or planner has a mistake, at the line that the message names."""
+
+
 class FallbackWarning(UserWarning):
     """A call runs on another backend than the first that has its op."""
 

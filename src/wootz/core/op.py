@@ -46,6 +46,8 @@ class Op:
     - `crosses` says that the op takes host and device data together.
     """
 
+    is_custom = False
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -75,7 +77,8 @@ class Op:
             raise TypeError(f"{self.name} needs a check for its options, got none")
         self._check = check
         self._checked_inputs = [name for name in inspect.signature(check).parameters if name in arrays] if check else []
-        OPS[self.name] = self
+        if not self.is_custom:
+            OPS[self.name] = self
 
     def check(self, specs: Mapping[str, Spec | None], options: Mapping[str, Any]) -> Checked:
         """Validates the inputs' types and shapes, and the options."""
@@ -149,6 +152,7 @@ class Backend(ABC):
     name: str
     device = HOST  # or another kind of device
     gaps: Mapping[str, str] = {}  # the ops that it declares that it lacks, each with the reason
+    runs_custom_ops = False
 
     @property
     def ops(self) -> Collection[str]:
@@ -159,6 +163,12 @@ class Backend(ABC):
         if op_name in self.gaps:
             return f"does not implement {op_name}: {self.gaps[op_name]}"
         return None if op_name in self.ops else f"does not implement {op_name}"
+
+    def lacks_op(self, op: Op) -> str | None:
+        """Says as `lacks` does, but of any op: a custom one may have the name of one of ours."""
+        if op.is_custom:
+            return None if self.runs_custom_ops else "does not run custom ops"
+        return self.lacks(op.name)
 
     def unavailable(self) -> str | None:
         """Why this machine cannot run the backend, if so."""
@@ -175,6 +185,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, call: Call) -> Runner:
         """A function that runs any call with this signature, writing into its outputs."""
+
+    def frozen(self, run: Runner) -> Runner:
+        """Returns the runner as a graph keeps it: later changes to a custom op's code do not reach it."""
+        return run
 
     def synchronize(self) -> None:
         """Wait for the work that it has queued."""

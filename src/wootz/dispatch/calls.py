@@ -10,6 +10,7 @@ from typing import Any
 from numpy import ndarray
 
 from wootz.core.arrays import allocator, to_torch
+from wootz.core.custom import custom_op_of
 from wootz.core.device import HOST, DeviceArray, open_device
 from wootz.core.dtypes import as_dtype, one_of
 from wootz.core.errors import USER_ERRORS, BackendError, UnsupportedError, prefixed, with_prefix
@@ -165,7 +166,7 @@ def failure(context: str, backend: Backend, error: Exception) -> BackendError:
 
 def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
     """Say which backend `op(*args, **kwargs)` would run on, and why others would not. Nothing runs."""
-    declared = OPS.get(op if isinstance(op, str) else getattr(op, "__name__", ""))
+    declared = custom_op_of(op) or OPS.get(op if isinstance(op, str) else getattr(op, "__name__", ""))
     if declared is None:
         raise ValueError(f"explain: op needs to be one of {', '.join(sorted(OPS))}, got {op!r}")
     choices = []

@@ -118,7 +118,8 @@ def warn_of_fallback(call: Call, choice: Choice) -> None:
     op = call.op.name
     for name, reason in choice.declined.items():
         backend = BACKENDS[name]
-        if (op in backend.ops or op in backend.gaps) and (op, name, reason) not in _warned:
+        knows = backend.runs_custom_ops if call.op.is_custom else op in backend.ops or op in backend.gaps
+        if knows and (op, name, reason) not in _warned:
             message = f"{op}: runs on {choice.backend}, because {name} {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
             _warned.add((op, name, reason))
@@ -132,7 +133,7 @@ def _refusal(name: str, call: Call) -> str | None:
         return f"is not available: {reason}"
     if call.device != HOST and backend.device != kind_of(call.device):
         return f"does not read data on {call.device}: to_device moves it"
-    return backend.lacks(call.op.name) or backend.declines(call)
+    return backend.lacks_op(call.op) or backend.declines(call)
 
 
 def _unknown() -> str:

@@ -12,7 +12,7 @@ from wootz.core.device import DeviceArray, share_memory
 from wootz.core.exchange import AnyArray, as_array, kept
 from wootz.core.op import Backend, Op, Operands, Runner
 from wootz.dispatch.anchors import Anchors
-from wootz.dispatch.calls import bind, failure, results
+from wootz.dispatch.calls import Plan, bind, failure, results
 from wootz.dispatch.operands import LITERALS
 from wootz.dispatch.state import Interception, current_intercept, refuse_in_capture
 
@@ -68,7 +68,7 @@ class _Recorder:
             if isinstance(operand, np.ndarray | DeviceArray):
                 self.graph._anchors.add(f"{op.name}'s {name}", given, operand, name in op.outputs + op.updates)
         self.unfilled += [own[slot] for slot in plan.outputs]
-        self.steps.append((plan.backend, plan.run, own))
+        self.steps.append((plan.backend, _frozen(plan), own))
         return returned
 
     def finish(self) -> None:
@@ -110,6 +110,13 @@ def require_filled(name: str, array: AnyArray) -> None:
     recorder = current_intercept()
     if isinstance(recorder, _Recorder) and any(_shares(array, out) for out in recorder.unfilled):
         raise ValueError(f"{name} needs its values now, and is an output that only a replay fills")
+
+
+def _frozen(plan: Plan) -> Runner:
+    try:
+        return plan.backend.frozen(plan.run)
+    except Exception as error:
+        raise failure(plan.call.op.name, plan.backend, error) from error
 
 
 def _zeroed(output: AnyArray) -> AnyArray:

@@ -51,7 +51,7 @@ def cut(trial: Trial, axis: Axis, part: slice) -> Trial:
 def batch_axis(trial: Trial) -> Axis | None:
     """Returns an axis along which sequences or rows are independent, if the call has one."""
     op, problem = trial.op, trial.problem
-    if not op.outputs or not checker_of(op.name).has_independent_rows(problem):
+    if not op.outputs or not checker_of(op).has_independent_rows(problem):
         return None
     if any("B" in array.axes.split(", ") for array in op.reads.values()):
         return "B" if "B" in sizes(trial) else None

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Protocol
 
+from wootz.core.custom import CustomOp
 from wootz.core.op import Op
 from wootz.testing.bounds import Bound
 from wootz.testing.cases.case import Case
@@ -47,18 +48,40 @@ def exactly(problem: Problem) -> list[Bound]:
     return [Bound.exactly(values) for values in problem.exact_outputs().values()]
 
 
-def checker_of(op_name: str) -> Checker:
-    if op_name not in _checkers():
-        raise ValueError(f"{op_name} needs a Checker in wootz.testing.checkers, and has none")
-    return _checkers()[op_name]
+class OpUnderTest(CustomOp):
+    """This copy of a custom op carries the checker that one check has made for it."""
+
+    def __init__(
+        self, op: CustomOp, cases: Callable[[], Iterator[Case]], bound: Callable[[Problem], list[Bound]]
+    ) -> None:
+        vars(self).update(vars(op))
+        # Nothing says that its rows are independent.
+        self.checker = Checker(self, cases, bound, has_independent_rows=lambda problem: False)
+        self.table = _by_name(cases())
+
+
+def checker_of(op: Op | str) -> Checker:
+    if isinstance(op, OpUnderTest):
+        return op.checker
+    if (name := op if isinstance(op, str) else op.name) not in _checkers():
+        raise ValueError(f"{name} needs a Checker in wootz.testing.checkers, and has none")
+    return _checkers()[name]
+
+
+def table(op: Op | str) -> dict[str, Case]:
+    """Returns the op's cases by name. A name is the case's kind and its number within that kind: "widths/7"."""
+    return op.table if isinstance(op, OpUnderTest) else _table(op if isinstance(op, str) else op.name)
 
 
 @cache
-def table(op_name: str) -> dict[str, Case]:
-    """Returns the op's cases by name. A name is the case's kind and its number within that kind: "widths/7"."""
+def _table(op_name: str) -> dict[str, Case]:
+    return _by_name(checker_of(op_name).cases())
+
+
+def _by_name(cases: Iterator[Case]) -> dict[str, Case]:
     counts: Counter[str] = Counter()
     named = {}
-    for case in checker_of(op_name).cases():
+    for case in cases:
         named[f"{case.kind}/{counts[case.kind]}"] = case
         counts[case.kind] += 1
     return named

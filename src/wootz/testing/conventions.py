@@ -15,7 +15,7 @@ def identify(problem: Problem, outputs: Outputs) -> str | None:
     """Returns the first other convention under which all outputs are right, if they are wrong under ours."""
     got = [outputs[name] for name in problem.outputs]
     specs = [(spec.shape, spec.dtype) for spec in problem.outputs.values()]
-    checker = checker_of(problem.op.name)
+    checker = checker_of(problem.op)
     if (bounds_of := checker.bound) is None or [(array.shape, array.dtype) for array in got] != specs:
         return None
     with np.errstate(all="ignore"):

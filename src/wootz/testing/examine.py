@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wootz.ops.formulas import wide
+from wootz.ops.sampling import SAMPLE
 from wootz.testing import axes
 from wootz.testing.bounds import ELEMENTARY
 from wootz.testing.cases.case import Case
@@ -39,7 +40,7 @@ def examine(subject: Subject, trial: Trial) -> Finding:
             return Finding(verdict, outputs)
     except Fault as fault:
         return Finding(Verdict(str(fault)))
-    if subject.promises_same_bits and checker_of(trial.op.name).promises_same_bits(trial.problem):
+    if subject.promises_same_bits and checker_of(trial.op).promises_same_bits(trial.problem):
         return Finding(verdict._replace(fault=change))
     return Finding(verdict, outputs, "a row's bits depend on the batch around it")
 
@@ -59,7 +60,7 @@ def literal_fault(case: Case, outputs: Outputs) -> str | None:
 
 
 def _draws_afresh(problem: Problem) -> bool:
-    return problem.op.name == "sample" and problem["seed"] is None and bool(np.any(problem["temperature"] != 0))
+    return problem.op is SAMPLE and problem["seed"] is None and bool(np.any(problem["temperature"] != 0))
 
 
 def _judge(subject: Subject, trial: Trial, outputs: Outputs, swap_poisons: bool) -> Verdict:

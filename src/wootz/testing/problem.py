@@ -8,9 +8,10 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.errors import prefixed
-from wootz.core.op import OPS, Op, Operands
+from wootz.core.op import Op, Operands
 from wootz.core.spec import Spec
 from wootz.dispatch.calls import as_operands, intercepted, validate
+from wootz.ops.sampling import SAMPLE
 
 Outputs = Mapping[str, HostArray]  # what a call wrote, by the operands' names
 TINY, SMALLEST_NORMAL = 2.0**-149, 2.0**-126  # of float32
@@ -45,12 +46,6 @@ class Problem:
         return {name: np.array(self[name], np.float64) for name in self.op.updates if self[name] is not None}
 
 
-def op_named(name: str) -> Op:
-    if not isinstance(name, str) or name not in OPS:
-        raise ValueError(f"op needs to be one of {', '.join(sorted(OPS))}, got {name!r}")
-    return OPS[name]
-
-
 def pose(op: Op, /, *args: Any, **kwargs: Any) -> Problem:
     """Returns the problem of calling the op's public function so. Raises what that call would, and runs nothing."""
     calls = []
@@ -59,7 +54,7 @@ def pose(op: Op, /, *args: Any, **kwargs: Any) -> Problem:
     _, arguments, options, _, out_dtype = calls[0]
     problem = from_call(op, arguments, options, out_dtype)
     # The seed that `sample` has just made up is not the one behind the result.
-    return problem.but(seed=None) if "seed" in op.inputs and kwargs.get("seed") is None else problem
+    return problem.but(seed=None) if op is SAMPLE and kwargs.get("seed") is None else problem
 
 
 def from_call(op: Op, arguments: Operands, options: tuple[Any, ...], out_dtype: Any) -> Problem:

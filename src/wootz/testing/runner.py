@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from wootz.core.dtypes import STORAGE, DType
+from wootz.core.op import Op
 from wootz.testing import conventions
 from wootz.testing.cases.case import Case
 from wootz.testing.checker import table
@@ -28,8 +29,8 @@ class Selection:
     small: bool = False
     case: str | None = None  # one case's name, or a kind
 
-    def names(self, op_name: str) -> list[str]:
-        return [name for name, case in table(op_name).items() if self._includes(name, case)]
+    def names(self, op: Op | str) -> list[str]:
+        return [name for name, case in table(op).items() if self._includes(name, case)]
 
     def _includes(self, name: str, case: Case) -> bool:
         is_named = self.case in (None, name, case.kind)
@@ -43,7 +44,7 @@ def run(subject: Subject, names: Iterable[str], seed: int) -> Iterator[Result]:
         if absent:
             yield Result(name, "unavailable", reason=absent)
             continue
-        case = table(subject.op.name)[name]
+        case = table(subject.op)[name]
         result = attempt(subject, name, _trial(subject, name, case, seed), case, explain=failures < DETAILED)
         if result.outcome == "failed":
             failures += 1
@@ -85,7 +86,7 @@ def command(implementation: str, arrays: Arrays, *words: str) -> str:
 def _trial(subject: Subject, name: str, case: Case, seed: int) -> Trial:
     """A case's values depend on its name and the seed, and not on which other cases run."""
     trial = case.make(subject.op, np.random.default_rng([seed, zlib.crc32(name.encode())]))
-    if not isinstance(own := trial.arguments.get("seed"), int):
+    if subject.op.is_custom or not isinstance(own := trial.arguments.get("seed"), int):
         return trial
     if not subject.takes("seed"):  # a sampler without one still has a support and a distribution
         return trial.without("seed")
@@ -94,10 +95,12 @@ def _trial(subject: Subject, name: str, case: Case, seed: int) -> Trial:
 
 def _reproduction(subject: Subject, case: str, seed: int) -> str:
     op, arrays = subject.op.name, subject.arrays
-    if subject.is_importable:
+    if subject.is_importable and not subject.op.is_custom:
         return command(subject.name, arrays, "--op", op, "--case", case, "--seed", str(seed))
     implementation = repr(subject.name) if subject.is_backend else "function"
     kind = "" if arrays == Arrays() else f", arrays={arrays.library!r}, device={arrays.device!r}"
+    if subject.op.is_custom:
+        return f"the same check of {op}, with case={case!r}, seed={seed}"
     return f"wootz.testing.check({op!r}, {implementation}, case={case!r}, seed={seed}{kind})"
 
 

@@ -107,7 +107,7 @@ class Named(Subject):
         return BACKENDS[self.name].unavailable() or super().unavailable()
 
     def declines(self, arguments: Mapping[str, Any]) -> str | None:
-        return BACKENDS[self.name].lacks(self.op.name)
+        return BACKENDS[self.name].lacks_op(self.op)
 
     @property
     def promises_same_bits(self) -> bool:

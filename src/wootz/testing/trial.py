@@ -11,7 +11,7 @@ import numpy as np
 from wootz.core import dlpack, exchange
 from wootz.core.arrays import HostArray, as_numpy, is_tensor
 from wootz.core.device import Device, DeviceArray
-from wootz.core.errors import BackendError, UnsupportedError
+from wootz.core.errors import BackendError, KernelError, UnsupportedError
 from wootz.core.op import Op
 from wootz.core.weight import Packed
 from wootz.dispatch.devices import named
@@ -128,6 +128,8 @@ def _call(subject: Subject, arguments: Mapping[str, Any], arena: Arena) -> Any:
         arena.fetch()
     except (Declined, Unavailable):
         raise
+    except KernelError as error:  # which names its own line
+        raise Fault(f"raised KernelError: {error}") from error
     except (Exception, SystemExit) as error:
         origin = error.__cause__ or error
         frame = traceback.extract_tb(origin.__traceback__ or error.__traceback__)[-1]

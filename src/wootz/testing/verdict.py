@@ -33,7 +33,7 @@ def judge(problem: Problem, outputs: Outputs, *, shared_generator: bool = True, 
     elements = sum(output.size for output in outputs.values())
     if not elements:
         return Verdict()
-    checker = checker_of(problem.op.name)
+    checker = checker_of(problem.op)
     with np.errstate(all="ignore"):
         if checker.find_fault is not None:
             return Verdict(checker.find_fault(problem, outputs, shared_generator=shared_generator), elements)

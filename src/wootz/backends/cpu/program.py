@@ -108,7 +108,8 @@ def per_row(spec: Spec | None, shape: tuple[int, ...]) -> Rows:
 class Program:
     """A program collects the launches of one call, and the memory that they work in."""
 
-    def __init__(self) -> None:
+    def __init__(self, entry: Callable[[Kernel, Tree], int] | None = None) -> None:
+        self._entry = entry or _entry  # gives the address of a kernel's code
         self._launches: list[int] = []
         self._bytes = {"temp": 0, "scratch": 0}
         self._most_threads = 1  # that a launch can occupy
@@ -141,7 +142,7 @@ class Program:
         else:
             count, team = ~items.address.parts[0], threads.MAX_THREADS
         self._most_threads = max(self._most_threads, team)
-        self._launches += [pool.ARGUMENTS + len(words), _entry(kernel, tree), count, team, grain, *words]
+        self._launches += [pool.ARGUMENTS + len(words), self._entry(kernel, tree), count, team, grain, *words]
 
     def finish(self, specs: Sequence[Spec | None]) -> "Runner":
         """Returns the runner of the launches, for a call with these operands."""
@@ -176,7 +177,11 @@ def _argument_words(parts: Sequence[int | tuple[int, ...]]) -> list[int]:
 
 @functools.cache
 def _entry(kernel: Kernel, tree: Tree) -> int:
-    """Returns the address of a C function that reads arguments of this tree from a launch, and calls the kernel."""
+    return native.address_of(kernel.__name__.strip("_"), f"{kernel} {tree}", entry_body(kernel, tree), 6)
+
+
+def entry_body(kernel: Kernel, tree: Tree) -> Callable[..., None]:
+    """Returns the body of a C function that reads arguments of this tree from a launch, and calls the kernel."""
 
     def body(arguments: Tile, first: Tile, last: Tile, frame: Tile, temps: Tile, scratch: Tile) -> None:
         def read(index: int, kind: Kind) -> Tile:
@@ -198,7 +203,7 @@ def _entry(kernel: Kernel, tree: Tree) -> int:
         parts = (read(index, kind).value for index, kind in enumerate(tree.kinds()))
         kernel(first, last, *tree.build(parts, Tile))
 
-    return native.address_of(kernel.__name__.strip("_"), f"{kernel} {tree}", body, 6)
+    return body
 
 
 @dataclass(frozen=True, slots=True)

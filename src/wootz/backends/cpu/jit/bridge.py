@@ -15,6 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils, compiler, datamodel, types
 from numba.core.codegen import CodeLibrary
 from numba.core.imputils import lower_builtin, lower_constant, lower_getattr_generic
+from numba.core.ir import Assign
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import (
     AbstractTemplate,
@@ -26,11 +27,15 @@ from numba.core.typing.templates import (
 from numba.core.typing.typeof import typeof_impl
 from numba.extending import register_model
 
-from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile
+from wootz.backends.cpu.jit import mistakes
+from wootz.backends.cpu.jit.places import Place, is_library
+from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile, describe
 from wootz.backends.cpu.jit.tracing import Method, Record, Traced, Tree, emit, emitting, flatten
+from wootz.core.errors import KernelError
 
 _SCALARS = {BOOL: types.boolean, I64: types.int64, F32: types.float32, F64: types.float64}
 SOURCES: dict[str, list[str]] = {}  # by a routine's symbol: its LLVM module, and those of Numba's that it calls
+_under_way: set[tuple[Traced, tuple[Any, ...]]] = set()  # the users' routines that are being compiled
 
 
 class TreeType(types.Callable):  # type: ignore[misc]
@@ -38,14 +43,17 @@ class TreeType(types.Callable):  # type: ignore[misc]
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        super().__init__(getattr(tree.cls, "__name__", None) or repr(tree.detail))
+        name = getattr(tree.cls, "__name__", None) or repr(tree.detail)
+        super().__init__(describe(tree.detail) if tree.cls is Tile else name)
 
     @property
     def key(self) -> Tree:
         return self.tree
 
     def get_call_type(self, context: Any, args: Sequence[Any], kws: Any) -> Signature | None:
-        return None if kws else Signature(_result_type(operator.call, (self, *args)), args, recvr=self)
+        if kws:
+            raise TypeError(f"a routine passes arguments by position, got {next(iter(dict(kws)))}=")
+        return Signature(_result_type(operator.call, (self, *args)), args, recvr=self)
 
     def get_call_signatures(self) -> tuple[list[Any], bool]:
         return [], True
@@ -110,6 +118,8 @@ def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _getter(name: str) -> Callable[[Any], Any]:
     def get(owner: Any) -> Any:
+        if name not in vars(owner) and not hasattr(type(owner), name):
+            raise TypeError(f"{type(owner).__name__} has no attribute {name!r}")
         is_method = name not in vars(owner) and callable(getattr(type(owner), name))
         return Method(owner, name) if is_method else getattr(owner, name)
 
@@ -151,7 +161,7 @@ def _register_operator(function: Callable[..., Any]) -> None:
         lower_builtin(function, scalar, TreeType)(_lowering(function))
 
 
-_OPERATORS = "add sub mul truediv and_ or_ iadd isub imul neg invert lt le gt ge eq ne getitem setitem"
+_OPERATORS = "add sub mul truediv and_ or_ iadd isub imul itruediv neg invert lt le gt ge eq ne getitem setitem"
 for _name in _OPERATORS.split():
     _register_operator(getattr(operator, _name))
 lower_builtin(TreeType, TreeType, types.VarArg(types.Any))(_lowering(operator.call))
@@ -179,7 +189,6 @@ class _Collector(CodeLibrary):  # type: ignore[misc]
     finalize = get_function = get_llvm_str = get_asm_str = None
 
 
-@functools.cache
 def _compile(routine: Traced, kinds: tuple[Any, ...]) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
@@ -190,10 +199,46 @@ def _compile(routine: Traced, kinds: tuple[Any, ...]) -> Any:
     return compiled
 
 
+_compile_ours = functools.cache(_compile)
+
+
+@functools.cache
+def _compile_users(routine: Traced, kinds: tuple[Any, ...]) -> Any:
+    code = routine.function.__code__
+    mistakes.refuse_python(code)
+    if (routine, kinds) in _under_way:
+        raise TypeError(f"{routine.function.__name__} cannot call itself")
+    _under_way.add((routine, kinds))
+    try:
+        compiled = _compile(routine, kinds)
+        _refuse_arrays(compiled.type_annotation)
+        return compiled
+    except Exception as error:  # here, or else Numba would wrap it once more in each routine on the way out
+        raise mistakes.explained(error, Place.of(code)) from None
+    finally:
+        _under_way.remove((routine, kinds))
+
+
+def _refuse_arrays(typed: Any) -> None:
+    """Numba would index an array without a check, and compile a large one's address into the code."""
+    for block in typed.blocks.values():
+        for assignment in block.find_insts(Assign):
+            if isinstance(typed.typemap.get(assignment.target.name), types.Array):
+                problem = "a routine cannot use a NumPy array: make it an input, or read it in a traced function"
+                raise KernelError(Place(assignment.loc.filename, assignment.loc.line).show(problem))
+
+
+def forget_users_code() -> None:
+    """Has users' functions compiled and traced anew, since what they call or read may have changed."""
+    _compile_users.cache_clear()
+    _result_type.cache_clear()
+
+
 def call(routine: Traced, arguments: Sequence[Any]) -> Any:
     """Emits a call of the routine, which is first compiled for arguments of these types."""
     kinds, values = zip(*map(_to_numba, arguments), strict=True)
-    compiled = _compile(routine, kinds)
+    is_ours = is_library(routine.function.__code__.co_filename)
+    compiled = (_compile_ours if is_ours else _compile_users)(routine, kinds)
     context, signature = cpu_target.target_context, compiled.signature
     _, result = context.call_internal_no_propagate(emit(), compiled.fndesc, signature, values)
     return _from_numba(signature.return_type, result)

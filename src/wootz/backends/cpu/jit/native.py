@@ -1,5 +1,6 @@
 """This module optimizes, caches and loads machine code. With a warm cache, Numba is never imported."""
 
+import ctypes
 import functools
 import hashlib
 import importlib.metadata
@@ -20,18 +21,20 @@ from wootz.core import cache, philox
 _addresses: dict[str, int] = {}
 
 
-def address_of(name: str, variant: str, body: Callable[..., Any], arity: int) -> int:
+def address_of(name: str, variant: str, body: Callable[..., Any], arity: int, is_kept: bool = True) -> int:
     """Returns the address of a C function of `arity` 64-bit words, whose code `body` emits. It may return a word.
 
-    `name` and `variant` must tell apart all bodies that these sources can make.
+    `name` and `variant` must tell apart all bodies that these sources can make. Unless the code `is_kept` on disk,
+    they have to do so only within this process.
     """
-    return shelter.run(lambda: _load(name, f"{name} {variant}", body, arity))
+    return shelter.run(lambda: _load(name, f"{name} {variant}", body, arity, is_kept))
 
 
-def _load(name: str, key: str, body: Callable[..., Any], arity: int) -> int:
+def _load(name: str, key: str, body: Callable[..., Any], arity: int, is_kept: bool) -> int:
     if key not in _addresses:
         symbol = f"wootz_{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-        code = cache.fetch(name, f"{key} {_fingerprint()}", lambda: _assemble(symbol, body, arity))
+        build = functools.partial(_assemble, symbol, body, arity)
+        code = cache.fetch(name, f"{key} {_fingerprint()}", build) if is_kept else build()
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -53,9 +56,18 @@ def _assemble(symbol: str, body: Callable[..., Any], arity: int) -> bytes:
     tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
+    _require_self_contained(module)
     if folder := os.environ.get("WOOTZ_ASSEMBLY_DIR"):
         Path(folder, f"{symbol}.s").write_text(machine.emit_assembly(module.clone()))
     return machine.emit_object(module)
+
+
+def _require_self_contained(module: Any) -> None:
+    """Refuses code that calls into Python or Numba: it runs without the GIL, and a missing symbol ends the process."""
+    for value in (*module.functions, *module.global_variables):
+        name, is_outside = value.name, value.is_declaration and not value.name.startswith("llvm.")
+        if is_outside and (name.startswith(("Py", "_Py")) or not hasattr(ctypes.CDLL(None), name)):
+            raise TypeError(f"the kernel uses something that needs Python or Numba at run time ({name})")
 
 
 def _entry(symbol: str, body: Callable[..., Any], arity: int) -> str:

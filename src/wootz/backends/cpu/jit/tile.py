@@ -1,8 +1,10 @@
 """A tile is the run-time value of traced code: a small matrix held in registers."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from wootz.backends.cpu.jit.tracing import Leaf, emit
@@ -11,6 +13,7 @@ Element = Any  # one of the LLVM types below
 BOOL, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
+_NOT_CONSTANT = "this value is known only at run time: use `where`, or branch and loop in a routine"
 
 
 def bits_of(element: Element) -> int:
@@ -19,6 +22,17 @@ def bits_of(element: Element) -> int:
 
 def row_type(element: Element, width: int) -> Any:
     return element if width == 1 else ir.VectorType(element, width)
+
+
+def describe(kinds: Sequence[Any]) -> str:
+    """Names a tile whose rows have these LLVM types, for a message."""
+    element, width = getattr(kinds[0], "element", kinds[0]), getattr(kinds[0], "count", 1)
+    name = "bool" if element == BOOL else f"{'float' if element in _FLOAT_BITS else 'int'}{bits_of(element)}"
+    return name if len(kinds) * width == 1 else f"Tile[{len(kinds)}, {width}] of {name}"
+
+
+def _float_for(integers: "Tile") -> Element:
+    return F64 if integers.rows * integers.width == 1 else F32
 
 
 def _conversion(source: Element, target: Element, signed: bool) -> str:
@@ -40,6 +54,12 @@ def _arithmetic(on_integers: str, on_floats: str = "", swapped: bool = False) ->
 
     def operator(self: "Tile", other: Any) -> "Tile":
         a, b = broadcast(other, self) if swapped else broadcast(self, other)
+        if a.element == BOOL and on_floats:
+            raise TypeError("a comparison's result is not a number: use `where`")
+        if not on_integers and not a.is_float:
+            a, b = a.astype(_float_for(a)), b.astype(_float_for(b))
+        if a.is_float and not on_floats:
+            raise TypeError(f"this operator needs integers or comparisons, got {a}")
         return Tile(*map(getattr(emit(), on_floats if a.is_float else on_integers), a.parts, b.parts))
 
     return operator
@@ -89,6 +109,9 @@ class Tile(Leaf):
         (only,) = self.parts
         return only
 
+    def __str__(self) -> str:
+        return describe([part.type for part in self.parts])
+
     def __getitem__(self, row: int) -> "Tile":
         return Tile(self.parts[row])
 
@@ -113,8 +136,8 @@ class Tile(Leaf):
 
     def expand(self, rows: int, width: int) -> "Tile":
         """Repeats a single row or a single column up to this shape."""
-        assert self.rows in (1, rows)
-        assert self.width in (1, width)
+        if self.rows not in (1, rows) or self.width not in (1, width):
+            raise ValueError(f"{self} does not broadcast to [{rows}, {width}]")
         tile = self
         if self.width != width:
             empty = ir.VectorType(self.element, 1)(None)
@@ -132,7 +155,10 @@ class Tile(Leaf):
         return self ^ -1
 
     def __bool__(self) -> bool:
-        raise TypeError("a tile has no value at compile time: use `where`, `branch` or a routine")
+        raise TypeError(_NOT_CONSTANT)
+
+    def __index__(self) -> int:
+        raise TypeError(_NOT_CONSTANT)
 
     __add__, __radd__ = _arithmetic("add", "fadd"), _arithmetic("add", "fadd", swapped=True)
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
@@ -151,6 +177,8 @@ def as_tile(value: Any, element: Element | None = None) -> Tile:
     """Converts a tile or a Python number to a tile, of `element` if that is given."""
     if isinstance(value, Tile):
         return value.astype(element or value.element)
+    if not isinstance(value, numbers.Real | np.generic):
+        raise TypeError(f"this needs a tile or a number, got {type(value).__name__}")
     if element is None and isinstance(value, int):
         element = BOOL if isinstance(value, bool) else I64
     element = element or F64
@@ -165,7 +193,17 @@ def broadcast(*values: Any) -> list[Tile]:
     tiles = [value for value in values if isinstance(value, Tile)] or list(map(as_tile, values))
     leader = max(tiles, key=lambda tile: (tile.rows * tile.width > 1, tile.is_float, bits_of(tile.element)))
     rows, width = max(tile.rows for tile in tiles), max(tile.width for tile in tiles)
-    return [as_tile(value, leader.element).expand(rows, width) for value in values]
+    is_promoted = not leader.is_float and any(_needs_float(value, leader.element) for value in values)
+    return [
+        as_tile(value, _float_for(leader) if is_promoted else leader.element).expand(rows, width) for value in values
+    ]
+
+
+def _needs_float(value: Any, integer: Element) -> bool:
+    """Tells whether a value might not survive its conversion to these integers."""
+    if isinstance(value, float | np.floating):
+        return integer == BOOL or not (float(value).is_integer() and abs(value) < 2 ** (bits_of(integer) - 1))
+    return isinstance(value, Tile) and value.is_float
 
 
 def stack(tiles: Sequence[Tile]) -> Tile:

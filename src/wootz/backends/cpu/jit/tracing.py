@@ -13,6 +13,8 @@ _builders: list[ir.IRBuilder] = []
 
 def emit() -> ir.IRBuilder:
     """Returns the builder that takes the next instruction."""
+    if not _builders:
+        raise RuntimeError("tiles and routines exist only within a kernel, which a planner has to launch")
     return _builders[-1]
 
 

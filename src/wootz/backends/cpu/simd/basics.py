@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, traced
-from wootz.backends.cpu.jit.tile import F32, I32, I64, Tile, as_tile, broadcast, intrinsic, row_type
+from wootz.backends.cpu.jit.tile import BOOL, F32, I32, I64, Tile, as_tile, broadcast, intrinsic, row_type
 from wootz.backends.cpu.jit.tracing import emit, flatten
 
 # A scalar is a number in a routine, and a Tile or a Python number in traced code. No one type says that.
@@ -28,6 +28,8 @@ STEP = WIDE.width  # the elements that a row's `load` takes by default
 
 @traced
 def full(shape: Shape, value: Float) -> Tile:
+    if not isinstance(shape, Shape):
+        raise TypeError(f"shape needs to be a Shape, got {shape}")
     return as_tile(value, F32).expand(shape.rows, shape.width)
 
 
@@ -49,6 +51,8 @@ def iota(width: int) -> Tile:
 
 @traced
 def where(condition: Tile, yes: Tile | Float, no: Tile | Float) -> Tile:
+    if (condition := as_tile(condition)).element != BOOL:
+        raise TypeError(f"where needs a comparison first, got {condition}")
     yes, no = broadcast(yes, no)
     if yes.width < condition.width and yes.is_float:
         yes, no = to_float32(yes), to_float32(no)
@@ -84,12 +88,13 @@ def fma(a: Tile | Float, b: Tile | Float, c: Tile | Float) -> Tile:
 
 @traced
 def absolute(x: Tile) -> Tile:
-    return elementwise("fabs", x)
+    return elementwise("fabs", x) if (x := as_tile(x)).is_float else maximum(x, -x)
 
 
 @traced
 def fill_from(x: Tile, count: Int, fill: Float) -> Tile:
     """Returns `x` with `fill` in the columns from `count` on."""
+    count = as_tile(count)
     return branch(count >= x.width, lambda: x, lambda: where(iota(x.width) < count, x, fill), likely=True)
 
 
