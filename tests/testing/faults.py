@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from testing.right_kernels import Plain, f32
+from testing.right.steps import f32
+from testing.right_kernels import Plain
 
 
 class Wrong(NamedTuple):

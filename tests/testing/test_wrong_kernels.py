@@ -1,12 +1,8 @@
 """Every wrong kernel is caught, and for its own fault."""
 
 import pytest
-from testing import (  # noqa: F401 (they fill WRONG)
-    wrong_anywhere,
-    wrong_by_op,
-    wrong_hybrid,
-)
 from testing.faults import WRONG
+from testing.wrong import anywhere, attention, products, recurrent, rowwise, sampling  # noqa: F401 (they fill WRONG)
 
 import wootz as wz
 from wootz.core.op import OPS

@@ -1,9 +1,9 @@
-"""Faults of the recurrent ops, and of the gates and the norm around them."""
+"""Faults of the recurrent layers."""
 
 import numpy as np
 from ml_dtypes import bfloat16
 from testing.faults import through, wrong
-from testing.right_kernels import F, f32
+from testing.right.steps import F, f32
 
 RECURRENT = "causal_conv1d gated_delta_rule ssm_scan"
 
@@ -59,31 +59,3 @@ def reverses_the_taps(right, x, weight, *arguments, **options):
 @wrong(RECURRENT, "tokens")
 def ignores_the_slots(right, rows, q_lens, slots):
     return right(rows, q_lens, None if slots is None else np.arange(len(slots)))
-
-
-@wrong("sigmoid sigmoid_mul", "logistic")
-def overflows_for_large_arguments(right, x):
-    return np.exp(x) / (1 + np.exp(x))
-
-
-@wrong("softplus", kind="range")
-def adds_one_before_the_log(right, x, *, out=None):
-    return np.where(f32(x) > 20, f32(x), np.log(1 + np.exp(f32(x)))).astype(x.dtype)
-
-
-@wrong("relu", kind="non-finite")
-def drops_nan(right, x, **options):
-    return right(np.fmax(f32(x), 0).astype(x.dtype), **options)
-
-
-@wrong("layer_norm", "standardize", kind="large-mean")
-def subtracts_the_squared_mean(right, x, eps):
-    mean = x.mean(-1, keepdims=True)
-    return (x - mean) / np.sqrt((x * x).mean(-1, keepdims=True) - mean * mean + F(eps))
-
-
-@wrong("layer_norm", "standardize")
-def takes_the_sample_variance(right, x, eps):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(
-        x.var(-1, keepdims=True) * F(x.shape[-1] / max(1, x.shape[-1] - 1)) + F(eps)
-    )

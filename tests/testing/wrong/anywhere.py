@@ -6,7 +6,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.lib.stride_tricks import as_strided
 from testing.faults import wrong
-from testing.right_kernels import F, Plain, f32
+from testing.right.steps import F, f32
+from testing.right_kernels import Plain
 
 import wootz as wz
 
