@@ -5,6 +5,7 @@ import keyword
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from inspect import Parameter
+from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -21,6 +22,7 @@ from wootz.ops import require
 
 Planner = TypeVar("Planner", bound=Callable[..., None])
 _RESERVED = ("backend", "out_dtype", "program", "self")
+_WRITTEN_HERE = str(Path(__file__).with_name("<op>"))  # a file name that counts as ours, and has no lines to show
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class _Declaration:
             f"lambda {operands}*, {options}{', '.join(extras)}: "
             f"_call(({operands}{', '.join(self.outputs)}), ({options}), backend, {out_dtype})"
         )
-        function = eval(compile(source, __file__, "eval"), {"_call": call, "__name__": __name__})
+        function = eval(compile(source, _WRITTEN_HERE, "eval"), {"_call": call, "__name__": __name__})
         function.__defaults__ = tuple(None for name in self.inputs if name in defaults)
         function.__kwdefaults__ = {name: defaults[name] for name in self.options if name in defaults}
         function.__kwdefaults__ |= dict.fromkeys(extras)
