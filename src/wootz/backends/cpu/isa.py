@@ -21,6 +21,7 @@ class Streaming(NamedTuple):
     streams: int
     ahead: int  # the bytes by which a quantized stream prefetches into the L1 cache, if any
     far_lines: int = 0  # the lines of each block that it prefetches much further ahead, into the L2 cache
+    far: int = 24576  # by so many bytes
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,15 @@ class Target:
         return self.path == "avx512" and self.has("avx512bf16") and self.cpu.startswith("znver")
 
     @property
+    def folds_broadcasts(self) -> bool:
+        """Tells whether each int8 dot product can afford a load of its own. Zen 4 has two loads for each."""
+        return self.path == "avx512" and self.has("avx512vnni") and self.cpu == "znver4"
+
+    @property
     def streaming(self) -> Streaming:
         """Zen 4 is fastest left nearly to itself. The others fetch further ahead for several streams, and with help."""
         if self.cpu == "znver4":
-            return Streaming(1, 0, far_lines=1)
+            return Streaming(1, 0, far_lines=1, far=8192)
         return Streaming(2, 2560) if self.lanes == 16 else Streaming(4, 640)
 
     @property

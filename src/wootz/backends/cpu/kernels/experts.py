@@ -127,6 +127,9 @@ class _Output(Record):
         biased = branch(self.bias.present, lambda: own + self.bias[self.expert].load(start, PAIR), lambda: own)
         self.out[self.slots[r]].part(start, ROWS - lanes).store(0, biased)
 
+    def prefetch(self, r: Int, panel: Int) -> None:
+        self.out[self.slots[r]].prefetch(panel * ROWS - self.skipped, PAIR)
+
 
 class _Expert(Panels):
     """This reads one expert. Past its end it prefetches the next job's expert, not the one next in memory."""
@@ -249,9 +252,7 @@ def expert_linear(
     tiers: list[tuple[int, int, Streams | Scratch]] = [(how.rows, how.items(panel_count), how) for how in streams]
     if not streams or streams[-1].rows < tokens:
         band = min(BAND, round_up(tokens, arithmetic.heights[-1]))
-        is_staged = linear.staging_pays(flat, arithmetic, tiles=3)
-        staged = program.scratch(linear.STAGED) if is_staged else None
-        tiers.append((band, panel_count, Scratch(staged, program.scratch(band * linear.PITCH))))
+        tiers.append((band, panel_count, linear.new_scratch(program, flat, arithmetic, band, tiles=3)))
 
     tier_size = _JOBS + _JOB * (min(count, ids.size) + ids.size // tiers[-1][0] + 1)
     words, slots = program.temp(len(tiers) * tier_size, int64), program.temp(ids.size, int64)

@@ -9,24 +9,16 @@ import itertools
 from typing import Any, Protocol
 
 from wootz.backends.cpu import panels
-from wootz.backends.cpu.isa import TARGET
+from wootz.backends.cpu.isa import LANES, TARGET
 from wootz.backends.cpu.jit import Record, routine, traced
 from wootz.backends.cpu.jit.tile import Tile, stack
-from wootz.backends.cpu.kernels.products import Arithmetic, Exact, Int8, Integer, MxInt8, Paired
-from wootz.backends.cpu.kernels.weights import (
-    ROW_BLOCK,
-    Block,
-    Matrix,
-    Panels,
-    Plain,
-    column_order,
-    reader,
-    stored_columns,
-)
+from wootz.backends.cpu.kernels.integers import Int8, Integer, MxInt8
+from wootz.backends.cpu.kernels.products import Arithmetic, Exact, Paired, Run
+from wootz.backends.cpu.kernels.weights import Block, Matrix, Panels, Plain, column_order, reader, stored_columns
 from wootz.backends.cpu.panels import ROWS, CodedPanels, DensePanels
 from wootz.backends.cpu.program import Program, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
-from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, zeros
+from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, repeat, zeros
 from wootz.backends.cpu.simd.lanes import row_sum
 from wootz.backends.cpu.simd.memory import Pointer, local
 from wootz.core.dtypes import bfloat16, float32
@@ -35,12 +27,10 @@ from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 from wootz.core.weight import Layout
 
-STAGED = 4096  # float32 words of the weight in the L1 cache: half of the smallest
-BAND = 192  # rows of x that pass over a staged piece; their share of x stays in the L2 cache
+_STAGED = 4096  # float32 words of the weight in the L1 cache: half of the smallest
+BAND = 264  # rows of x that pass over a staged piece; their share of x stays in the L2 cache
 _GROUP = 8  # panels that use that share before the next is read
-PITCH = _GROUP * ROWS  # from one row's sums to the next's
 _TEMP_WORDS = 1 << 21  # more rows than fit are multiplied in several rounds
-_AHEAD = 24576  # bytes by which a stream prefetches into the L2 cache
 _DOT_ROWS, _DOTS = 3, 4  # up to so many rows of x meet a plain array's rows directly, so many at a time
 _DOT_TILE, _DOT_SUMS = Shape(_DOTS, ROWS), Shape(_DOT_ROWS, ROWS)
 
@@ -69,6 +59,9 @@ class Output(Protocol):
     def write(self, r: Int, panel: Int, sums: Tile) -> None:
         """Stores one panel's sums for row r of x."""
 
+    def prefetch(self, r: Int, panel: Int) -> None:
+        """Starts to fetch the lines that `write` will fill."""
+
 
 class _Output(Record):
     out: Rows
@@ -79,6 +72,12 @@ class _Output(Record):
         biased = branch(self.bias.present, lambda: sums + self.bias.load(panel * ROWS, PAIR), lambda: sums)
         self.out[r].store(panel * ROWS, biased)
 
+    def prefetch(self, r: Int, panel: Int) -> None:
+        self.out[r].prefetch(panel * ROWS, PAIR)
+
+
+_run = traced(Run)
+
 
 @routine
 def encode(first: int, last: int, x: Rows, order: Row, encoded: Encoded) -> None:
@@ -88,22 +87,11 @@ def encode(first: int, last: int, x: Rows, order: Row, encoded: Encoded) -> None
         source = x[encoded.start + r] if r < encoded.rows else x.first.part(0, 0)
         in_tile, survey = r % encoded.tile_rows, encoded.arithmetic.survey(source)
         for start in range(0, encoded.blocks, encoded.depth):
-            to = encoded.tile(r - in_tile, start) + in_tile * size
-            for block in range(start, min(start + encoded.depth, encoded.blocks)):
-                k = block * BLOCK
-                values = _gather(source, order, k) if order.present else source.load(k, ROW_BLOCK)
-                encoded.arithmetic.encode(values, to, survey)
-                to += encoded.tile_rows * size
-
-
-@routine
-def _gather(x: Row, order: Row, first: int) -> Tile:
-    """Loads a block of x in the order of a permuted weight's columns."""
-    values = local(ROW_BLOCK)
-    for k in range(BLOCK):
-        column = order.integer(first + k)
-        values[k] = x.number(column) if 0 <= column < x.size else 0.0
-    return values.load(0, ROW_BLOCK)
+            to, end = encoded.tile(r - in_tile, start) + in_tile * size, min(start + encoded.depth, encoded.blocks)
+            for block in range(start, end, LANES):
+                run = _run(source, order, block, min(LANES, end - block), to, encoded.tile_rows * size)
+                encoded.arithmetic.encode(run, survey)
+                to += LANES * encoded.tile_rows * size
 
 
 class Streams(Record):
@@ -123,10 +111,11 @@ class Streams(Record):
     def no_sums(self) -> tuple[Tile, ...]:
         return (zeros(Shape(self.rows, ROWS)),) * self.count
 
-    def read(self, weight: Panels, chosen: tuple[Int, ...], block: Int) -> tuple[Block, ...]:
+    def read(self, weight: Panels, chosen: tuple[Int, ...], span: Int, index: Int) -> tuple[Block, ...]:
+        ahead = span * weight.span_blocks + index + TARGET.streaming.far // weight.block_bytes
         for panel, fetch in itertools.product(chosen, range(self.fetches)):
-            weight.prefetch(panel, block + _AHEAD // weight.block_bytes, fetch)
-        return tuple(weight.block(panel, block, streamed=not self.fetches) for panel in chosen)
+            weight.prefetch(panel, ahead, fetch)
+        return tuple(weight.block_in_span(panel, span, index, streamed=not self.fetches) for panel in chosen)
 
     def spilled(self, sums: tuple[Tile, ...]) -> Pointer:
         """Stores the sums as `[stream, row, lane]`."""
@@ -140,9 +129,11 @@ def stream(first: int, last: int, streams: Streams, x: Encoded, weight: Panels, 
     """Multiplies one tile of x by `count` panels. An item is a panel from each stream."""
     for item in range(first, last):
         chosen, sums = streams.panels(item, count), streams.no_sums()
-        for block in range(x.blocks):
-            encoded = x.data + block * streams.rows * x.arithmetic.encoded_size
-            sums = x.arithmetic.accumulate(sums, encoded, streams.read(weight, chosen, block))
+        encoded, per_span = x.data, weight.span_blocks
+        for span in range((x.blocks + per_span - 1) // per_span):  # so that LLVM converts a header only once
+            for index in range(min(per_span, x.blocks - span * per_span)):
+                sums = x.arithmetic.accumulate(sums, encoded, streams.read(weight, chosen, span, index))
+                encoded += streams.rows * x.arithmetic.encoded_size
         kept = streams.spilled(sums)
         for panel in range(item, count, streams.items(count)):
             for r in range(x.rows):
@@ -152,7 +143,7 @@ def stream(first: int, last: int, streams: Streams, x: Encoded, weight: Panels, 
 
 class Scratch(Record):
     staged: Pointer | None  # a piece of a panel, decoded; None if each tile decodes it for itself
-    sums: Pointer  # [row of the band, panel of the group, lane]
+    sums: Pointer  # [panel of the group, row of the band, lane]
 
 
 class _Piece(Record):
@@ -164,17 +155,24 @@ class _Piece(Record):
     panel: Int
     first_block: Int
     depth: Int
+    is_staging: bool = False  # whether reading a block stages it
 
-    def stage(self, b: Int) -> None:
-        if self.staged is not None:
-            to = self.staged + b * self.arithmetic.staged_size
-            self.arithmetic.stage(self.weight.block(self.panel, self.first_block + b), to)
+    @property
+    def stages_late(self) -> bool:
+        """Integers are staged by the first tile as it goes. Floats are too many for that to pay."""
+        return self.staged is not None and isinstance(self.arithmetic, Integer)
+
+    def stage(self) -> None:
+        if self.staged is not None and not self.stages_late:
+            repeat(self.depth, self.replace(is_staging=True).block)
 
     def block(self, b: Int) -> object:
         """Returns block b in a form that the arithmetic multiplies."""
+        stored = self.weight.block(self.panel, self.first_block + b)
         if self.staged is None:
-            return self.weight.block(self.panel, self.first_block + b)
-        return self.arithmetic.staged(self.staged + b * self.arithmetic.staged_size)
+            return stored
+        at = self.staged + b * self.arithmetic.staged_size
+        return self.arithmetic.stage(stored, at) if self.is_staging else self.arithmetic.staged(at)
 
 
 class _Prefetch(Record):
@@ -194,20 +192,15 @@ def multiply(
     first: int, last: int, x: Encoded, weight: Matrix, output: Output, count: int, band: int, scratch: Scratch
 ) -> None:
     """Multiplies many rows of x by `count` panels. An item is a panel times a band of rows."""
-    sums = scratch.sums
     while first < last:
         top, left = first // count * band, first % count
         height, group = min(band, x.rows - top), min(_GROUP, count - left, last - first)
         tiles = (height + x.tile_rows - 1) // x.tile_rows
-        for r in range(tiles * x.tile_rows):
-            for p in range(group):
-                sums.store(r * PITCH + p * ROWS, zeros(PAIR))
-        for start in range(0, x.blocks, x.depth):
+        for start in range(0, max(1, x.blocks), x.depth):
             depth = min(x.depth, x.blocks - start)
             for p in range(group):
                 piece = _piece(x.arithmetic, weight, scratch.staged, left + p, start, depth)
-                for b in range(depth):
-                    piece.stage(b)
+                piece.stage()
                 if p + 1 < group:
                     next_panel, next_block = left + p + 1, start
                 elif start + depth < x.blocks:
@@ -216,16 +209,20 @@ def multiply(
                     next_panel, next_block = left + group, 0
                 for t in range(tiles):
                     r, ahead = t * x.tile_rows, _prefetch(next_panel, next_block, t, tiles)
-                    _fitting_tile(height - r, x.tile(top + r, start), piece, sums + (r * PITCH + p * ROWS), ahead)
-        for r in range(height):
-            for p in range(group):
-                output.write(x.start + top + r, left + p, sums.load(r * PITCH + p * ROWS, PAIR))
+                    sums, top_row = scratch.sums + (p * tiles * x.tile_rows + r) * ROWS, x.start + top + r
+                    # A tile writes what it finishes, so that the next one's products hide the stores' misses.
+                    finished = min(x.tile_rows, height - r) if start + depth == x.blocks else 0
+                    for i in range(finished):
+                        output.prefetch(top_row + i, left + p)
+                    _fitting_tile(height - r, x.tile(top + r, start), piece, sums, ahead)
+                    for i in range(finished):
+                        output.write(top_row + i, left + p, sums.load(i * ROWS, PAIR))
         first += group
 
 
 @traced
 def _fitting_tile(rows: Int, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefetch) -> None:
-    """Runs the lowest register tile that covers the rows."""
+    """Runs the lowest register tile that covers the rows, or the tallest if it is the one that stages the piece."""
 
     def choose(height: int, *taller: int) -> None:
         def run() -> None:
@@ -236,14 +233,21 @@ def _fitting_tile(rows: Int, x: Pointer, piece: _Piece, sums: Pointer, ahead: _P
         else:
             run()
 
-    choose(*piece.arithmetic.heights)
+    def stage() -> None:
+        _tile(Shape(heights[-1], ROWS), x, piece.replace(is_staging=True), sums, ahead)
+
+    heights = piece.arithmetic.heights
+    if piece.stages_late:
+        branch(ahead.turn == 0, stage, lambda: choose(*heights))
+    else:
+        choose(*heights)
 
 
 @routine
 def _tile(shape: Shape, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefetch) -> None:
     """Adds the product of a tile of x and a piece of a panel to `sums`, which it holds in registers meanwhile."""
     arithmetic, weight = piece.arithmetic, piece.weight
-    tile: tuple[Tile, ...] = (sums.load(0, shape, PITCH),)
+    tile: tuple[Tile, ...] = (sums.load(0, shape) if piece.first_block else zeros(shape),)
     for b in range(piece.depth):
         fetch = ahead.turn
         while fetch < weight.fetches:
@@ -251,7 +255,7 @@ def _tile(shape: Shape, x: Pointer, piece: _Piece, sums: Pointer, ahead: _Prefet
             fetch += ahead.turns
         block = piece.block(b)
         tile = arithmetic.accumulate(tile, x + b * arithmetic.heights[-1] * arithmetic.encoded_size, (block,))
-    sums.store(0, tile[0], PITCH)
+    sums.store(0, tile[0])
 
 
 @routine
@@ -294,10 +298,7 @@ def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec
     row_words = max(1, blocks) * arithmetic.encoded_size
     per_round = min(round_up(m, tile_rows), max(1, _TEMP_WORDS // (row_words * BAND)) * BAND)
     data = program.temp(per_round * row_words)
-    scratch = Scratch(
-        staged=program.scratch(STAGED) if staging_pays(weight, arithmetic, ceil_div(m, tile_rows)) else None,
-        sums=program.scratch(min(per_round, BAND) * PITCH),
-    )
+    scratch = new_scratch(program, weight, arithmetic, min(per_round, BAND), ceil_div(m, tile_rows))
     for start in range(0, m, per_round):
         height = min(per_round, m - start)
         encoded = Encoded(
@@ -342,14 +343,12 @@ def choose_streams(matrix: Panels, arithmetic: _Arithmetic, rows: int) -> Stream
     return Streams(1, min(height for height in heights if height >= rows), matrix.fetches)
 
 
-def staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
-    """Tells whether to decode each piece once, before its tiles run.
-
-    Otherwise every tile decodes the weight for itself, which overlaps better with waiting for memory.
-    """
-    if isinstance(weight.layout, DensePanels):
-        return isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
-    return isinstance(arithmetic, Exact) or tiles > 2
+def new_scratch(program: Program, weight: Spec, arithmetic: _Arithmetic, band: int, tiles: int) -> Scratch:
+    """Reserves what `multiply` works in, for bands of so many rows, when about so many tiles use each piece."""
+    is_staged = True
+    if isinstance(weight.layout, DensePanels):  # a few tiles widen it for themselves, while they wait for memory
+        is_staged = isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
+    return Scratch(program.scratch(_STAGED) if is_staged else None, program.scratch(_GROUP * band * ROWS))
 
 
 def panel_bytes(weight: Spec) -> int:
@@ -359,7 +358,7 @@ def panel_bytes(weight: Spec) -> int:
 
 
 def piece_depth(blocks: int, arithmetic: _Arithmetic) -> int:
-    return _even_share(blocks, STAGED // arithmetic.staged_size)
+    return _even_share(blocks, _STAGED // arithmetic.staged_size)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -155,14 +155,6 @@ class CodedBlock(Record):
     def widen(self, to: Pointer) -> None:
         _store_columns(self, to)
 
-    def unpack(self, to: Pointer) -> None:
-        """Stores it as an UnpackedBlock."""
-        scales = self.scales()
-        extras = scales.mins if scales.zeros is None else (*scales.mins, scales.zeros)
-        for index, codes in enumerate(self.quads()):
-            to.cast(int32).store(index * ROWS, codes)
-        to.store(QUADS * ROWS, stack([*scales.steps, *extras]))
-
 
 def _trits(word: Tile, place: int) -> Tile:
     """Does what `core.blocks.trits` does, by comparing each fraction with 1/3 and 2/3."""
@@ -196,6 +188,24 @@ class UnpackedBlock(Record):
         return Scales(steps, next(tiles, None), mins)
 
 
+class UnpackingBlock(Record):
+    """Multiplying this block leaves an UnpackedBlock behind, so that its stores overlap with the products."""
+
+    block: CodedBlock
+    to: Pointer
+
+    def quads(self) -> Iterator[Tile]:
+        for index, codes in enumerate(self.block.quads()):
+            self.to.cast(int32).store(index * ROWS, codes)
+            yield codes
+
+    def scales(self) -> Scales:
+        scales = self.block.scales()
+        extras = scales.mins if scales.zeros is None else (*scales.mins, scales.zeros)
+        self.to.store(QUADS * ROWS, stack([*scales.steps, *extras]))
+        return scales
+
+
 def unpacked_size(codec: Codec) -> int:
     """Returns the float32 words of an UnpackedBlock."""
     per_group = 2 if codec.has("mins") else 1
@@ -220,11 +230,18 @@ class Panels(Record):
         return self.block_bytes // LINE if self.codec is None else self.codec.lines
 
     def block(self, panel: Int, index: Int, streamed: bool = False) -> DenseBlock | CodedBlock:
+        return self.block_in_span(panel, index // self.span_blocks, index % self.span_blocks, streamed)
+
+    @property
+    def span_blocks(self) -> int:
+        return 1 if self.codec is None else self.codec.span_blocks
+
+    def block_in_span(self, panel: Int, span: Int, index: Int, streamed: bool) -> DenseBlock | CodedBlock:
         start, codec = self.data + panel * self.panel_size, self.codec
         if codec is None:
-            return DenseBlock(start + index * (BLOCK * ROWS))
-        header = start + index // codec.span_blocks * codec.span_bytes
-        body = header + (codec.header_bytes + index % codec.span_blocks * codec.block_bytes)
+            return DenseBlock(start + span * (BLOCK * ROWS))
+        header = start + span * codec.span_bytes
+        body = header + (codec.header_bytes + index * codec.block_bytes)
         return CodedBlock(codec, header, body, streamed and _AHEAD > 0)
 
     def prefetch(self, panel: Int, index: Int, fetch: Int) -> None:

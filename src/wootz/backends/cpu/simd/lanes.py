@@ -25,9 +25,9 @@ def join(tiles: Sequence[Tile]) -> Tile:
     return left.take(range(2 * left.width), right)
 
 
-def reduce(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Tile:
-    """Reduces each row to one value, by halves."""
-    while x.width > 1:
+def reduce(combine: Callable[[Tile, Tile], Tile], x: Tile, width: int = 1) -> Tile:
+    """Reduces each row to `width` values, by halves."""
+    while x.width > width:
         x = combine(*split(x, x.width // 2))
     return x
 
@@ -95,14 +95,18 @@ def transposed(square: Tile) -> Tile:
     return stack(rows)
 
 
-@traced
-def row_sums_across(square: Tile) -> Tile:
-    """Returns one row, whose column i is the sum of row i."""
+def reduce_across(combine: Callable[[Tile, Tile], Tile], square: Tile) -> Tile:
+    """Returns one row, whose column i is row i reduced."""
     rows, run = [square[i] for i in range(square.rows)], 1
     while len(rows) > 1:
-        rows = [operator.add(*_exchange(a, b, run)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        rows = [combine(*_exchange(a, b, run)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
         run *= 2
     return rows[0]
+
+
+@traced
+def row_sums_across(square: Tile) -> Tile:
+    return reduce_across(operator.add, square)
 
 
 @traced

@@ -27,6 +27,13 @@ class Pointer(Record):
     def cast(self, dtype: DType) -> Self:
         return self.replace(dtype=dtype)
 
+    def afresh(self) -> Self:
+        """Returns the same pointer, but LLVM will load through it again instead of keeping values in registers."""
+        kind = self.address.kind
+        return self.replace(
+            address=Tile(emit().asm(ir.FunctionType(kind, [kind]), "", "=r,0", [self.address.value], False))
+        )
+
     def load(self, index: Int, shape: Shape, stride: Int = None) -> Tile:
         """Loads a tile whose rows lie `stride` elements apart, by default end to end."""
         stride = shape.width if stride is None else stride
