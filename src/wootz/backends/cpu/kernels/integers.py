@@ -21,7 +21,7 @@ from wootz.backends.cpu.kernels.weights import (
 from wootz.backends.cpu.panels import QUADS, Codec
 from wootz.backends.cpu.simd.arrays import Row
 from wootz.backends.cpu.simd.basics import Int, Shape, absolute, fma, maximum, repeat, to_float32, where, zeros
-from wootz.backends.cpu.simd.dot import code_offset, dot
+from wootz.backends.cpu.simd.dot import code_offset, dot, pinned
 from wootz.backends.cpu.simd.functions import ROUNDER
 from wootz.backends.cpu.simd.lanes import join, reduce, reduce_across, split
 from wootz.backends.cpu.simd.memory import Pointer, local
@@ -77,7 +77,7 @@ class Integer(Record):
         """A lone tile may be taller: spilling some sums costs less than staging the weight."""
         if TARGET.registers < 32:
             return 1, *self.heights
-        return 1, *self.heights, *((8, 10, 12) if TARGET.folds_broadcasts and self.codec.groups == 1 else (8,))
+        return (1, *self.heights, 8, 10, 12) if TARGET.folds_broadcasts else (1, *self.heights, 8)
 
     @property
     def _sum_words(self) -> tuple[int, ...]:
@@ -190,6 +190,11 @@ def _spilled(vector: Tile) -> Pointer:
     return kept
 
 
+def _settled(sums: Tile) -> Tile:
+    """Has a half finish one group before it starts the next, which LLVM would otherwise do at once, and spill."""
+    return pinned(sums) if sums.width == LANES else sums
+
+
 class Int8(Integer):
     """A block's scale is `max|x| / 127`."""
 
@@ -204,13 +209,10 @@ class Int8(Integer):
         return fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
 
     def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
-        dots = [products.astype(F32) for products in self._dots(x, block, sums.rows, self._zero == 0)]
-        scales, minus_sum = block.scales(), self._column(x, _SUM, sums.rows)
-        if scales.zeros is not None:
-            dots[0] = fma(minus_sum, scales.zeros, dots[0])
-        value = dots[0] * scales.steps[0]
-        for products, step in zip(dots[1:], scales.steps[1:], strict=True):
-            value = fma(products, step, value)
+        scales, minus_sum, value = block.scales(), self._column(x, _SUM, sums.rows), None
+        for products, step in zip(self._dots(x, block, sums.rows, self._zero == 0), scales.steps, strict=True):
+            exact = products.astype(F32) if scales.zeros is None else fma(minus_sum, scales.zeros, products.astype(F32))
+            value = _settled(exact * step if value is None else fma(exact, step, value))
         return fma(self._less_mins(value, x, scales.mins), self._column(x, _SCALE, sums.rows), sums)
 
 
@@ -243,4 +245,5 @@ class MxInt8(Integer):
         for products, step in zip(self._dots(x, block, sums.rows), scales.steps, strict=True):
             scaled = products.view(F32) - self._column(x, _SCALE, sums.rows)
             sums = fma(scaled if scales.zeros is None else fma(minus_sum, scales.zeros, scaled), step, sums)
+            sums = _settled(sums)
         return self._less_mins(sums, x, scales.mins)

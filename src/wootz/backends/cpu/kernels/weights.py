@@ -166,10 +166,10 @@ def _trits(word: Tile, place: int) -> Tile:
 
 def _e4m3_over_256(quad: Tile) -> Iterator[Tile]:
     """Yields a quad's four columns. In float16's places, an E4M3's bits are its value over 256, even if subnormal."""
-    pairs = quad.view(I16)
-    halves = [(high.astype(I32) >> 1).astype(I16) & -0x4080 for high in (pairs << 8, pairs)]
-    for column in range(4):
-        yield widened(halves[column % 2].take(range(column // 2, 2 * ROWS, 2)), float16)
+    for half in range(2):
+        pairs = quad.view(I16).take(range(half, 2 * ROWS, 2))
+        for high in (pairs << 8, pairs):
+            yield widened(high.signed_shift(1) & -0x4080, float16)
 
 
 class UnpackedBlock(Record):
