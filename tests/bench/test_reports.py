@@ -7,6 +7,7 @@ import pytest
 
 from wootz.bench import machine, peers, suite, tables, targets
 from wootz.bench.models import loading, passes, startup
+from wootz.bench.ops import linear
 from wootz.bench.results import ABSENT, LEFT_OUT, OURS, PARTS, Measurement, Run, Timing
 from wootz.cli import main
 
@@ -69,6 +70,20 @@ def test_each_peer_of_a_model_has_a_target_of_its_own():
 def test_a_pass_is_nearly_as_quick_as_one_row_or_else_near_the_peak(one_row, peak, outcome):
     case = large(passes.GROUP, "pass", {OURS: 1, passes.ONE_ROW: one_row}, rows=4, limits=timed({"int8 peak": peak}))
     assert verdict("pass of 4 rows", run_of(case))[1:3] == (outcome, 1 / one_row)
+
+
+def test_the_further_files_are_judged_by_the_slower():
+    leads = {"IQ4_XS": 1.9, "Q3_K_M": 2.2, "Q4_K_M": 1}
+    run = run_of(*(large("model", "prefill of 512", {OURS: 1, "llama.cpp": x}, type=t) for t, x in leads.items()))
+    assert verdict("Prefill of 512, 1.7B IQ4_XS and Q3_K_M", run)[1:4] == ("missed", 1.9, 2)
+
+
+def test_a_further_format_is_held_to_q4_k_which_is_no_peer():
+    times = timed({OURS: 2, linear.Q4_K: 1, "onnxruntime": 4})
+    run = run_of(Measurement("linear", "linear", "4096×4096", 512, "fp8", times=times))
+    assert verdict("Q4_K's, 4096×4096 at 512 rows", run)[1:3] == ("missed", 2)
+    assert verdict("Q4_K's, 4096×4096 at one row", run).outcome == "not measured"
+    assert verdict(EACH_OP, run)[1:3] == ("met", 2)
 
 
 def test_loading_is_held_to_llama_cpp_and_quantizing_to_a_rate():
@@ -193,7 +208,9 @@ def test_filters_choose_the_tasks():
     assert titles(model=["360m"], type=["q4_0"]) == ["SmolLM2-360M Q4_0"]
     assert titles(work=["startup"]) == ["starting SmolLM2-135M"]
     assert {"SmolLM2-135M safetensors", "SmolLM2-360M BF16", *titles(op=["all"])} < set(titles())
-    assert titles(part=["1.7B"]) == [f"SmolLM2-1.7B {type}" for type in ("BF16", "Q8_0", "Q4_K_M", "Q4_0")]
+    types = "BF16", "Q8_0", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M"
+    assert titles(part=["1.7B"]) == [f"SmolLM2-1.7B {type}" for type in types]
+    assert titles(type=["q3_k_m"]) == ["SmolLM2-1.7B Q3_K_M"]
     assert sorted(title for part in PARTS for title in titles(part=[part])) == sorted(titles())
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wootz.bench.models.speed import WORKS
+from wootz.bench.models.subject import FURTHER_TYPES
 from wootz.bench.peers import LLAMA, OPENVINO
 from wootz.bench.results import OURS, Measurement, Run
 
@@ -35,7 +36,7 @@ def draw(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
     models = [m for m in run.measurements if m.group == "model" and any(map(m.fastest_peer, _PEERS))]
-    models = [m for m in models if m.shape == _HEADLINE] or models
+    models = [m for m in models if m.shape == _HEADLINE and m.type not in FURTHER_TYPES] or models
     panels = {
         title: chosen
         for title in (WORKS["prefill"].title, WORKS["decode"].title)

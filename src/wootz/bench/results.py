@@ -53,7 +53,7 @@ class Measurement:
         return ", ".join(filter(None, (self.name, self.shape, rows, self.type)))
 
     def fastest_peer(self, prefix: str = "") -> str | None:
-        peers = [name for name in self.times if name != OURS and name.startswith(prefix)]
+        peers = [name for name in self.times if not name.startswith(OURS) and name.startswith(prefix)]
         return min(peers, key=lambda name: self.times[name].median, default=None)
 
     def speedup(self, peer: str | None) -> float | None:

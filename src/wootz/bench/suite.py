@@ -12,7 +12,7 @@ import wootz as wz
 from wootz.bench import limits, ops, peers, random_experts
 from wootz.bench.models import breakdown, cache, hybrids, loading, passes, speed, startup, strain
 from wootz.bench.models.speed import WORKS
-from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED, Subject, label
+from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops import experts, gpu, recurrent
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
@@ -36,7 +36,7 @@ _ONLY_ON = {
     "breakdown": (_SMALL, "Q8_0"),
     "strain": (_SMALL, "Q8_0"),
 }
-_WITH_OPENVINO = {(_MEDIUM, "Q4_0"), *((_LARGE, type) for type in QUANTIZED)}
+_WITH_OPENVINO = {(_MEDIUM, "Q4_0"), *((_LARGE, type) for type in FILE_TYPES[1:])}
 _FILE_WORK = tuple(dict.fromkeys([*WORKS, *_ONLY_ON]))
 _ALL_WORK = (*_FILE_WORK, "startup")
 _PATIENCE = 1.0  # seconds, for an op
@@ -66,7 +66,8 @@ class Selection:
     def __post_init__(self) -> None:
         if self.device != HOST and (self.model or self.work):
             raise ValueError("--device measures ops, so it takes no --model or --work")
-        types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES), CHECKPOINT, *PATCHED]
+        types = [*(case.type for case in self.cases), *map(str.lower, FILE_TYPES + FURTHER_TYPES)]
+        types += [CHECKPOINT, *PATCHED]
         for option, given, known in (
             ("part", self.part, PARTS),
             ("op", self.op, ["all", *(case.op for case in self.cases)]),
@@ -231,7 +232,8 @@ def _peers_of(subject: Subject, work: str, selection: Selection) -> list[str]:
 
 def _types(source: str, with_checkpoint: bool) -> list[str]:
     if not source.endswith(".gguf"):
-        return [*FILE_TYPES, CHECKPOINT, *PATCHED] if with_checkpoint else [*FILE_TYPES]
+        files = FILE_TYPES + FURTHER_TYPES if source == _LARGE else FILE_TYPES
+        return [*files, CHECKPOINT, *PATCHED] if with_checkpoint else [*files]
     if not os.path.isfile(source):
         raise ValueError(f"--model needs a .gguf file to be on disk, got {source}")
     return ["GGUF"]

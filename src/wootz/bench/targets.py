@@ -8,12 +8,14 @@ from typing import NamedTuple
 from wootz.bench import random_experts
 from wootz.bench.models import cache, hybrids, loading, passes, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
-from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, PATCHED, QUANTIZED
+from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED
 from wootz.bench.ops.attention import LATENT
 from wootz.bench.ops.axes import AXES
+from wootz.bench.ops.linear import Q4_K
 from wootz.bench.ops.recurrent import RECURRENT
 from wootz.bench.peers import LLAMA, OPENVINO, TORCH, TRANSFORMERS
 from wootz.bench.results import OURS, Measurement, Run
+from wootz.testing.cases.weights import FURTHER_FORMATS
 
 _SMALL, _MEDIUM, _LARGE = "SmolLM2-135M", "SmolLM2-360M", "SmolLM2-1.7B"
 _GRANITE = "granite-3.1-1b-a400m-instruct"
@@ -108,6 +110,20 @@ def _large_model_targets() -> Iterator[Target]:
     yield Target("`quantize=` while loading 1.7B, in source weights", 1, where, _rate, "{:.2f} GB/s")
 
 
+def _format_targets() -> Iterator[Target]:
+    def over_q4_k(case: Measurement) -> float | None:
+        speedup = case.speedup(Q4_K)
+        return speedup and 1 / speedup
+
+    for work, goal in (("prefill", 2), ("decode", 1.1)):
+        text = f"{WORKS[work].title.capitalize()}, 1.7B {' and '.join(FURTHER_TYPES)}, against llama.cpp"
+        yield _model(text, goal, LLAMA, work, FURTHER_TYPES, _LARGE)
+    types = tuple(format.lower() for format in FURTHER_FORMATS)
+    for rows, words in ((512, "512 rows"), (1, "one row")):
+        text = f"Time of `linear` in each further format over Q4_K's, 4096×4096 at {words}"
+        yield Target(text, 1.3, {"group": ("linear",), "rows": (rows,), "type": types}, over_q4_k, at_most=True)
+
+
 def _expert_targets() -> Iterator[Target]:
     for size, title, prefill, decode in (
         (_GRANITE, "Granite 1B-A400M Q4_K_M", 3, 1.3),
@@ -155,6 +171,7 @@ def _hybrid_targets() -> Iterator[Target]:
 
 def _targets() -> Iterator[Target]:
     yield from _large_model_targets()
+    yield from _format_targets()
     yield from _small_model_targets()
     yield from _hybrid_targets()
     yield from _expert_targets()

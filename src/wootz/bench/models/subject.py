@@ -17,7 +17,8 @@ from wootz.llm.blocks.tensors import ExpertLinear, Linear
 from wootz.llm.loading.checkpoint import open_checkpoint
 
 FILE_TYPES = ("BF16", "Q8_0", "Q4_K_M", "Q4_0")
-QUANTIZED = FILE_TYPES[1:]
+FURTHER_TYPES = ("IQ4_XS", "Q3_K_M")  # only for a model whose widths are multiples of 256
+QUANTIZED = (*FILE_TYPES[1:], *FURTHER_TYPES)
 CHECKPOINT = "safetensors"  # the type of a model as it was published
 # And those of it in transformers, in bfloat16, with the options of `patch`.
 PATCHED: dict[str, dict[str, str]] = {"patched": {}, "patched-q4_0": {"quantize": "q4_0"}}

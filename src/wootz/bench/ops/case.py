@@ -37,6 +37,7 @@ class Setup:
     peers: dict[str, Callable[[], Call]]
     agrees: Callable[[HostArray, HostArray], bool] = is_close  # takes our result and a peer's
     limits: dict[str, Contender] = field(default_factory=dict)
+    baselines: dict[str, Call] = field(default_factory=dict)  # other calls of ours, whose names start with "wootz"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from wootz.bench.ops import in_torch, onnx_graph
 from wootz.bench.ops.case import ROWS, Call, Case, Setup, bound, duplicate, normal, some, wide, written_in
 from wootz.bench.ops.onnx_graph import MICROSOFT, node
 from wootz.bench.peers import ONNX, Lacks
+from wootz.bench.results import OURS
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import STORAGE, DType, float32
 from wootz.core.quantized import Quantized
@@ -25,6 +27,7 @@ from wootz.testing.matrices import Matrix, rows_of
 
 SHAPES = ((2560, 960), (4096, 4096), (14336, 4096))  # N, K
 _FORMATS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "int4", "gptq", "awq")
+Q4_K = f"{OURS} Q4_K"  # the baseline of the further formats
 _PREVIEW_ROWS = 128  # of the weight
 
 
@@ -39,7 +42,7 @@ def cases() -> Iterator[Case]:
             build = partial(_quantized, rows, (n, k), format)
             yield Case("linear", "linear", f"{n}×{k}", rows, format.lower(), build)
     for format, rows in itertools.product(FURTHER_FORMATS, (ROWS[0], ROWS[-1])):
-        build = partial(_quantized, rows, (4096, 4096), format)
+        build = partial(_beside_q4_k, rows, (4096, 4096), format)
         yield Case("linear", "linear", "4096×4096", rows, format.lower(), build)
 
 
@@ -63,7 +66,12 @@ def _quantized(rows: int, shape: tuple[int, int], format: str) -> Setup:
     return _setup(x, matrix, weights, "int8", {ONNX: partial(_matmul_n_bits, x, matrix, len(weights))})
 
 
-@functools.lru_cache(maxsize=1)  # consecutive cases differ only in their rows
+def _beside_q4_k(rows: int, shape: tuple[int, int], format: str) -> Setup:
+    baseline = _quantized(rows, shape, "Q4_K").ours
+    return replace(_quantized(rows, shape, format), baselines={Q4_K: baseline})
+
+
+@functools.lru_cache(maxsize=2)  # consecutive cases differ only in their rows, and may have a baseline
 def _random_blocks(shape: tuple[int, int], format: str) -> tuple[Any, list[wz.Weight]]:
     weight = coded(format, shape).make(np.random.default_rng(1))
     matrix = unpacked(weight)

@@ -51,7 +51,10 @@ def measure(case: Case, chosen: Collection[str], timer: Timer) -> Measurement:
         except Exception as error:  # one peer's failure should not cost the whole run
             measurement.missing[peer] = peers.reason(error)
 
-    timings = timer.race({OURS: Contender(setup.ours), **rivals, **setup.limits}, list(rivals))
+    baselines = {name: Contender(call) for name, call in setup.baselines.items()}
+    for baseline in baselines.values():
+        baseline.call()  # it may have to compile
+    timings = timer.race({OURS: Contender(setup.ours), **baselines, **rivals, **setup.limits}, list(rivals))
     measurement.limits = {name: timings.pop(name) for name in setup.limits}
     measurement.times = timings | estimated
     return measurement
