@@ -345,10 +345,15 @@ def choose_streams(matrix: Panels, arithmetic: _Arithmetic, rows: int) -> Stream
 
 def new_scratch(program: Program, weight: Spec, arithmetic: _Arithmetic, band: int, tiles: int) -> Scratch:
     """Reserves what `multiply` works in, for bands of so many rows, when about so many tiles use each piece."""
-    is_staged = True
-    if isinstance(weight.layout, DensePanels):  # a few tiles widen it for themselves, while they wait for memory
-        is_staged = isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
-    return Scratch(program.scratch(_STAGED) if is_staged else None, program.scratch(_GROUP * band * ROWS))
+    staged = program.scratch(_STAGED) if _staging_pays(weight, arithmetic, tiles) else None
+    return Scratch(staged, program.scratch(_GROUP * band * ROWS))
+
+
+def _staging_pays(weight: Spec, arithmetic: _Arithmetic, tiles: int) -> bool:
+    """Tells whether to decode each piece once for all its tiles. Otherwise every tile decodes it for itself."""
+    if isinstance(weight.layout, DensePanels):
+        return isinstance(arithmetic, Paired) or (weight.dtype != float32 and tiles > 6)
+    return isinstance(arithmetic, Exact) or tiles > 2
 
 
 def panel_bytes(weight: Spec) -> int:
