@@ -36,6 +36,13 @@ def test_our_wrong_result_is_refused_before_any_timing(monkeypatch):
     assert not measurement.times
 
 
+def test_a_baseline_of_ours_is_timed_and_is_no_peer():
+    setup = Setup(ONES.copy, lambda y: None, {}, baselines={"wootz otherwise": ONES.copy})
+    measurement = measure(Case("norms", "op", "4", 1, "float32", lambda: setup), (), ONCE)
+    assert set(measurement.times) == {OURS, "wootz otherwise"}
+    assert measurement.fastest_peer() is None
+
+
 @pytest.mark.usefixtures("all_installed")
 def test_a_peer_that_is_wrong_fails_or_lacks_the_op_is_named_and_not_timed():
     def lacks():

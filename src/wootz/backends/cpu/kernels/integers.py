@@ -209,10 +209,13 @@ class Int8(Integer):
         return fma(x * boost, inverse, ROUNDER).view(I32) - to_float32(ROUNDER).view(I32)
 
     def _accumulate(self, sums: Tile, x: Pointer, block: IntegerBlock) -> Tile:
-        scales, minus_sum, value = block.scales(), self._column(x, _SUM, sums.rows), None
-        for products, step in zip(self._dots(x, block, sums.rows, self._zero == 0), scales.steps, strict=True):
-            exact = products.astype(F32) if scales.zeros is None else fma(minus_sum, scales.zeros, products.astype(F32))
-            value = _settled(exact * step if value is None else fma(exact, step, value))
+        dots = (products.astype(F32) for products in self._dots(x, block, sums.rows, self._zero == 0))
+        first, scales = next(dots), block.scales()
+        if scales.zeros is not None:
+            first = fma(self._column(x, _SUM, sums.rows), scales.zeros, first)
+        value = _settled(first * scales.steps[0])
+        for products, step in zip(dots, scales.steps[1:], strict=True):
+            value = _settled(fma(products, step, value))
         return fma(self._less_mins(value, x, scales.mins), self._column(x, _SCALE, sums.rows), sums)
 
 

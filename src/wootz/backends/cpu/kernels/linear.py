@@ -159,7 +159,7 @@ class _Piece(Record):
 
     @property
     def stages_late(self) -> bool:
-        """Integers are staged by the first tile as it goes. Floats are too many for that to pay."""
+        """Tells whether the first tile stages the piece as it goes. With floats, x may have too few rows to fill it."""
         return self.staged is not None and isinstance(self.arithmetic, Integer)
 
     def stage(self) -> None:
