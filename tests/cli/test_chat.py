@@ -1,5 +1,6 @@
 """`wootz chat`."""
 
+import copy
 import io
 import os
 import pty
@@ -16,6 +17,7 @@ import wootz as wz
 from wootz.cli import main
 from wootz.cli.terminal import printable
 from wootz.llm.conversation import Conversation
+from wootz.llm.engine.passes import Runner
 from wootz.llm.text.tokenizer import Tokenizer
 
 
@@ -34,7 +36,7 @@ def test_an_answer_is_that_of_the_whole_conversation_and_reuses_its_start(folder
     for text in ("Once upon a time", "And then?", "The end"):
         messages.append(user(text))
         answer = "".join(conversation.answer(messages, 6, temperature=0))
-        assert answer == model.generate(messages, max_tokens=6, temperature=0)
+        assert answer == copy.copy(model).generate(messages, max_tokens=6, temperature=0)
         assert conversation.reused >= shared
         shared = len(model.encode(messages)) - 1
         messages.append({"role": "assistant", "content": answer})
@@ -58,9 +60,9 @@ def test_a_full_context_forgets_the_oldest_turns(folder, monkeypatch, capsys):
 
 def test_a_full_context_makes_room_for_several_turns_and_a_long_line_is_encoded_once(folder, monkeypatch, capsys):
     long, encoded, fed = "far too long " * 200, [], []
-    encode, feed = Tokenizer.encode, wz.llm.Sequence.feed
+    encode, feed = Tokenizer.encode, Runner.run
     monkeypatch.setattr(Tokenizer, "encode", lambda *call: encoded.append(call[1]) or encode(*call))
-    monkeypatch.setattr(wz.llm.Sequence, "feed", lambda *call: fed.append(len(call[1])) or feed(*call))
+    monkeypatch.setattr(Runner, "run", lambda *call: fed.append(len(call[1][0].ids)) or feed(*call))
     lines = [f"Line {number}" for number in range(50)]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join([*lines[:30], long, *lines[30:]])))
     assert main(["chat", "--model", str(folder), "--max-tokens", "1", "--max-context", "400"]) == 0

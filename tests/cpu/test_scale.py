@@ -26,7 +26,7 @@ def peak_of(call):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return samples.save(samples.random_llama(max_position_embeddings=16384), tmp_path_factory.mktemp("llama"))
+    return samples.save(samples.random_llama(max_position_embeddings=65536), tmp_path_factory.mktemp("llama"))
 
 
 @on_linux
@@ -49,7 +49,7 @@ def test_ten_times_the_job_takes_only_its_cache_and_ids(run_python, folder, prom
     script = f"""
 model = wz.llm.load({str(folder)!r})
 def run(prompts, length):
-    generation = model._generation([[5] * length] * prompts, 3, temperature=0)
+    generation = model._generation([[first] + [5] * (length - 1) for first in range(prompts)], 3, temperature=0)
     [generation.step() for _ in range(3)]
 run(8, 512)
 print(peak_of(lambda: run({prompts}, {length})))
@@ -84,7 +84,7 @@ def test_an_op_that_cannot_fit():
 def test_a_request_that_cannot_fit(folder, small_machine):
     model = wz.llm.load(folder)
     sequence = model.sequence()
-    assert_refused(lambda: model.generate(["a"] * 8, max_tokens=10_000), "generate: the model with 80,008 tokens")
+    assert_refused(lambda: model.generate(["a"] * 8, max_tokens=50_000), "generate: the model with 50,001 tokens")
     assert_refused(lambda: model.logits([5] * 10_000), "logits: the model")
     assert_refused(lambda: sequence.feed([5] * 10_000, all_logits=True), "feed: the model")
     assert sequence.feed([5] * 10_000).shape == (400,)

@@ -4,6 +4,7 @@ import pytest
 from llm import samples
 
 import wootz as wz
+from wootz.llm.engine.passes import Runner
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +26,19 @@ def folder(llama_folder, tmp_path):
 @pytest.fixture(scope="session")
 def model(llama_folder):
     return wz.llm.load(llama_folder, kv_dtype="float32")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gives the number of tokens in each pass that runs."""
+    counts, run = [], Runner.run
+
+    def counting(runner, spans, *others, **options):
+        counts.append(sum(len(span.ids) for span in spans))
+        return run(runner, spans, *others, **options)
+
+    monkeypatch.setattr(Runner, "run", counting)
+    return counts
 
 
 @pytest.fixture

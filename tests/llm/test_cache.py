@@ -12,10 +12,10 @@ from numpy.testing import assert_array_equal
 
 import wootz as wz
 from wootz.dispatch import calls
-from wootz.llm.engine.passes import Engine
-from wootz.llm.engine.state import CHUNK, state_bytes
+from wootz.llm.engine.scoring import score
+from wootz.llm.engine.state import CHUNK, PAGE, state_bytes
 
-IDS = random_ids(1270)  # twice round a ring
+IDS = random_ids(1270)  # twice what a window keeps
 WAYS = {"float": {}, "quantized": {"quantize": "q4_0", "kv_dtype": "int8"}}
 
 
@@ -27,8 +27,13 @@ def assert_same_for_any_cut(model, ids, rng):
         logits = sequence.feed(ids[start:end], all_logits=all_logits)
         assert_array_equal(logits, whole[start:end] if all_logits else whole[start:end][-1])
     lengths = rng.integers(len(ids) // 2, len(ids), 4).tolist()  # together they are cut where no one alone would be
-    batch = Engine(model._decoder, lengths).prefill([ids[:length] for length in lengths])
-    assert_array_equal(batch, whole[np.array(lengths) - 1])
+    others = [[token, *ids[1:length]] for token, length in enumerate(lengths)]  # which share no page
+    batch = model.complete(
+        others, max_tokens=1, logit_bias=dict.fromkeys(model.eos_ids, -np.inf), logprobs=model.vocab_size
+    )
+    for prompt, completion in zip(others[1:], batch[1:], strict=True):
+        expected = score(model.sequence().feed(prompt), 0, model.vocab_size).top
+        assert completion.top_logprobs == [expected]
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.wrapper])
@@ -43,7 +48,7 @@ def test_every_familys_logits_have_the_same_bits_for_any_cut(name, tmp_path):
 @pytest.fixture(scope="module")
 def gemma():
     """It has layers with a window and without, and later ones of each kind read an earlier one's cache."""
-    return random_model("gemma4 small", sliding_window=65)  # which with a pass just fills a ring
+    return random_model("gemma4 small", sliding_window=65)  # a page and a token
 
 
 @pytest.fixture(scope="module")
@@ -57,30 +62,33 @@ def windowed(request, gemma_folder):
     return model, model.logits(IDS)
 
 
-def test_a_ring_of_pages_gives_the_logits_of_transformers(gemma, gemma_folder):
+def test_a_sliding_window_gives_the_logits_of_transformers(gemma, gemma_folder):
     assert_close(wz.llm.load(gemma_folder, kv_dtype="float32").logits(IDS), oracle_logits(gemma, IDS), 1e-3)
 
 
-def test_a_ring_of_pages_gives_the_same_bits_for_any_cut(windowed):
+def test_a_sliding_window_gives_the_same_bits_for_any_cut(windowed):
     assert_same_for_any_cut(windowed[0], IDS, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "int8"])
 def test_the_memory_of_a_window_stops_growing(kv_dtype, tmp_path):
-    decoder = wz.llm.load(save(random_model("mistral"), tmp_path), kv_dtype=kv_dtype)._decoder
-    sizes = [sum(array.nbytes for array in Engine(decoder, [n]).cache.in_use(n)) for n in (64, 640, 64_000)]
-    assert sizes[0] < sizes[1] == sizes[2] == state_bytes(decoder, 1, 64_000)
+    model = wz.llm.load(save(random_model("mistral", max_position_embeddings=64_000), tmp_path), kv_dtype=kv_dtype)
+    sequence, sizes = model.sequence(), []
+    for count in (64, 1200, 1200):
+        sequence.feed(IDS[:count])
+        [(pool, arrays)] = sequence._relatives.runner.storage.arrays.items()
+        sizes.append(sum(array[: pool.extent].nbytes for array in arrays.values()))
+    assert sizes[0] < sizes[1] == sizes[2] <= state_bytes(model._decoder, 64_000)
 
 
-@pytest.mark.parametrize("length", [0, 30, 757, 758, 1269])
-def test_truncate_goes_back_any_distance_and_computes_again_only_if_it_must(windowed, length):
+@pytest.mark.parametrize("length", [0, 30, 703, 704, 1269])
+def test_truncate_goes_back_any_distance_and_computes_again_only_if_it_must(windowed, length, passes):
     sequence, expected = windowed[0].sequence(), windowed[1]
     sequence.feed(IDS)
-    engine = sequence._engine
     sequence.truncate(length)
-    for each in (copy.copy(sequence), sequence):
-        assert_array_equal(each.feed(IDS[length : length + 1]), expected[length])
-    assert (sequence._engine is engine) == (length >= len(IDS) - CHUNK)
+    passes.clear()
+    assert_array_equal(sequence.feed(IDS[length : length + 1]), expected[length])
+    assert sum(passes) == (1 if length >= (len(IDS) - CHUNK) // PAGE * PAGE else length + 1)
 
 
 def test_short_steps_back_add_up_in_a_copy_too(windowed):

@@ -1,12 +1,14 @@
 """Text from small models: sampling, batches, where it ends, and streaming."""
 
+import copy
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llm.samples import TEXTS, edit_json, letters, reciting_llama, save, tiny_tokenizer
 
 import wootz as wz
-from wootz.llm.engine.state import CHUNK
+from wootz.llm.engine.state import CHUNK, MAX_BATCH
 
 CHAT = [{"role": "user", "content": "Hello"}]
 SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.5}
@@ -52,27 +54,20 @@ def test_each_prompt_of_a_batch_gives_its_own_text(quantize, options, llama_fold
     assert len({stream.new_tokens for stream in streams}) > 2  # they left the batch at different steps
 
 
-def test_a_batch_shares_each_pass_and_finished_prompts_leave(reciter, monkeypatch):
-    passes, forward = [], reciter._decoder.forward
-
-    def counted(batch, *others):
-        passes.append(len(batch.ids))
-        forward(batch, *others)
-
-    monkeypatch.setattr(reciter._decoder, "forward", counted)
-    assert reciter.generate(["x", "zzA", "y"], temperature=0) == ["yz", "bcdé€🚀xyz", "z"]
-    assert passes == [5, 3, 2, 1]  # the prompts, then one recording for each size of the batch
+def test_a_batch_shares_each_pass_and_finished_prompts_leave(reciter, passes):
+    assert copy.copy(reciter).generate(["x", "zzA", "y"], temperature=0, speculate=False) == ["yz", "bcdé€🚀xyz", "z"]
+    assert passes == [5, 3, 2, *[1] * 13]
 
 
-def test_options_may_differ_by_prompt_also_past_the_largest_batch(model, monkeypatch):
-    monkeypatch.setattr("wootz.llm.model.MAX_BATCH", 2)
+def test_options_may_differ_by_prompt_also_past_the_largest_batch(model):
     temperatures, seeds = [0, 2.0, 2.0], [7, 8, 9]
     alone = [
         model.generate("Once", max_tokens=8, temperature=temperature, seed=seed)
         for temperature, seed in zip(temperatures, seeds, strict=True)
     ]
     assert len(set(alone)) == 3
-    assert model.generate(["Once"] * 3, max_tokens=8, temperature=temperatures, seed=seeds) == alone
+    many = {"temperature": temperatures * MAX_BATCH, "seed": seeds * MAX_BATCH}
+    assert model.generate(["Once"] * 3 * MAX_BATCH, max_tokens=8, **many) == alone * MAX_BATCH
 
 
 def test_threads_share_a_model(model):
@@ -147,7 +142,18 @@ def test_an_empty_batch(model):
         ("", {}, ValueError, "prompt needs 1 to 1279 tokens"),
         ("\ud800", {}, ValueError, "prompt needs to be valid Unicode"),
         (None, {}, TypeError, "prompt needs to be a string or a list of messages, got None"),
-        ([1, 2], {}, TypeError, "prompt needs to be a string or a list of messages"),
+        ([1, 400], {}, ValueError, "ids needs values from 0 to 399"),
+        ([1, 2.5], {}, TypeError, "ids needs to hold integers"),
+        ([1] * 1280, {}, ValueError, "prompt needs 1 to 1279 tokens"),
+        ([1], {"tools": []}, ValueError, "tools and chat_template_kwargs need a list of messages"),
+        ("A", {"speculate": 1}, TypeError, "speculate needs to be True or False"),
+        ("A", {"logit_bias": [1]}, TypeError, "logit_bias needs to be a dict"),
+        ("A", {"logit_bias": {"1": 2}}, TypeError, "a key of logit_bias needs to be an integer"),
+        ("A", {"logit_bias": {-1: 2}}, ValueError, "logit_bias needs ids from 0 to 399"),
+        ("A", {"logit_bias": {1: math.nan}}, ValueError, "a value of logit_bias needs to be finite"),
+        ("A", {"logit_bias": dict.fromkeys(range(400), -math.inf)}, ValueError, "needs to leave a token"),
+        ("A", {"presence_penalty": math.inf}, ValueError, "presence_penalty needs to be finite"),
+        ("A", {"frequency_penalty": "1"}, TypeError, "frequency_penalty needs to be a number"),
         ([{"role": "user"}], {}, ValueError, "a message needs a string as 'role' and as 'content'"),
         ("A", {"max_tokens": -1}, ValueError, "max_tokens needs to be at least 0, got -1"),
         ("A", {"max_tokens": 2.5}, TypeError, "max_tokens needs to be an integer"),
@@ -160,6 +166,6 @@ def test_an_empty_batch(model):
     ],
 )
 def test_bad_requests_fail_at_the_call(prompt, options, error, text, model):
-    for function in (model.generate, model.stream):
+    for function in (model.generate, model.complete, model.stream):
         with pytest.raises(error, match=f"^{function.__name__}: .*{text}"):
             function(prompt, **options)

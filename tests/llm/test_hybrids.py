@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from llm.families import IDS, assert_same_logits, random_model
@@ -11,8 +10,6 @@ from llm.test_dense_families import edit_tensors, edit_text_config
 from numpy.testing import assert_array_equal
 
 import wootz as wz
-from wootz.llm.engine import snapshots
-from wootz.llm.engine.passes import Engine
 from wootz.llm.formats.settings import Settings
 from wootz.llm.loading.checkpoint import open_checkpoint
 from wootz.llm.models.gguf_metadata import Metadata
@@ -23,19 +20,6 @@ LONG = random_ids(1200)
 @pytest.fixture(scope="module", params=["qwen3_5", "granite 4 h"])
 def hybrid(request, tmp_path_factory):
     return wz.llm.load(save(random_model(request.param), tmp_path_factory.mktemp("hybrid")))
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """Gives the number of tokens in each pass that runs eagerly or is recorded."""
-    counts, forward = [], Engine.forward
-
-    def counting(engine, batch, *others):
-        counts.append(len(batch.ids))
-        forward(engine, batch, *others)
-
-    monkeypatch.setattr(Engine, "forward", counting)
-    return counts
 
 
 def test_truncate_goes_back_to_a_snapshot_and_keeps_the_bits(hybrid, passes):
@@ -56,20 +40,6 @@ def test_a_snapshot_of_forgotten_tokens_is_not_used(hybrid):
     sequence.feed(LONG[:100]), sequence.feed(LONG[100:200]), sequence.feed(LONG[200:300])
     sequence.truncate(50), sequence.feed(other[50:]), sequence.truncate(210)
     assert_array_equal(sequence.feed(other[210:211]), hybrid.logits(other[:211])[-1])
-
-
-def test_snapshots_are_few_and_thin_out_with_age():
-    live = np.zeros(1, np.float32)
-    kept = snapshots.Snapshots([live], "cpu")
-    for length in range(10_000):
-        live[0] = length
-        kept.before_pass(length, 1)
-        assert len(kept._kept) + len(kept._spare) <= snapshots.MOST
-    newest, *older = sorted(kept._kept, reverse=True)
-    assert 10_000 - newest <= snapshots.SPACING
-    assert 10_000 - older[-1] > 8 * snapshots.SPACING
-    kept.forget_after(newest - 1), kept.restore()
-    assert live[0] == older[0]
 
 
 def test_a_batch_gives_each_prompt_its_own_text(hybrid):

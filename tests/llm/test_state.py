@@ -67,13 +67,10 @@ def test_recurrent_state_follows_a_sequence_through_cuts_and_truncation(hybrid, 
 
 
 def test_recurrent_state_follows_a_prompt_through_a_batch_that_shrinks(hybrid):
-    def draws(prompts, kept):
-        generation = hybrid._generation(prompts, 8, temperature=0)
-        first = generation.step()[kept]
-        generation.keep([kept])
-        return [first, *(generation.step()[0] for _ in range(7))]
-
-    assert draws([IDS[:9], IDS[20:25], IDS[30:37]], kept=2) == draws([IDS[30:37]], kept=0)
+    prompts, options = [IDS[:9], IDS[20:25], IDS[30:37]], {"max_tokens": 8, "temperature": 0, "speculate": False}
+    alone = [copy.copy(hybrid).generate(prompt, **options) for prompt in prompts]
+    stop = alone[0][2:4]  # so that the first leaves early
+    assert hybrid.generate(prompts, stop=stop, **options) == [text.partition(stop)[0] for text in alone]
 
 
 @each_way
@@ -102,7 +99,7 @@ def test_a_stream_refuses_to_be_copied(model, duplicate):
 
 
 def test_every_public_class_is_decided():
-    assert {name for name in wz.llm.__all__ if name.istitle()} == {"Model", "Sequence", "Stream"}
+    assert {name for name in wz.llm.__all__ if name.istitle()} == {"Completion", "Model", "Sequence", "Stream"}
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -133,7 +130,7 @@ def test_an_interrupted_stream_never_goes_on_with_other_text(model):
         for piece in streams[0]:
             text.append(piece)
 
-    for place in interrupt_each_line(read, within=["llm.stream", "llm.engine.generation", "llm.text.transcript"]):
+    for place in interrupt_each_line(read, within=["llm.stream", "llm.generation", "llm.text.transcript"]):
         rest = "".join(streams[0] or "")
         assert not rest or "".join(text) + rest == expected, place
     assert "".join(text) == expected
@@ -145,8 +142,10 @@ def test_a_steady_decode_step_allocates_no_array(model):
     tracemalloc.start()
     try:
         for _ in range(100):
+            before = tracemalloc.get_traced_memory()[0]
+            tracemalloc.reset_peak()
             generation.step()
-        assert tracemalloc.get_traced_memory()[1] < 16_000  # lists of four ids, and NumPy's indexing
+            assert tracemalloc.get_traced_memory()[1] - before < 16_000  # lists of ids, and NumPy's indexing
     finally:
         tracemalloc.stop()
 

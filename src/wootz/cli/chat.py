@@ -12,6 +12,7 @@ from wootz.cli.terminal import compile_progress, notice, notice_cut_off, printab
 def chat(
     model: options.ModelName = options.DEFAULT_MODEL,
     system: options.System = None,
+    draft: options.Draft = None,
     quantize: options.Quantize = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -32,7 +33,7 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     variables = options.WITHOUT_THINKING if no_think else None
     with compile_progress():
-        loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context)
+        loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context, draft=draft)
         conversation = Conversation(loaded, variables)
         loaded.encode([*opening, {"role": "user", "content": ""}])  # a model without a template fails now
         loaded.stream("warm up", max_tokens=2).prepare()

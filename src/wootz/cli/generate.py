@@ -22,6 +22,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="A message to the model. Piped input follows it.")] = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     system: options.System = None,
+    draft: options.Draft = None,
     quantize: options.Quantize = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -49,7 +50,7 @@ def generate(
     opening = [{"role": "system", "content": system}] if system else []
     request = text if raw else [*opening, {"role": "user", "content": text}]
     with compile_progress():
-        loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context)
+        loaded = wz.llm.load(model, device=device, quantize=quantize, max_context=max_context, draft=draft)
         stream = loaded.stream(
             request,
             max_tokens=max_tokens,

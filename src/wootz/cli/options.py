@@ -49,6 +49,7 @@ def _usable(device: str) -> str:
 ModelName = Annotated[
     str, Option("--model", "-m", help="A folder, a .gguf file, or on the hub owner/repo, with /file.gguf or :Q4_K_M.")
 ]
+Draft = Annotated[str | None, Option(help="A small model with the same vocabulary, which guesses ahead for speed.")]
 Quantize = Annotated[
     Literal["q8_0", "q4_0", "int4"] | None, Option(case_sensitive=False, help="Quantize the weights as they load.")
 ]

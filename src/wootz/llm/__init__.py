@@ -3,8 +3,10 @@
 # NumPy would import it within the first request, and a child forked in mid-import could never do so.
 import numpy.random  # noqa: F401
 
-from wootz.llm.model import Model, load
+from wootz.llm.generation import Completion
+from wootz.llm.loader import load
+from wootz.llm.model import Model
 from wootz.llm.sequence import Sequence
 from wootz.llm.stream import Stream
 
-__all__ = ["Model", "Sequence", "Stream", "load"]
+__all__ = ["Completion", "Model", "Sequence", "Stream", "load"]

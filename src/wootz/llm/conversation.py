@@ -4,15 +4,13 @@ import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
-import wootz as wz
 from wootz.llm.engine.sampler import Sampling
+from wootz.llm.generation import FinishReason
 from wootz.llm.model import Model
-from wootz.llm.stream import FinishReason
+from wootz.llm.options import Options
+from wootz.llm.stream import Stream
 from wootz.llm.text.messages import Variables
 from wootz.llm.text.tokenizer import TooLongError
-from wootz.llm.text.transcript import Transcript
 
 
 def turns_that_fit(
@@ -40,11 +38,10 @@ def turns_that_fit(
 
 
 class Conversation:
-    """An answer may be interrupted at any point, and the next one still starts from a right cache."""
+    """The model's cache of prefixes holds the earlier turns, as far as a template leaves them as they were."""
 
     def __init__(self, model: Model, variables: Variables | None = None) -> None:
-        self._model, self._sequence, self._variables = model, model.sequence(), variables
-        self._ids: list[int] = []  # of which the sequence holds a prefix
+        self._model, self._variables = model, variables
         # These describe the latest answer. An interrupted one has no `finish_reason`.
         self.reused = self.new_tokens = 0
         self.finish_reason: FinishReason | None = None
@@ -58,24 +55,8 @@ class Conversation:
     ) -> Iterator[str]:
         """Yields its text, piece by piece. A draw's step is its position, so that turns do not repeat their draws."""
         self.new_tokens, self.finish_reason = 0, None
-        model, sequence = self._model, self._sequence
-        ids = model.encode(messages, chat_template_kwargs=self._variables)
-        # A template may rewrite earlier turns, so the ids decide. The last one is fed anew, for its logits.
-        pairs = zip(self._ids[: len(sequence)], ids[:-1], strict=False)
-        self.reused = next((n for n, (old, new) in enumerate(pairs) if old != new), min(len(sequence), len(ids) - 1))
-        sequence.truncate(self.reused)
-        self._ids, transcript = ids, Transcript(model._tokenizer, ids, stop or [])
-        budget = min(max_tokens, model.max_context - len(ids))
-        history = np.array(ids + [-1] * budget)  # of one shape, so that `sample` is planned once
-        has_ended = False
-        while not has_ended and self.new_tokens < budget:
-            logits = sequence.feed(ids[len(sequence) :])
-            token = int(wz.sample(logits, history=history, step=len(ids), **sampling))
-            self.new_tokens += 1
-            if token not in model.eos_ids:
-                history[len(ids)] = token
-                ids.append(token)
-                yield transcript.add(token)
-            has_ended = token in model.eos_ids or transcript.stopped
-        yield transcript.finish()
-        self.finish_reason = "stop" if has_ended or transcript.stopped else "length"
+        model, options = self._model, Options(max_tokens, stop, chat_template_kwargs=self._variables)
+        [generation] = model._start([messages], options, sampling)
+        generation.request.first_step = generation.prompt_tokens
+        yield from (stream := Stream(generation, model._engine))
+        self.reused, self.new_tokens, self.finish_reason = stream.cached_tokens, stream.new_tokens, stream.finish_reason

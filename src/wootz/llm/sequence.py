@@ -1,6 +1,9 @@
 """One sequence of tokens that keeps its KV cache between calls."""
 
-from typing import Any
+import collections
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,11 +11,14 @@ import wootz as wz
 from wootz.core.arrays import HostArray, as_numpy
 from wootz.core.errors import prefixed
 from wootz.llm.blocks.decoder import Decoder
-from wootz.llm.engine.passes import Engine, Step, require_fit
-from wootz.llm.engine.snapshots import MOST, Snapshots
+from wootz.llm.engine.cache import MOST_SNAPSHOTS, Table
+from wootz.llm.engine.passes import Runner
+from wootz.llm.engine.state import CHUNK, own_layout, require_fit
+from wootz.llm.engine.turns import Turns
 from wootz.ops import require
 
-_MOST_REPLAYED = 16  # tokens; the calls of a longer pass cost little beside its work
+SPACING = 64  # the fewest tokens from one snapshot to the next, so that a decode step seldom pays for a copy
+Result = TypeVar("Result")
 
 
 def as_ids(ids: Any, vocab_size: int) -> list[int]:
@@ -31,53 +37,90 @@ def require_room(what: str, tokens: int, context: int) -> None:
         raise ValueError(f"{what} needs to fit in the context of {context} tokens, got {tokens}")
 
 
-def _new_engine(decoder: Decoder) -> Engine:
-    engine = Engine(decoder, [decoder.architecture.max_context])
-    if engine.cache.is_recurrent:
-        engine.snapshots = Snapshots(engine.cache.recurrent(), decoder.device)
-    return engine
+def all_logits_of(decoder: Decoder, ids: list[int]) -> HostArray:
+    """Run tokens from the start, with every op called eagerly."""
+    runner = Runner(decoder, own_layout(decoder, len(ids)), min(len(ids), CHUNK))
+    return _feed(runner, runner.cache.new_table(), ids, len(ids), is_kept=False)
+
+
+def _feed(runner: Runner, table: Table, ids: list[int], wanted: int, *, is_kept: bool = True) -> HostArray:
+    """Add tokens a chunk at a time, and give the logits of the last `wanted`. A table that is kept takes snapshots."""
+    logits = np.empty((wanted, runner.decoder.architecture.vocab_size), np.float32)
+    for start in range(0, len(ids), CHUNK):
+        chunk, end = ids[start : start + CHUNK], min(start + CHUNK, len(ids)) - (len(ids) - wanted)
+        if is_kept and table.length + len(chunk) - max(table.snapshots, default=0) > SPACING:
+            runner.cache.snapshot(table)
+        rows = runner.feed(table, chunk, count := min(max(end, 0), len(chunk)), may_record=is_kept)
+        if count:
+            logits[end - count : end] = wz.to_numpy(rows)
+    return logits
+
+
+class _Relatives:
+    """A sequence and its forks share a pool without a bound, and take turns with it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self._turns = decoder, Turns()
+        self._dropped: collections.deque[object] = collections.deque()
+        self._restart()
+
+    def new_member(self, sequence: "Sequence") -> object:
+        """Give a sequence the key of its table."""
+        weakref.finalize(sequence, self._dropped.append, key := object()).atexit = False
+        return key
+
+    def with_table(self, key: object, work: Callable[[Runner, Table], Result]) -> Result:
+        results = []
+
+        def take_turn() -> None:
+            if not self.runner.is_sound:
+                self._restart()
+            self.runner.is_sound = False
+            while self._dropped:
+                if table := self.tables.pop(self._dropped.pop(), None):
+                    self.runner.cache.clear(table)
+            results.append(work(self.runner, self.tables.setdefault(key, self.runner.cache.new_table())))
+            self.runner.is_sound = True
+
+        self._turns.once(take_turn)
+        return results[0]
+
+    def _restart(self) -> None:
+        self.tables: dict[object, Table] = {}
+        self.runner = Runner(self.decoder, own_layout(self.decoder, self.decoder.architecture.max_context))
 
 
 class Sequence:
     """Made by `Model.sequence`. It belongs to one thread at a time; a model can have any number of them.
 
-    A copy is independent of its original, and shares the model.
+    A copy is a `fork`. A pickle holds the model and the ids, and its first `feed` computes their state again.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._architecture = decoder.architecture
-        self._engine = _new_engine(decoder)
-        self._steps: dict[int, Step] = {}  # by their number of tokens
+    def __init__(self, decoder: Decoder, relatives: _Relatives | None = None) -> None:
+        self._relatives = relatives or _Relatives(decoder)
+        self._key = self._relatives.new_member(self)
         self._ids: list[int] = []
-        # How many tokens the recurrent state has taken in, or None in the middle of a pass, where it is neither.
-        self._taken_in: int | None = 0
-        self._reached = 0  # the greatest length that the cache has been written to
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def feed(self, ids: Any, *, all_logits: bool = False) -> HostArray:
         """Append tokens. Gives the float32 logits `[vocab]` after the last, or `[T, vocab]` after each."""
+        decoder = self._relatives.decoder
         with prefixed("feed"):
-            tokens, length = as_ids(ids, self._architecture.vocab_size), len(self._ids)
+            tokens, length = as_ids(ids, decoder.architecture.vocab_size), len(self._ids)
             if not tokens:
                 raise ValueError("ids needs at least one token, got none")
-            require_room("the sequence", length + len(tokens), self._architecture.max_context)
-            copies = 1 + MOST if self._engine.snapshots else 1  # of recurrent state
-            require_fit(self._engine.decoder, length + len(tokens), len(tokens) if all_logits else 1, copies)
-        self._catch_up()
+            require_room("the sequence", length + len(tokens), decoder.architecture.max_context)
+            require_fit(decoder, length + len(tokens), wanted := len(tokens) if all_logits else 1, 1 + MOST_SNAPSHOTS)
+
+        def run(runner: Runner, table: Table) -> HostArray:
+            self._catch_up(runner, table)
+            return _feed(runner, table, tokens, wanted)
+
         try:
-            self._taken_in, self._reached = None, max(self._reached, length + len(tokens))
-            if (count := len(tokens)) <= (_MOST_REPLAYED if all_logits else 1):
-                if self._engine.snapshots:
-                    self._engine.snapshots.before_pass(length, count)
-                if count not in self._steps:
-                    self._steps[count] = Step(self._engine, count=count)
-                logits = wz.to_numpy(self._steps[count](tokens, [length])).copy()
-            else:
-                logits = wz.to_numpy(self._engine.prefill([tokens], length, all_logits=all_logits))
+            logits = self._relatives.with_table(self._key, run)
             self._ids += tokens
-            self._taken_in = len(self._ids)
             return logits if all_logits else logits[0]
         except BaseException:  # an interrupted call leaves the sequence as it was
             del self._ids[length:]
@@ -89,39 +132,32 @@ class Sequence:
             raise ValueError(f"truncate: n needs to be from 0 to {len(self._ids)}, the length, got {n}")
         del self._ids[n:]
 
+    def fork(self) -> "Sequence":
+        """Give a sequence with the same tokens that goes its own way. They share the pages that they have in common."""
+        relatives = self._relatives
+        twin = Sequence(relatives.decoder, relatives)
+
+        def share(runner: Runner, table: Table) -> None:
+            self._catch_up(runner, table)
+            relatives.tables[twin._key] = runner.cache.fork(table)
+
+        relatives.with_table(self._key, share)
+        twin._ids = list(self._ids)
+        return twin
+
+    def __copy__(self) -> "Sequence":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sequence":
+        return self.fork()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # A recorded step holds addresses, so a copy records its own.
-        self._catch_up()
-        held = [wz.to_numpy(array) for array in self._engine.cache.in_use(len(self._ids))]
-        return Sequence, (self._engine.decoder,), (self._ids, self._reached, held)
+        return Sequence, (self._relatives.decoder,), {"_ids": self._ids}
 
-    def __setstate__(self, state: tuple[list[int], int, list[HostArray]]) -> None:
-        ids, self._reached, held = state
-        for values, array in zip(held, self._engine.cache.in_use(len(ids)), strict=True):
-            if isinstance(array, np.ndarray):  # `copy` takes no int8
-                array[...] = values
-            else:
-                wz.copy(values, out=array)
-        self._ids, self._taken_in = list(ids), len(ids)
-
-    def _catch_up(self) -> None:
-        """Compute the state again if it cannot be cut back to the ids: from a snapshot, or else from the start.
-
-        Recurrent state never can, and a window's cache cannot once later tokens have taken the place of its last ones.
-        """
-        cache, snapshots, length = self._engine.cache, self._engine.snapshots, len(self._ids)
-        if (self._taken_in == length or not snapshots) and cache.holds_window(length, self._reached):
+    def _catch_up(self, runner: Runner, table: Table) -> None:
+        """Bring the table to the length of the ids. Where it cannot be cut back to there, it computes forward again."""
+        if table.length == len(self._ids) and not table.is_in_pass:
             return
-        self._taken_in = None  # until the last line, an interrupt leaves all still to be done
-        if snapshots:
-            snapshots.forget_after(length)
-        if snapshots and (start := snapshots.newest()) and cache.holds_window(start, self._reached):
-            snapshots.restore()
-        else:
-            start, self._steps = 0, {}
-            self._engine = _new_engine(self._engine.decoder)
-        if start < length:
-            self._engine.prefill([self._ids[start:]], start)
-        if self._engine.snapshots:
-            self._engine.snapshots.save(length)  # a caller that has come back here is likely to do so again
-        self._taken_in, self._reached = length, self._reached if start else length
+        runner.cache.rewind(table, len(self._ids))
+        _feed(runner, table, self._ids[table.length :], 0)
+        runner.cache.snapshot(table)  # a caller that has come back here is likely to do so again

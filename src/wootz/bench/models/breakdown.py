@@ -15,8 +15,8 @@ from wootz.bench.models.subject import Subject, label
 from wootz.bench.results import Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.dispatch import calls
-from wootz.llm.engine.passes import Engine
-from wootz.llm.engine.state import Span
+from wootz.llm.engine.passes import Runner
+from wootz.llm.engine.state import own_layout
 
 WHOLE = "whole pass"
 _Call = tuple[Any, ...]  # the arguments of `calls.run`
@@ -27,18 +27,11 @@ def measure(subject: Subject, is_prefill: bool, timer: Timer) -> Measurement:
     name = f"prefill of {length}" if is_prefill else f"decode step after {length}"
     measurement = Measurement("breakdown", name, label(subject.source), type=subject.type)
     [ids] = subject.prompts(1, length)
-    engine = Engine(subject.model._decoder, [length + 1])
-    if is_prefill:
-        recorded = _calls_of(lambda: wz.sample(engine.prefill([ids]), temperature=0))
-    else:
-        engine.prefill([ids])
-        batch, logits = engine.cache.batch([Span(0, length, ids[:1])]), engine.new_logits(1)
-
-        def step() -> None:
-            engine.forward(batch._replace(q_lens=None), logits)
-            wz.sample(logits, temperature=0)
-
-        recorded = _calls_of(step)
+    runner = Runner(decoder := subject.model._decoder, own_layout(decoder, length + 1))
+    table = runner.cache.new_table()
+    if not is_prefill:
+        runner.feed(table, ids, wanted=0)
+    recorded = _calls_of(lambda: wz.argmax(runner.feed(table, ids if is_prefill else ids[:1], 1, may_record=False)))
 
     parts = defaultdict(list)
     for call in recorded:

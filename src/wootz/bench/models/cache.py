@@ -12,8 +12,8 @@ from wootz.bench.models.subject import Subject, label
 from wootz.bench.results import OURS, Measurement
 from wootz.bench.timing import Contender, Timer
 from wootz.core.dtypes import DType, float16, float32, int8
-from wootz.llm.engine.passes import Engine
-from wootz.llm.engine.state import Span
+from wootz.llm.engine.passes import Runner, Span
+from wootz.llm.engine.state import CHUNK, own_layout
 
 GROUP, FLOAT16 = "cache", "float16 cache"
 CONTEXT = 16384
@@ -27,12 +27,18 @@ def measure(subject: Subject, timer: Timer, context: int = CONTEXT) -> Measureme
 
 
 def _step(subject: Subject, kv_dtype: DType, context: int) -> Contender:
-    engine, rng = Engine(replace(subject.model._decoder, kv_dtype=kv_dtype), [context + 1]), np.random.default_rng(0)
-    for array in engine.cache.in_use(context):
+    decoder, rng = replace(subject.model._decoder, kv_dtype=kv_dtype), np.random.default_rng(0)
+    runner = Runner(decoder, own_layout(decoder, context + 1))
+    table = runner.cache.new_table()
+    while count := min(CHUNK, context + 1 - table.length):
+        runner.cache.reserve(table, count)
+        runner.cache.advance(table, count)
+    runner.prepare_storage()
+    for array in (array for layer in runner.storage.layers for array in layer.values()):
         largest = {int8: 127, float16: 1, float32: 1 / 127}[array.dtype]
         array[...] = (largest * rng.uniform(-1, 1, array.shape[-1])).astype(array.dtype)
-    batch, logits = engine.cache.batch([Span(0, context, subject.text(1))]), engine.new_logits(1)
+    batch, logits = runner.batch([Span(table, context, subject.text(1), 1)]), runner.new_logits(1)
     with wz.capture() as graph:  # RoPE's tables may be shorter than this context
-        engine.forward(batch._replace(positions=np.zeros_like(batch.positions), q_lens=None), logits)
+        runner.forward(batch._replace(positions=np.zeros_like(batch.positions)), logits)
     graph.replay()
     return Contender(graph.replay)

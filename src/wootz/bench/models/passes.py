@@ -8,8 +8,8 @@ from wootz.bench import limits
 from wootz.bench.models.subject import QUANTIZED, Subject, label
 from wootz.bench.results import OURS, Measurement
 from wootz.bench.timing import Contender, Timer
-from wootz.llm.engine.passes import Engine
-from wootz.llm.engine.state import Span
+from wootz.llm.engine.passes import Runner, Span
+from wootz.llm.engine.state import own_layout
 
 GROUP, ONE_ROW = "passes", "one row"
 ROWS = (4, 8)
@@ -18,13 +18,13 @@ _CONTEXT = 128
 
 def measure(subject: Subject, timer: Timer) -> Iterator[Measurement]:
     [ids] = subject.prompts(1, _CONTEXT + max(ROWS))
-    engine = Engine(subject.model._decoder, [len(ids)])
-    engine.prefill([ids[:_CONTEXT]])
+    runner = Runner(decoder := subject.model._decoder, own_layout(decoder, len(ids)))
+    runner.feed(table := runner.cache.new_table(), ids, wanted=0)
 
     def replayed(rows: int) -> Contender:
-        batch, logits = engine.cache.batch([Span(0, _CONTEXT, ids[_CONTEXT:][:rows])]), engine.new_logits(rows)
+        batch, logits = runner.batch([Span(table, _CONTEXT, ids[_CONTEXT:][:rows], rows)]), runner.new_logits(rows)
         with wz.capture() as graph:
-            engine.forward(batch._replace(q_lens=None) if rows == 1 else batch, logits)
+            runner.forward(batch, logits)
         graph.replay()
         return Contender(graph.replay)
 

@@ -17,6 +17,7 @@ class ModelWeights(NamedTuple):
     outer: Weights
     layers: Sequence[Weights]
     least_bytes: int
+    is_exact: bool = False  # as a Projection's, for the head
 
 
 class _Residual:
@@ -84,7 +85,7 @@ class Decoder:
             if layer.scalar:
                 wz.mul(residual.summed(), weights[layer.scalar.role], out=residual.values)
 
-        product(residual.normed(model.final_norm, outer, run), outer["head"], None, logits)
+        product(residual.normed(model.final_norm, outer, run), outer["head"], None, logits, self.weights.is_exact)
         _scaled(logits, model.logit_scale)
         if model.logit_cap:
             wz.softcap(logits, model.logit_cap, out=logits)

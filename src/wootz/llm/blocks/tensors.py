@@ -49,6 +49,7 @@ class Projection(NamedTuple):
 
     matrices: tuple[wz.Weight, ...]
     bias: Array | None
+    is_exact: bool = False  # if so, no product rounds its input to 8 bits
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,10 @@ class Linear:
         return sum(self.parts.values())
 
     def __call__(self, x: Array, weights: Weights, out: Array) -> Array:
-        (matrices, bias), start = weights[self.role], 0
+        (matrices, bias, is_exact), start = weights[self.role], 0
         for matrix in matrices:
             own = np.s_[start : start + matrix.shape[0]]
-            product(x, matrix, None if bias is None else bias[own], out[:, own])
+            product(x, matrix, None if bias is None else bias[own], out[:, own], is_exact)
             start = own.stop
         return out
 
@@ -90,23 +91,23 @@ class ExpertLinear:
         return sum(self.parts.values())
 
     def __call__(self, x: Array, ids: Array, weights: Weights, out: Array) -> Array:
-        (matrices, bias), start = weights[self.role], 0
+        (matrices, bias, is_exact), start = weights[self.role], 0
         for matrix in matrices:
             own = np.s_[..., start : start + matrix.shape[1]]
             own_bias = None if bias is None else bias[own]
-            wz.expert_linear(x, matrix, ids, own_bias, activations=_activations(matrix), out=out[own])
+            wz.expert_linear(x, matrix, ids, own_bias, activations=_activations(matrix, is_exact), out=out[own])
             start += matrix.shape[1]
         return out
 
 
-def product(x: Array, matrix: wz.Weight, bias: Array | None, out: Array) -> None:
-    wz.linear(x, matrix, bias, activations=_activations(matrix), out=out)
+def product(x: Array, matrix: wz.Weight, bias: Array | None, out: Array, is_exact: bool) -> None:
+    wz.linear(x, matrix, bias, activations=_activations(matrix, is_exact), out=out)
 
 
-def _activations(matrix: wz.Weight) -> str:
+def _activations(matrix: wz.Weight, is_exact: bool) -> str:
     """Round x to 8 bits, but no more coarsely than llama.cpp would. A float matrix stays exact."""
     # For the K formats llama.cpp has one scale of x per 256 columns, and "mxint8" is measured to be more accurate.
-    return "mxint8" if matrix.format.endswith("_k") else "int8"
+    return "exact" if is_exact else "mxint8" if matrix.format.endswith("_k") else "int8"
 
 
 def matrix(role: str, rows: int, columns: int, biased: frozenset[str] = frozenset()) -> Linear:

@@ -1,1 +1,1 @@
-"""Runs a decoder for a few sequences at a time. It knows the kinds of state, and no block or family."""
+"""Runs a decoder for many requests at a time. It knows the kinds of state, and no block or family."""

@@ -1,114 +1,215 @@
-"""Feeds tokens to the decoder: many of them eagerly, in chunks, and a few of each sequence as a graph."""
+"""Feeds tokens to the decoder: many of them eagerly, and a few of each sequence as a graph."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 import wootz as wz
-from wootz.core.arrays import Array
+from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import float32, int32
-from wootz.core.memory import require_memory
 from wootz.llm.blocks.block import Batch, Buffers, Placement, Wanted
 from wootz.llm.blocks.decoder import Decoder
-from wootz.llm.engine.snapshots import Snapshots
-from wootz.llm.engine.state import CHUNK, Cache, Span, state_bytes
+from wootz.llm.engine.cache import ABSENT, Cache, Layout, Table
+from wootz.llm.engine.sampler import Draw, Sampler, options_of
+from wootz.llm.engine.state import CHUNK, PAGE, Storage
+
+MOST_REPLAYED = 16  # tokens of one sequence; the calls of a longer pass cost little beside its work
+_MOST_GRAPHS = 48
+_NARROWEST = 16  # entries of a page table. Its width doubles from there, so a graph lasts long.
 
 
-def require_fit(decoder: Decoder, tokens: int, logits: int, sequences: int = 1) -> None:
-    """Refuse a request whose cache and rows of logits cannot fit. A GPU reports for itself what does not."""
-    needed = logits * decoder.architecture.vocab_size * float32.itemsize
-    if decoder.device == "cpu":
-        needed += decoder.weights.least_bytes + state_bytes(decoder, sequences, tokens)
-    require_memory(f"the model with {tokens:,} tokens in its cache", needed)
+class Span(NamedTuple):
+    """New tokens of one sequence, whose table has the pages for them."""
+
+    table: Table
+    start: int  # the position of the first
+    ids: list[int]
+    wanted: int  # so many of the last ones give logits
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.ids)
 
 
-class Engine:
-    """The cache and buffers of one request, for sequences that grow to at most `capacities` tokens."""
+class Output(NamedTuple):
+    logits: Array  # [wanted, vocab], on the device. The next pass may overwrite them.
+    tokens: list[int]  # one for each draw
+    seconds: float | None  # of a graph that had run before
 
-    def __init__(self, decoder: Decoder, capacities: Sequence[int]) -> None:
-        self.decoder = decoder
-        self.cache = Cache(decoder, capacities)
-        self.snapshots: Snapshots | None = None  # for an engine of one sequence that may be cut back
-        self.buffers = Buffers(max(len(capacities), min(CHUNK, sum(capacities))), decoder.dtype, decoder.device)
+
+class _Shape(NamedTuple):
+    sequences: int
+    tokens: int
+    width: int  # of the page tables
+    options: tuple[str, ...] | None  # of the sampler, if there is one
+
+
+class _Step(NamedTuple):
+    graph: wz.Graph
+    batch: Batch
+    sampler: Sampler | None
+    logits: Array
+    tokens: Array | None
+
+
+class Runner:
+    """A cache with its arrays, and the passes over it, of up to `capacity` tokens.
+
+    Whoever changes the cache clears `is_sound` until that is done, and starts a new runner on finding it cleared: an
+    interrupt may have fallen between any two lines. It is set while a pass runs, where nearly all of them fall.
+    """
+
+    def __init__(self, decoder: Decoder, layout: Layout, capacity: int = CHUNK) -> None:
+        self.decoder, self.cache = decoder, Cache(layout)
+        self.storage = Storage(decoder, self.cache)
+        self.is_sound = True
+        self._buffers = Buffers(capacity, decoder.dtype, decoder.device)
+        self._steps: dict[_Shape, _Step] = {}  # the least recently used first
+        self._logits: dict[int, Array] = {}  # which the graphs share, by their number of rows
+
+    def run(self, spans: Sequence[Span], draws: Sequence[Draw] | None = None, *, may_record: bool = True) -> Output:
+        """Run a pass. With a draw for each row of logits, it gives their tokens too."""
+        self.prepare_storage()
+        was_sound, self.is_sound = self.is_sound, True
+        shape, seconds = self._shape(spans, draws), None
+        if may_record and _is_short(spans):
+            # A graph that is in use is out of reach, in case another thread forks.
+            is_new, step = shape not in self._steps, self._steps.pop(shape, None) or self._record(shape)
+            start = time.perf_counter()
+            self._fill(step.batch, spans)
+            if step.sampler and draws:
+                step.sampler.fill(draws)
+            step.graph.replay()
+            logits, tokens = step.logits, _as_list(step.tokens)
+            seconds = None if is_new else time.perf_counter() - start
+            self._keep(shape, step)
+        else:
+            logits, drawn = self._eagerly(spans, draws)
+            tokens = _as_list(drawn)
+        self.is_sound = was_sound
+        return Output(logits, tokens, seconds)
+
+    def feed(self, table: Table, ids: list[int], wanted: int, *, may_record: bool = True) -> Array:
+        """Add up to a chunk of tokens to a table, in a cache without a bound."""
+        self.cache.reserve(table, len(ids))
+        logits = self.run([Span(table, table.length, ids, wanted)], may_record=may_record).logits
+        self.cache.advance(table, len(ids))
+        return logits
+
+    def rehearse(self, lengths: Sequence[int], wanted: int, draws: Sequence[Draw]) -> None:
+        """Load or compile the kernels of a pass over so many tokens of each sequence, without running it."""
+        tables = [Table({window: [0] * (1 + length // PAGE) for window in self.cache.pools}) for length in lengths]
+        spans = [Span(table, 0, [0] * length, wanted) for table, length in zip(tables, lengths, strict=True)]
+        if not _is_short(spans):
+            with wz.capture():
+                self._eagerly(spans, draws)
+        elif (shape := self._shape(spans, draws)) not in self._steps:
+            self._keep(shape, self._record(shape))
+
+    def prepare_storage(self) -> None:
+        """Bring the arrays up to what the cache says of them."""
+        if self.storage.is_outgrown:
+            self._steps.clear()  # they hold the old arrays
+            self.storage.grow()
+        self.storage.make_copies()
 
     def new_logits(self, rows: int) -> Array:
         return wz.zeros((rows, self.decoder.architecture.vocab_size), float32, self.decoder.device)
 
     def forward(self, batch: Batch, logits: Array, wanted: Wanted | None = None) -> None:
-        self.decoder.forward(batch, self.cache.layers, self.buffers, logits, wanted)
+        self.decoder.forward(batch, self.storage.layers, self._buffers, logits, wanted)
 
-    def prefill(self, prompts: Sequence[list[int]], start: int = 0, *, all_logits: bool = False) -> Array:
-        """Feed each sequence its ids from position `start`. Gives the logits of each one's last, or all."""
-        logits = self.new_logits(sum(map(len, prompts)) if all_logits else len(prompts))
-        lengths, done = [start + len(prompt) for prompt in prompts], 0
-        for spans in _passes(prompts, start):
-            if self.snapshots:
-                self.snapshots.before_pass(spans[0].start, len(spans[0].ids))
-            batch = self.cache.batch(spans)
-            wanted = None if all_logits else self._last_tokens(spans, lengths)
-            count = len(wanted.rows) if wanted else len(batch.ids)
-            self.forward(batch, logits[done : done + count], wanted)
-            done += count
-        return logits
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        """Make the index arrays of a pass, on the device: else each layer's eager calls would send them again."""
+        batch = self._empty_batch(self._shape(spans, None))
+        self._fill(batch, spans)
+        if self.decoder.device == "cpu":
+            return batch
 
-    def _last_tokens(self, spans: list[Span], lengths: list[int]) -> Wanted:
-        """Find the tokens of a pass that bring their sequence to its length."""
+        def sent(array: HostArray) -> Array:
+            # `to_device` would wait for the copy, which a capture does not allow.
+            return wz.copy(array, out=wz.zeros(array.shape, int32, self.decoder.device))
+
+        placements = {window: Placement(*map(sent, arrays)) for window, arrays in batch.placements.items()}
+        q_lens = None if batch.q_lens is None else sent(batch.q_lens)
+        ids, positions, kv_lens, sequences = map(sent, (batch.ids, batch.positions, batch.kv_lens, batch.sequences))
+        return Batch(ids, positions, placements, kv_lens, q_lens, sequences)
+
+    def _eagerly(self, spans: Sequence[Span], draws: Sequence[Draw] | None) -> tuple[Array, Array | None]:
         ends = itertools.accumulate(len(span.ids) for span in spans)
-        final = {end - 1: span for end, span in zip(ends, spans, strict=True) if span.end == lengths[span.row]}
-        lasts = [Span(span.row, span.end - 1, span.ids[-1:]) for span in final.values()]
-        return Wanted(list(final), self.cache.batch(lasts))
+        rows = [row for end, span in zip(ends, spans, strict=True) for row in range(end - span.wanted, end)]
+        batch, logits, wanted = self.batch(spans), self.new_logits(len(rows)), None
+        if len(rows) < len(batch.ids):
+            lasts = [Span(s.table, s.end - s.wanted, s.ids[-s.wanted :], s.wanted) for s in spans if s.wanted]
+            wanted = Wanted(rows, self.batch(lasts))
+        self.forward(batch, logits, wanted)
+        if not draws:
+            return logits, None
+        sampler = Sampler(options_of(draws), len(rows), self._shape(spans, None).width * PAGE)
+        sampler.fill(draws)
+        return logits, sampler(logits)
 
+    def _record(self, shape: _Shape) -> _Step:
+        if (rows := _power_of_two(shape.tokens)) not in self._logits:
+            self._logits[rows] = self.new_logits(rows)
+        batch, logits = self._empty_batch(shape), self._logits[rows][: shape.tokens]
+        sampler = None if shape.options is None else Sampler(shape.options, shape.tokens, shape.width * PAGE)
+        with wz.capture() as graph:
+            self.forward(batch, logits)
+            tokens = sampler(logits) if sampler else None
+        return _Step(graph, batch, sampler, logits, tokens)
 
-def _passes(prompts: Sequence[list[int]], start: int) -> Iterator[list[Span]]:
-    """Fill passes with the prompts, end to end."""
-    spans: list[Span] = []
-    room = CHUNK
-    for row, prompt in enumerate(prompts):
-        offset = 0
-        while offset < len(prompt):
-            if not room:
-                yield spans
-                spans, room = [], CHUNK
-            ids = prompt[offset : offset + room]
-            spans.append(Span(row, start + offset, ids))
-            offset, room = offset + len(ids), room - len(ids)
-    yield spans
+    def _keep(self, shape: _Shape, step: _Step) -> None:
+        if len(self._steps) >= _MOST_GRAPHS:
+            del self._steps[next(iter(self._steps))]
+        self._steps[shape] = step
 
+    def _shape(self, spans: Sequence[Span], draws: Sequence[Draw] | None) -> _Shape:
+        pages = 1 + max((span.end - 1 for span in spans), default=0) // PAGE
+        width = min(
+            max(_NARROWEST, _power_of_two(pages)), max(pages, 1 + self.decoder.architecture.max_context // PAGE)
+        )
+        return _Shape(len(spans), sum(len(span.ids) for span in spans), width, options_of(draws) if draws else None)
 
-class Step:
-    """A recorded pass over `count` tokens of each sequence in the cache. `then(logits)` is recorded after it."""
-
-    def __init__(self, engine: Engine, then: Callable[[Array], Array] = lambda logits: logits, count: int = 1) -> None:
-        self._cache, self._count = engine.cache, count
-        rows = len(self._cache.sequences)
-        tokens = rows * count
-        self._batch = Batch(
+    def _empty_batch(self, shape: _Shape) -> Batch:
+        sequences, tokens, width, _ = shape
+        return Batch(
             ids=np.zeros(tokens, int32),
             positions=np.zeros(tokens, int32),
             placements={
-                window: Placement(np.zeros(tokens, int32), table) for window, table in self._cache.page_tables.items()
+                window: Placement(np.zeros(tokens, int32), np.full((sequences, width), ABSENT, int32))
+                for window in self.cache.pools
             },
-            kv_lens=np.zeros(rows, int32),
-            q_lens=None if count == 1 else np.full(rows, count, int32),
-            sequences=self._cache.sequences,
+            kv_lens=np.zeros(sequences, int32),
+            q_lens=None if tokens == sequences else np.zeros(sequences, int32),
+            sequences=np.zeros(sequences, int32),
         )
-        logits = engine.new_logits(tokens)
-        with wz.capture() as self._graph:
-            engine.forward(self._batch, logits)
-            self._result = then(logits)
 
-    def __call__(self, tokens: Sequence[int], at: Sequence[int]) -> Array:
-        """Feed the sequences their tokens, which lie end to end, from these positions on.
+    def _fill(self, batch: Batch, spans: Sequence[Span]) -> None:
+        first = 0
+        for row, (table, start, ids, _) in enumerate(spans):
+            own, positions = slice(first, first + len(ids)), range(start, start + len(ids))
+            batch.ids[own], batch.positions[own] = ids, positions
+            batch.kv_lens[row], batch.sequences[row] = positions.stop, table.slot or 0
+            if batch.q_lens is not None:
+                batch.q_lens[row] = len(ids)
+            for window, (slots, page_table) in batch.placements.items():
+                pages = table.pages[window][: page_table.shape[1]]
+                page_table[row, : len(pages)] = pages
+                slots[own] = [pages[position // PAGE] * PAGE + position % PAGE for position in positions]
+            first = own.stop
 
-        The next call overwrites the result.
-        """
-        batch = self._batch
-        for index, token in enumerate(tokens):
-            row, offset = divmod(index, self._count)
-            position = at[row] + offset
-            batch.ids[index], batch.positions[index], batch.kv_lens[row] = token, position, position + 1
-            for window, placement in batch.placements.items():
-                placement.slots[index] = self._cache.slot(window, row, position)
-        self._graph.replay()
-        return self._result
+
+def _is_short(spans: Sequence[Span]) -> bool:
+    return all(span.wanted == len(span.ids) <= MOST_REPLAYED for span in spans)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _as_list(tokens: Array | None) -> list[int]:
+    return [] if tokens is None else wz.to_numpy(tokens).tolist()

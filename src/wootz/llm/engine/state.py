@@ -1,131 +1,157 @@
-"""What a few sequences keep between passes, and the index arrays that place a pass's tokens in it."""
+"""The arrays behind a cache's pages, and how many pages a model gets."""
 
+import bisect
 import math
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 import wootz as wz
-from wootz.core.arrays import Array, HostArray
-from wootz.core.dtypes import DType, float32, int8, int32
+from wootz.core.arrays import Array
+from wootz.core.dtypes import DType, float32, int8
+from wootz.core.host import usable_memory
+from wootz.core.memory import require_memory
 from wootz.core.sizes import ceil_div
-from wootz.llm.blocks.block import Batch, Paged, Placement, StateKind, scales_of
+from wootz.llm.blocks.block import Paged, StateKind, scales_of
 from wootz.llm.blocks.decoder import Decoder
+from wootz.llm.engine.cache import MOST_SNAPSHOTS, Cache, Layout
+from wootz.llm.engine.pool import Pool, Size
 
 PAGE = 64  # tokens
-CHUNK = 512  # the most tokens in a pass
+CHUNK = 512  # the most tokens of prompts in a pass
+MAX_BATCH = 64  # more requests wait their turn: they would take memory, and gain no speed
+_RETAINED_BYTES = 2**30  # by default, of pages that only may be used again; snapshots get half as much
+_GPU_BYTES = 2**32  # of a pool, unless one context takes more. wootz does not ask a GPU for its memory.
+_FIRST_ON_GPU = 16  # pages. A GPU gives memory at once, where the host gives it when it is written.
+_UNSIZED = Layout(PAGE, CHUNK, {}, None)
 
 
-class Span(NamedTuple):
-    """New tokens of one sequence."""
+def _kinds(decoder: Decoder) -> list[StateKind]:
+    return [kind for layer in decoder.state_kinds for kind in layer.values()]
 
-    row: int  # of the page table
-    start: int  # the position of the first
-    ids: list[int]
+
+def _bytes(decoder: Decoder, kind: StateKind) -> int:
+    """Count the bytes of a page or a slot."""
+    if not isinstance(kind, Paged):
+        return math.prod(kind.shape) * float32.itemsize
+    row = kind.dim * decoder.kv_dtype.itemsize + (float32.itemsize if decoder.kv_dtype == int8 else 0)
+    return PAGE * kind.heads * row
+
+
+def state_bytes(decoder: Decoder, tokens: int, slots: int = 1) -> int:
+    """Count the state of one sequence."""
+    return sum(
+        _bytes(decoder, kind) * (_UNSIZED.pages_for(kind.window, tokens) if isinstance(kind, Paged) else slots)
+        for kind in _kinds(decoder)
+    )
+
+
+def require_fit(decoder: Decoder, tokens: int, logits: int, slots: int = 1) -> None:
+    """Refuse a sequence whose state and rows of logits cannot fit. A GPU reports for itself what does not."""
+    needed = logits * decoder.architecture.vocab_size * float32.itemsize
+    if decoder.device == "cpu":
+        needed += decoder.weights.least_bytes + state_bytes(decoder, tokens, slots)
+    require_memory(f"the model with {tokens:,} tokens in its cache", needed)
+
+
+def _unit_bytes(decoder: Decoder) -> tuple[int, int]:
+    """Count the bytes of a page and of a slot, in all layers together."""
+    page = sum(_bytes(decoder, kind) for kind in _kinds(decoder) if isinstance(kind, Paged))
+    return max(page, 1), sum(_bytes(decoder, kind) for kind in _kinds(decoder) if not isinstance(kind, Paged))
+
+
+def _layout(decoder: Decoder, pages: Size, slots: Size) -> Layout:
+    windows = dict.fromkeys([kind.window for kind in _kinds(decoder) if isinstance(kind, Paged)], pages)
+    return Layout(PAGE, CHUNK, windows, slots if _unit_bytes(decoder)[1] else None)
+
+
+def shared_layout(decoder: Decoder, cache_tokens: int | None, batch: int = MAX_BATCH) -> Layout:
+    """Size an engine's pools. By default they hold a whole context if memory does, and more while that is ample."""
+    (page_bytes, slot_bytes), context = _unit_bytes(decoder), decoder.architecture.max_context
+    if cache_tokens is not None:
+        pages = retained = ceil_div(cache_tokens, PAGE)
+    else:
+        ample, longest = _GPU_BYTES, context
+        if decoder.device == "cpu":
+            room = usable_memory() - decoder.weights.least_bytes
+            longest = bisect.bisect_right(range(1, context + 1), room, key=lambda n: state_bytes(decoder, n))
+            ample = int(room) // 2
+        pages = max(1, ceil_div(longest, PAGE), min(batch * ceil_div(context, PAGE), ample // page_bytes))
+        retained = min(pages, _RETAINED_BYTES // page_bytes)
+    snapshots = min(max(_RETAINED_BYTES // 2 // max(slot_bytes, 1), MOST_SNAPSHOTS), MAX_BATCH)
+    slots = 2 * min(batch, pages)  # a request that guesses has two
+    return _layout(decoder, Size(pages, retained), Size(slots, min(slots, snapshots)))
+
+
+def require_pool_fit(decoder: Decoder, cache_tokens: int) -> None:
+    if decoder.device == "cpu":
+        needed = decoder.weights.least_bytes + ceil_div(cache_tokens, PAGE) * _unit_bytes(decoder)[0]
+        require_memory(f"the model with {cache_tokens:,} tokens in its cache", needed)
+
+
+def own_layout(decoder: Decoder, tokens: int) -> Layout:
+    """Give pools without a bound, for sequences that nobody may set back. They begin with room for so many tokens."""
+    pages = min(ceil_div(tokens, PAGE), _RETAINED_BYTES // _unit_bytes(decoder)[0])
+    return _layout(decoder, Size(sys.maxsize, pages), Size(sys.maxsize, 1 + MOST_SNAPSHOTS))
+
+
+class Storage:
+    """Holds each layer's state. The arrays of a pool grow with it."""
+
+    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+        self._decoder, self._cache = decoder, cache
+        self.layers: list[dict[str, Array]] = [{} for _ in decoder.state_kinds]
+        self.arrays: dict[Pool, dict[tuple[int, str], Array]] = {}  # by layer and name, as they lie in memory
+        self._sizes: dict[Pool, int] = {}
+        for pool in filter(None, (*cache.pools.values(), cache.slots)):
+            first = 2 * pool.retained if decoder.device == "cpu" else min(pool.retained, _FIRST_ON_GPU)
+            self._allocate(pool, min(max(first, 1), pool.capacity))
 
     @property
-    def end(self) -> int:
-        return self.start + len(self.ids)
+    def is_outgrown(self) -> bool:
+        return any(pool.extent > size for pool, size in self._sizes.items())
 
+    def grow(self) -> None:
+        for pool, size in self._sizes.items():
+            if pool.extent > size:
+                self._allocate(pool, min(pool.capacity, max(2 * size, pool.extent)))
 
-def _ring_pages(window: int | None) -> int:
-    """Count the pages that hold a pass's tokens and all that those can see. A sequence uses them round and round."""
-    return sys.maxsize // PAGE if window is None else ceil_div(window - 1 + CHUNK, PAGE)
-
-
-def state_bytes(decoder: Decoder, sequences: int, tokens: int) -> int:
-    """Count the state of so many sequences, with so many tokens in all."""
-
-    def count(kind: StateKind) -> int:
-        if not isinstance(kind, Paged):
-            return sequences * math.prod(kind.shape) * float32.itemsize
-        row = kind.dim * decoder.kv_dtype.itemsize + (float32.itemsize if decoder.kv_dtype == int8 else 0)
-        return min(tokens, sequences * _ring_pages(kind.window) * PAGE) * kind.heads * row
-
-    return sum(count(kind) for kinds in decoder.state_kinds for kind in kinds.values())
-
-
-class Cache:
-    """Room for sequences of the given lengths. Each owns a run of pages, which take memory once they are written.
-
-    Where state has a window, that run is a ring: new tokens take the place of those that have left the window.
-    """
-
-    def __init__(self, decoder: Decoder, capacities: Sequence[int]) -> None:
-        self._device = decoder.device
-        kinds = [kind for layer in decoder.state_kinds for kind in layer.values()]
-        self.is_recurrent = not all(isinstance(kind, Paged) for kind in kinds)
-        self.sequences = np.arange(len(capacities), dtype=int32)
-        self.page_tables: dict[int | None, HostArray] = {}  # by window
-        needed, totals = np.array([ceil_div(capacity, PAGE) for capacity in capacities]), {}
-        for window in {kind.window for kind in kinds if isinstance(kind, Paged)}:
-            owned, index = np.minimum(needed, _ring_pages(window)), np.arange(needed.max())
-            table = (owned.cumsum() - owned)[:, None] + index % _ring_pages(window)
-            self.page_tables[window] = np.where(index < needed[:, None], table, -1).astype(int32)
-            totals[window] = int(owned.sum())
-
-        self.layers: list[dict[str, Array]] = [{} for _ in decoder.state_kinds]
-        self._arrays: list[tuple[StateKind, Array]] = []
-        for layer, declared in zip(self.layers, decoder.state_kinds, strict=True):
-            for name, kind in declared.items():
-                if isinstance(kind, Paged):
-                    arrays = self._new_pages(name, kind, totals[kind.window], decoder.kv_dtype)
+    def make_copies(self) -> None:
+        for pool, source, target in self._cache.copies:
+            for array in self.arrays[pool].values():
+                if source is None:
+                    array[target] = 0  # only the CPU has recurrent state
                 else:
-                    arrays = {name: wz.zeros((len(capacities), *kind.shape), float32, self._device)}
-                layer |= arrays
-                self._arrays += [(kind, array) for array in arrays.values()]
+                    _copy(array[source], array[target])
+        self._cache.copies.clear()
 
-    def _new_pages(self, name: str, kind: Paged, pages: int, dtype: DType) -> dict[str, Array]:
-        def allocate(width: int, dtype: DType) -> Array:
-            # Attention streams one head at a time, so each head's share of a page is contiguous.
-            return wz.zeros((pages, kind.heads, PAGE, width), dtype, self._device).transpose(0, 2, 1, 3)
+    def _allocate(self, pool: Pool, size: int) -> None:
+        arrays = self.arrays.setdefault(pool, {})
 
-        scales = {scales_of(name): allocate(1, float32)} if dtype == int8 else {}
-        return {name: allocate(kind.dim, dtype), **scales}
+        def replace(layer: int, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+            array = wz.zeros((size, *shape), dtype, self._decoder.device)
+            if (old := arrays.get((layer, name))) is not None:
+                _copy(old, array[: len(old)])
+            arrays[layer, name] = array
+            return array
 
-    def slot(self, window: int | None, row: int, position: int) -> int:
-        """Give the place where a sequence keeps this position."""
-        index, offset = divmod(position, PAGE)
-        return self.page_tables[window].item(row, index) * PAGE + offset
+        for number, (layer, kinds) in enumerate(zip(self.layers, self._decoder.state_kinds, strict=True)):
+            for name, kind in kinds.items():
+                if not isinstance(kind, Paged):
+                    if pool is self._cache.slots:
+                        layer[name] = replace(number, name, kind.shape, float32)
+                elif pool is self._cache.pools[kind.window]:
+                    parts = {name: (kind.dim, self._decoder.kv_dtype)}
+                    if self._decoder.kv_dtype == int8:
+                        parts[scales_of(name)] = 1, float32
+                    for part, (width, dtype) in parts.items():
+                        # Attention streams one head at a time, so each head's share of a page is contiguous.
+                        layer[part] = replace(number, part, (kind.heads, PAGE, width), dtype).transpose(0, 2, 1, 3)
+        self._sizes[pool] = size
 
-    def holds_window(self, length: int, reached: int) -> bool:
-        """Tell whether Paged state still has all that the token at `length` sees, once `reached` have been written."""
-        return all(
-            max(0, length - window + 1) >= reached - _ring_pages(window) * PAGE for window in self.page_tables if window
-        )
 
-    def batch(self, spans: Sequence[Span]) -> Batch:
-        """Make the index arrays of a pass, on the device: else each layer's eager calls would send them again."""
-        places = [(span.row, position) for span in spans for position in range(span.start, span.end)]
-        rows = [span.row for span in spans]
-        placements = {
-            window: Placement(self._indices([self.slot(window, *at) for at in places]), self._indices(table[rows]))
-            for window, table in self.page_tables.items()
-        }
-        return Batch(
-            ids=self._indices([token for span in spans for token in span.ids]),
-            positions=self._indices([position for _, position in places]),
-            placements=placements,
-            kv_lens=self._indices([span.end for span in spans]),
-            q_lens=self._indices([len(span.ids) for span in spans]),
-            sequences=self._indices(self.sequences[rows]),
-        )
-
-    def keep(self, rows: list[int]) -> None:
-        """Make these sequences rows 0, 1 and so on."""
-        self.page_tables = {window: table[rows] for window, table in self.page_tables.items()}
-        self.sequences = self.sequences[rows]
-
-    def recurrent(self) -> list[Array]:
-        return [array for kind, array in self._arrays if not isinstance(kind, Paged)]
-
-    def in_use(self, length: int) -> list[Array]:
-        """Give views of all that the only sequence holds when it has this length."""
-        return [array[: ceil_div(length, PAGE) if isinstance(kind, Paged) else 1] for kind, array in self._arrays]
-
-    def _indices(self, values: list[int] | HostArray) -> Array:
-        array = np.asarray(values, int32)
-        # `to_device` would wait for the copy, which a capture does not allow.
-        return array if self._device == "cpu" else wz.copy(array, out=wz.zeros(array.shape, int32, self._device))
+def _copy(source: Array, target: Array) -> None:
+    if isinstance(target, np.ndarray):  # `copy` takes no int8
+        target[...] = source
+    else:
+        wz.copy(source, out=target)

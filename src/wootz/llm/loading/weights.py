@@ -39,7 +39,9 @@ from wootz.llm.loading.roles import Tensors
 from wootz.ops.formats import ggml, rounding
 
 
-def load_weights(architecture: Architecture, tensors: Tensors, device: str, quantize: str | None) -> ModelWeights:
+def load_weights(
+    architecture: Architecture, tensors: Tensors, device: str, quantize: str | None, is_exact: bool = False
+) -> ModelWeights:
     least_bytes = _least_bytes(tensors, quantize)
     if device == "cpu":
         require_memory("the model", least_bytes)
@@ -47,15 +49,16 @@ def load_weights(architecture: Architecture, tensors: Tensors, device: str, quan
         _require_ops(architecture, device)
     if device.startswith("cuda"):
         _require_gpu_formats(tensors, quantize)
-    loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0)
+    loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0, is_exact)
     # The largest go first, while there is room for their temporaries.
     outer = loader.load(architecture.tensors(), tensors.outer)
     layers = [loader.load(layer.tensors(), own) for layer, own in zip(architecture.layers, tensors.layers, strict=True)]
-    return ModelWeights(outer, layers, least_bytes)
+    return ModelWeights(outer, layers, least_bytes, is_exact)
 
 
 class _Loader:
-    def __init__(self, device: str, quantize: str | None, context: int, host_bytes: int) -> None:
+    def __init__(self, device: str, quantize: str | None, context: int, host_bytes: int, is_exact: bool) -> None:
+        self._is_exact = is_exact
         self._device, self._quantize, self._context, self._host_bytes = device, quantize, context, host_bytes
         self._tables: dict[str, wz.Weight] = {}  # by name, so that a tied head is the embedding
         self._made: list[tuple[ByPosition, tuple[Array, ...]]] = []
@@ -95,12 +98,12 @@ class _Loader:
         runs = itertools.groupby(parts, key=lambda part: part.name if part.type in CHECKPOINT_TYPES else part.type)
         matrices = tuple(_matrix(list(run), format, self._device) for _, run in runs)
         if not any(biases):
-            return Projection(matrices, None)
+            return Projection(matrices, None, self._is_exact)
         filled = [
             bias.floats() if bias else np.zeros(part.shape[0], float32)
             for bias, part in zip(biases, parts, strict=True)
         ]
-        return Projection(matrices, wz.to_device(np.concatenate(filled), self._device))
+        return Projection(matrices, wz.to_device(np.concatenate(filled), self._device), self._is_exact)
 
     def _experts(self, declared: ExpertLinear, stored: dict[str, Tensor]) -> Projection:
         """Join the parts of one type, so that each expert's rows lie together."""
@@ -119,9 +122,9 @@ class _Loader:
                 wz.Weight(*shaped((count, flat.shape[0] // count, flat.shape[1]), flat._layout, flat._data))
             )
         if not declared.biased:
-            return Projection(tuple(matrices), None)
+            return Projection(tuple(matrices), None, self._is_exact)
         bias = np.concatenate([stored[f"{role}_bias"].floats() for role in roles], axis=1)
-        return Projection(tuple(matrices), wz.to_device(bias, self._device))
+        return Projection(tuple(matrices), wz.to_device(bias, self._device), self._is_exact)
 
     def _by_position(self, declared: ByPosition) -> tuple[Array, ...]:
         for earlier, tables in self._made:

@@ -1,0 +1,215 @@
+"""Continuous batching: requests from any thread join and leave between steps, each of which is one pass for all."""
+
+import contextvars
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import wootz as wz
+from wootz.core.arrays import Array
+from wootz.llm.blocks.decoder import Decoder
+from wootz.llm.engine.draft import Draft
+from wootz.llm.engine.guesses import MOST_GUESSES, Guesser
+from wootz.llm.engine.passes import MOST_REPLAYED, Runner, Span
+from wootz.llm.engine.request import Request
+from wootz.llm.engine.sampler import GREEDY, Draw, draw_one
+from wootz.llm.engine.scheduler import Piece, Scheduler
+from wootz.llm.engine.scoring import score
+from wootz.llm.engine.state import CHUNK, MAX_BATCH, shared_layout
+from wootz.llm.engine.turns import Turns
+
+_BESIDE_DECODING = 128  # tokens of prompts in a pass that others wait for, on the CPU. More would gain little speed.
+
+
+class Statistics(NamedTuple):
+    running: int
+    waiting: int
+    pages_used: int
+    pages_cached: int
+    pages_free: int
+    steps: int = 0
+    preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Engine:
+    """It has no thread: a caller who waits for tokens runs the steps, so Ctrl-C, fork and exit need nothing stopped.
+
+    A request's ids are all that it needs to go on. Whatever an interrupt or an error leaves in doubt is computed again.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        draft: Decoder | None = None,
+        cache_tokens: int | None = None,
+        *,
+        batch: int = MAX_BATCH,
+        is_shared: bool = False,
+    ) -> None:
+        """The steps of a shared engine ignore the `use_backend` blocks of the thread that happens to run them."""
+        self._decoder, self._draft, self._cache_tokens, self._batch = decoder, draft, cache_tokens, batch
+        self._is_shared, self._turns = is_shared, Turns()
+        self._queues: dict[int, dict[Request, None]] = {}  # by process, so that a forked child starts with none
+        self._suspects: list[Request] = []  # of a step that failed. Each runs alone, to tell whose fault it was.
+        self._restart()
+        self._statistics = Statistics(0, 0, *self._pages())
+
+    def submit(self, request: Request) -> None:
+        """Queue a request, unless it is queued already. It never waits."""
+        self._queue.setdefault(request)
+
+    def run(self, until: Callable[[], object]) -> None:
+        """Run steps, or wait while another thread does, until the condition holds."""
+        self._turns.repeat(self._in_context(self._step), until)
+
+    def has_work(self) -> bool:
+        return any(request.is_over or not request.is_idle for request in self._queue.copy())
+
+    def statistics(self) -> Statistics:
+        """Give the state at the end of the last step, and all that has arrived since as waiting."""
+        return (last := self._statistics)._replace(waiting=max(0, len(self._live()) - last.running))
+
+    def prepare(self, requests: Sequence[Request]) -> None:
+        """Load or compile the kernels that these requests start with, by recording passes without running them."""
+
+        def rehearse() -> None:
+            draws = [self._draw(request, len(request.ids) - 1, []) for request in requests]
+            length = min(len(requests[0].ids), CHUNK)
+            prompts = min(len(requests), CHUNK // length)
+            self._runner.rehearse([length] * prompts, 1, draws[:prompts])
+            self._runner.rehearse([1] * len(requests), 1, draws)
+
+        self._turns.once(self._in_context(rehearse))
+
+    @property
+    def _queue(self) -> dict[Request, None]:
+        return self._queues.setdefault(os.getpid(), {})
+
+    def _in_context(self, work: Callable[[], None]) -> Callable[[], None]:
+        return (lambda: contextvars.Context().run(work)) if self._is_shared else work
+
+    def _restart(self) -> None:
+        decoder, draft, share = self._decoder, None, 1.0
+        if self._draft:
+            draft = Draft(self._draft, shared_layout(self._draft, self._cache_tokens, self._batch))
+            share = self._draft.weights.least_bytes / decoder.weights.least_bytes
+        self._guesser = Guesser(draft, share, decoder.architecture.vocab_size)
+        layout = shared_layout(decoder, self._cache_tokens, self._batch)
+        runner = Runner(decoder, layout, CHUNK + self._batch + MOST_GUESSES)
+        self._scheduler = Scheduler(runner.cache, self._batch, _BESIDE_DECODING if decoder.device == "cpu" else CHUNK)
+        self._runner = runner  # last, since a sound runner says that all the rest is too
+
+    def _step(self) -> None:
+        live = self._live()
+        self._suspects = [request for request in self._suspects if request in live]
+        involved = [self._suspects.pop(0)] if self._suspects else [request for request in live if not request.is_idle]
+        try:
+            pieces = self._plan(live, involved)
+            involved = [piece.request for piece in pieces]
+            if pieces:
+                self._run(pieces)
+        except Exception as error:
+            if len(involved) == 1:
+                involved[0].error = error
+            else:
+                self._suspects = involved
+        queue = self._queue
+        ended = [request for request in queue.copy() if request.is_over]
+        self._tidy()
+        for request in dict.fromkeys([*(request for request in involved if request.new_tokens), *ended]):
+            request.tell_reader()
+        for request in ended:  # only now, so that an interrupt leaves no reader untold
+            del queue[request]
+
+    def _live(self) -> dict[Request, None]:
+        return {request: None for request in self._queue.copy() if not request.is_over}
+
+    def _plan(self, live: dict[Request, None], queue: list[Request]) -> list[Piece]:
+        if not self._runner.is_sound:
+            self._restart()
+        self._guesser.keep(live)
+        guesses = self._guesser.guess(list(filter(self._scheduler.is_decoding, queue))[: self._batch])
+        self._runner.is_sound = False
+        preemptions = self._scheduler.preemptions
+        self._scheduler.keep(live)
+        pieces = self._scheduler.plan(queue, guesses)
+        self._count(preemptions=self._scheduler.preemptions - preemptions)
+        self._runner.is_sound = not pieces
+        return pieces
+
+    def _run(self, pieces: list[Piece]) -> None:
+        spans, draws = [], []
+        for request, table, start, ids, guesses in pieces:
+            wanted = max(0, start + len(ids) - max(start, request.first_wanted))
+            if wanted and request.new_tokens and len(ids) <= MOST_REPLAYED:
+                wanted = len(ids)  # which makes it a graph, when recurrent state catches up after a wrong guess
+            spans.append(span := Span(table, start, ids, wanted))
+            guessed = ids[len(ids) - guesses :]
+            draws += [self._draw(request, position, guessed) for position in range(span.end - wanted, span.end)]
+        logits, tokens, seconds = self._runner.run(spans, draws)
+
+        row = taken = accepted = 0
+        for piece, span in zip(pieces, spans, strict=True):
+            own, before = slice(row, row := row + span.wanted), len(piece.request.ids)
+            try:
+                self._take(piece, logits[own], tokens[own])
+            except Exception as error:
+                piece.request.error = error
+            self._scheduler.settle(piece)
+            taken += len(piece.request.ids) - before
+            accepted += max(0, len(piece.request.ids) - before - 1)
+        self._runner.is_sound = True
+        if seconds:
+            self._guesser.note_pass(len(pieces), row, seconds, taken)
+        self._count(steps=1, guessed_tokens=sum(piece.guesses for piece in pieces), accepted_tokens=accepted)
+
+    def _draw(self, request: Request, position: int, guesses: list[int]) -> Draw:
+        """Give the draw from a position's logits, as it would be if these guesses were right. Some rows need none."""
+        if request.adjustments or position < len(request.ids) - 1:
+            return Draw(GREEDY)
+        history = (request.ids + guesses)[: position + 1] if request.drawing.repetition_penalty != 1 else ()
+        return Draw(request.drawing, request.step_after(position), history)
+
+    def _take(self, piece: Piece, logits: Array, tokens: list[int]) -> None:
+        """Give a request the scores and the tokens of its rows, up to and including the first that was not guessed."""
+        request = piece.request
+        for row, position in enumerate(range(piece.end - len(tokens), piece.end)):
+            if request.is_over:
+                break
+            if position < request.first_wanted:
+                continue
+            needs_row = request.adjustments or request.logprobs is not None
+            values, token = wz.to_numpy(logits[row]) if needs_row else None, tokens[row]
+            if request.is_scoring:
+                assert values is not None
+                request.prompt_scores.append(score(values, request.ids[position + 1], request.logprobs or 0))
+                continue
+            if values is not None and request.adjustments:
+                adjusted = request.adjustments.applied(values, request.ids[request.prompt_tokens :])
+                token = draw_one(adjusted, Draw(request.drawing, request.step_after(position), request.ids))
+            if values is not None and request.logprobs is not None:
+                request.scores[request.new_tokens :] = [score(values, token, request.logprobs)]
+            request.ids.append(token)
+            if position + 1 < piece.end and token != piece.ids[position + 1 - piece.start]:
+                break
+
+    def _tidy(self) -> None:
+        """Release the pages of those that have ended, before any reader hears of it."""
+        live = self._live()
+        if not self._runner.is_sound:
+            self._restart()
+        self._guesser.keep(live)
+        self._runner.is_sound = False
+        self._scheduler.keep(live)
+        self._runner.is_sound = True
+        self._statistics = Statistics(self._scheduler.seated, 0, *self._pages(), *self._statistics[5:])
+
+    def _pages(self) -> tuple[int, int, int]:
+        pools = self._runner.cache.pools.values()
+        used, cached = sum(pool.used for pool in pools), sum(pool.cached for pool in pools)
+        return used, cached, sum(pool.capacity for pool in pools) - used - cached
+
+    def _count(self, **more: int) -> None:
+        self._statistics = self._statistics._replace(**{n: getattr(self._statistics, n) + m for n, m in more.items()})

@@ -1,0 +1,141 @@
+"""Guesses at the next tokens of requests, from their text so far or from a draft, as many as pay."""
+
+import bisect
+import sys
+from collections.abc import Collection, Sequence
+
+from wootz.llm.engine.draft import Draft
+from wootz.llm.engine.estimates import Acceptance, Costs
+from wootz.llm.engine.passes import MOST_REPLAYED
+from wootz.llm.engine.request import Request
+
+MOST_GUESSES = 64  # in one pass
+# The grades of evidence, each with its chance until that is measured. For the text so far, so many last tokens have
+# occurred before. For a draft, it gives its token at least this probability.
+_MATCHES = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.55, 6: 0.7, 10: 0.85, 20: 0.95}
+_CONFIDENCES = {0.0: 0.25, 0.2: 0.4, 0.4: 0.6, 0.6: 0.75, 0.8: 0.88, 0.95: 0.97}
+_FIRST_DRAFTED = len(_MATCHES)
+_UNSEEN = _FIRST_DRAFTED + len(_CONFIDENCES)  # the grade of a draft's token before it is computed
+_PRIORS = [*_MATCHES.values(), *_CONFIDENCES.values(), 0.7]
+
+
+class _Record:
+    """One request's text as a string, which is quick to search, and how the guesses at it have fared."""
+
+    def __init__(self) -> None:
+        self.acceptance = Acceptance(_PRIORS)
+        self._text = ""
+        self._proposed: list[tuple[int, int, int]] = []  # position, token and grade, also of those that did not pay
+
+    def catch_up(self, ids: list[int]) -> None:
+        self._text += "".join(chr(token % sys.maxunicode) for token in ids[len(self._text) :])
+        proposed, self._proposed, wrong_at = self._proposed, [], {False: len(ids), True: len(ids)}
+        for position, token, grade in proposed:
+            if position < wrong_at[is_drafted := grade >= _FIRST_DRAFTED]:
+                for each in (grade, _UNSEEN) if is_drafted else (grade,):
+                    self.acceptance.note(each, token == ids[position])
+                if token != ids[position]:
+                    wrong_at[is_drafted] = position
+
+    def propose(self, position: int, token: int, grade: int) -> float:
+        """Note a guess, and give its chance if those before it are right."""
+        self._proposed.append((position, token, grade))
+        return self.acceptance.chance(grade)
+
+    def repetition(self) -> tuple[int, int]:
+        """Find the latest earlier occurrence of the longest ending. Gives its length, and the position after it."""
+        found = 0, 0
+        for length in _MATCHES:
+            if (start := self._text.rfind(self._text[-length:], 0, -1)) < 0:
+                break
+            found = length, start + length
+        return found
+
+
+class _Round:
+    """The guesses of one pass, as they are added."""
+
+    def __init__(self, costs: Costs, sequences: int, vocab_size: int) -> None:
+        self.guesses: dict[Request, list[int]] = {}
+        self.chances: dict[Request, float] = {}  # that all of them are right
+        self._costs, self._sequences, self._rows, self._vocab_size = costs, sequences, sequences, vocab_size
+
+    def has_room(self, request: Request) -> bool:
+        most = min(MOST_REPLAYED, min(request.limit, request.horizon) - len(request.ids)) - 1
+        return len(self.guesses.get(request, ())) < most and self._rows < self._sequences + MOST_GUESSES
+
+    def insists(self, request: Request) -> bool:
+        return request.speculate is True and request not in self.guesses
+
+    def draft_pays(self, chances: dict[Request, float]) -> bool:
+        tokens = sum(self.chances.get(request, 1) * chance for request, chance in chances.items())
+        return self._costs.pays(tokens, self._sequences, self._rows, len(chances), draft_passes=1)
+
+    def add(self, request: Request, token: int, chance: float) -> bool:
+        """Add a guess if it pays."""
+        chance *= self.chances.get(request, 1)
+        if not self.has_room(request) or token >= self._vocab_size:
+            return False
+        if not self.insists(request) and not self._costs.pays(chance, self._sequences, self._rows):
+            return False
+        self.guesses.setdefault(request, []).append(token)
+        self.chances[request], self._rows = chance, self._rows + 1
+        return True
+
+
+class Guesser:
+    def __init__(self, draft: Draft | None, draft_share: float, vocab_size: int) -> None:
+        """`draft_share` is a first estimate of the draft's time, as a share of the model's."""
+        self.draft, self.costs, self._vocab_size = draft, Costs(draft_share), vocab_size
+        self._records: dict[Request, _Record] = {}
+        self._draft_seconds: list[float] = []
+
+    def keep(self, requests: Collection[Request]) -> None:
+        self._records = {request: record for request, record in self._records.items() if request in requests}
+        if self.draft:
+            self.draft.keep(requests)
+
+    def guess(self, decoding: Sequence[Request]) -> dict[Request, list[int]]:
+        """Choose the guesses for a pass in which these requests draw a token each."""
+        guessing = [request for request in decoding if request.speculate is not False]
+        round, self._draft_seconds = _Round(self.costs, len(decoding), self._vocab_size), []
+        for request in guessing:
+            if request not in self._records:
+                self._records[request] = _Record()
+            self._records[request].catch_up(request.ids)
+        if self.draft:
+            self._from_draft(self.draft, guessing, round)
+        else:
+            for request in guessing:
+                self._from_text(request, round)
+        return round.guesses
+
+    def note_pass(self, sequences: int, rows: int, seconds: float, tokens: int) -> None:
+        self.costs.note(sequences, rows, seconds, tokens, self._draft_seconds)
+
+    def _from_text(self, request: Request, round: _Round) -> None:
+        record, ids = self._records[request], request.ids
+        length, after = record.repetition()
+        for offset in range(MOST_REPLAYED if length else 0):
+            token = ids[after + offset % (len(ids) - after)]  # a repetition that reaches the end goes round again
+            grade = bisect.bisect_right(list(_MATCHES), length + offset) - 1
+            if not round.add(request, token, record.propose(len(ids) + offset, token, grade)):
+                break
+
+    def _from_draft(self, draft: Draft, requests: list[Request], round: _Round) -> None:
+        while requests := list(filter(round.has_room, requests)):
+            chances = {request: self._records[request].acceptance.chance(_UNSEEN) for request in requests}
+            if not round.draft_pays(chances):
+                for request in requests:
+                    if request not in round.guesses:
+                        self._records[request].acceptance.fade(_UNSEEN)
+                if not (requests := list(filter(round.insists, requests))):
+                    break
+            proposals, seconds = draft.propose({request: round.guesses.get(request, []) for request in requests})
+            self._draft_seconds += [seconds] if seconds else []
+            requests = []
+            for request, (token, confidence) in proposals.items():
+                grade = _FIRST_DRAFTED + sum(confidence >= least for least in list(_CONFIDENCES)[1:])
+                position = len(request.ids) + len(round.guesses.get(request, ()))
+                if round.add(request, token, self._records[request].propose(position, token, grade)):
+                    requests.append(request)

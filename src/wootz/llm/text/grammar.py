@@ -1,0 +1,78 @@
+"""Holds an answer to a JSON schema or a Lark grammar, through llguidance."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wootz.backends import shelter
+from wootz.core.arrays import HostArray
+from wootz.core.errors import UnsupportedError
+from wootz.llm.text.tokenizer import Tokenizer, codec_errors
+
+# Given any amount of white space, a small model may write nothing else.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. Making this takes about a second."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        try:
+            self._library = shelter.import_module("llguidance")
+        except ImportError:
+            raise UnsupportedError('json_schema needs llguidance: pip install "wootz[grammar]"') from None
+        if not (ends := sorted(token for token in eos_ids if token < vocab_size)):
+            raise ValueError("json_schema needs a model with an end-of-text token, and this one names none")
+        self._vocab_size = vocab_size
+        with codec_errors("json_schema cannot be used with this model's tokenizer"):
+            size = max(vocab_size, tokenizer.codec.get_vocab_size())
+            self._tokenizer = self._library.LLTokenizer(tokenizer.codec.to_str(), n_vocab=size, eos_token=ends)
+
+    def of_schema(self, schema: Any) -> "Grammar":
+        if not isinstance(schema, Mapping):
+            raise TypeError(f"json_schema needs to be a dict, got {schema!r:.60}")
+        with codec_errors("json_schema needs to be JSON"):
+            text = json.dumps(dict(schema), allow_nan=False)
+            grammar = self._library.LLMatcher.grammar_from_json_schema(text, defaults=_JSON_OPTIONS)
+        return self._compiled("json_schema", grammar)
+
+    def of_lark(self, grammar: Any) -> "Grammar":
+        if not isinstance(grammar, str):
+            raise TypeError(f"grammar needs to be a string, got {grammar!r:.60}")
+        return self._compiled("grammar", self._library.LLMatcher.grammar_from_lark(grammar))
+
+    def _compiled(self, name: str, grammar: str) -> "Grammar":
+        matcher = self._library.LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # a grammar that allows nothing shows only here
+        # A warning says that a part of it would be ignored.
+        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+            raise ValueError(f"{name} is not supported: {_first_line(problems[0])}")
+        return Grammar(matcher, self._vocab_size)
+
+
+class Grammar:
+    """Follows one answer. Once the grammar is complete, it allows only an end of text."""
+
+    def __init__(self, matcher: Any, vocab_size: int) -> None:
+        self._start, self._vocab_size = matcher, vocab_size
+        self._progress: tuple[Any, int] | None = None  # a matcher, and how many tokens it has taken
+
+    def copy(self) -> "Grammar":
+        """Give one for another answer."""
+        return Grammar(self._start, self._vocab_size)
+
+    def allowed(self, drawn: Sequence[int]) -> HostArray:
+        # After an interrupt in here, it starts over.
+        (matcher, taken), self._progress = self._progress or (self._start.deep_copy(), 0), None
+        matcher.consume_tokens(list(drawn[taken:]))
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise ValueError(f"the grammar failed after {len(drawn)} new tokens: {_first_line(matcher.get_error())}")
+        self._progress = matcher, len(drawn)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+
+
+def _first_line(message: str) -> str:
+    return message.partition("\n")[0][:200]
