@@ -36,6 +36,20 @@ def test_a_batch_draws_the_same_text_as_on_the_host(device, folder):
     assert wz.llm.load(folder, device=device, **EXACT).generate(prompts, **options) == expected
 
 
+def test_shared_pages_guesses_and_scores_give_the_answers_of_the_host(device, folder, monkeypatch):
+    def answers(device):
+        model = wz.llm.load(folder, device=device, draft=folder, **EXACT)
+        options = {"max_tokens": 4, "temperature": 0, "logprobs": 1, "speculate": True}
+        first = model.complete(IDS[:62], **options)
+        return model, [first, model.complete([*IDS[:60], 3], logit_bias={5: 0.5}, **options)]
+
+    monkeypatch.setattr("wootz.llm.engine.state._FIRST_ON_GPU", 1)  # so that the arrays have to grow
+    (model, ours), (_, expected) = answers(device), answers("cpu")
+    assert [(each.ids, each.cached_tokens) for each in ours] == [(expected[0].ids, 0), (expected[1].ids, 60)]
+    np.testing.assert_allclose([each.logprobs for each in ours], [each.logprobs for each in expected], atol=1e-4)
+    assert model._engine().statistics().accepted_tokens > 0
+
+
 def test_the_command(device, folder, capsys):
     assert main(["generate", "w3 w4", "--raw", "--model", str(folder), "--device", device, "--max-tokens", "4"]) == 0
     printed = capsys.readouterr()
