@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+import tokenizers
 from tokenizers import AddedToken
 
 from wootz.llm.formats.settings import Settings
@@ -76,6 +77,13 @@ class _GgufTokenizer(Tokenizer):
         if pieces and self._spelling.space_prefix:
             pieces[0] = pieces[0].removeprefix(b" ")
         return b"".join(pieces).decode(errors="replace")
+
+    def as_json(self) -> str:
+        codec = tokenizers.Tokenizer.from_str(self.codec.to_str())
+        codec.decoder = self._spelling.decoder
+        # As special tokens, those that decode to nothing match no text.
+        codec.add_special_tokens([text for token, text in enumerate(self._vocabulary.tokens) if not self._bytes(token)])
+        return codec.to_str()
 
     def _bytes(self, token: int) -> bytes:
         if token >= len(self._vocabulary.tokens):  # a row that only pads the model's table

@@ -28,7 +28,7 @@ class Grammars:
         self._vocab_size = vocab_size
         with codec_errors("json_schema cannot be used with this model's tokenizer"):
             size = max(vocab_size, tokenizer.codec.get_vocab_size())
-            self._tokenizer = self._library.LLTokenizer(tokenizer.codec.to_str(), n_vocab=size, eos_token=ends)
+            self._tokenizer = self._library.LLTokenizer(tokenizer.as_json(), n_vocab=size, eos_token=ends)
 
     def of_schema(self, schema: Any) -> "Grammar":
         if not isinstance(schema, Mapping):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import Regex, models, normalizers, pre_tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from wootz.llm.formats.settings import Settings
 from wootz.llm.text.splittings import Splitting
@@ -22,6 +22,7 @@ _BYTE_OF |= {chr(byte): bytes([byte]) for byte in _VISIBLE}
 class Spelling(NamedTuple):
     codec: tokenizers.Tokenizer  # from text to ids
     to_bytes: Callable[[str], bytes]  # of a normal token
+    decoder: decoders.Decoder  # which says the same to other libraries
     adds_bos: bool  # unless the file says
     space_prefix: bool = False  # a text gets a space before it
     whole_newlines: bool = False  # a run of newlines that is in the vocabulary is one token, whatever the merges say
@@ -33,7 +34,7 @@ def byte_level(metadata: Settings, vocabulary: Vocabulary, splitting: Splitting)
     ids = vocabulary.ids | {letter: index for index, letter in enumerate(absent, len(vocabulary.tokens))}
     codec = _listed_bpe(metadata, ids, ignore_merges=splitting.whole_words)
     codec.pre_tokenizer = splitting.pre_tokenizer()
-    return Spelling(codec, _bytes_of_letters, splitting.adds_bos)
+    return Spelling(codec, _bytes_of_letters, decoders.ByteLevel(), splitting.adds_bos)
 
 
 def character_level(metadata: Settings, vocabulary: Vocabulary, is_gemma4: bool) -> Spelling:
@@ -41,7 +42,7 @@ def character_level(metadata: Settings, vocabulary: Vocabulary, is_gemma4: bool)
     codec = _listed_bpe(metadata, vocabulary.ids, byte_fallback=True)
     codec.normalizer = normalizers.Replace(" ", _SPACE)
     codec.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
-    return Spelling(codec, _bytes_of_piece, adds_bos=False, whole_newlines=is_gemma4)
+    return Spelling(codec, _bytes_of_piece, _piece_decoder(), adds_bos=False, whole_newlines=is_gemma4)
 
 
 def sentencepiece(metadata: Settings, vocabulary: Vocabulary) -> Spelling:
@@ -63,7 +64,7 @@ def sentencepiece(metadata: Settings, vocabulary: Vocabulary) -> Spelling:
     space_prefix = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
     prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
     codec.normalizer = normalizers.Sequence([normalizers.Replace(" ", _SPACE), *prefix])
-    return Spelling(codec, _bytes_of_piece, adds_bos=True, space_prefix=space_prefix)
+    return Spelling(codec, _bytes_of_piece, _piece_decoder(), adds_bos=True, space_prefix=space_prefix)
 
 
 def _listed_bpe(metadata: Settings, ids: dict[str, int], **options: Any) -> tokenizers.Tokenizer:
@@ -79,6 +80,10 @@ def _listed_bpe(metadata: Settings, ids: dict[str, int], **options: Any) -> toke
 def _bytes_of_letters(token: str) -> bytes:
     """A token with a letter that stands for no byte was added as plain text."""
     return b"".join(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else token.encode()
+
+
+def _piece_decoder() -> decoders.Decoder:
+    return decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback()])
 
 
 def _bytes_of_piece(token: str) -> bytes:

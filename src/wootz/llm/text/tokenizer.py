@@ -94,6 +94,10 @@ class Tokenizer:
         with naming(self._origin.codec_file), codec_errors("cannot decode the tokens"):
             return self.codec.decode(ids, skip_special_tokens=False)
 
+    def as_json(self) -> str:
+        """Gives a `tokenizer.json` from which a grammar can tell the bytes of each token."""
+        return self.codec.to_str()
+
     def _ids(self, text: str, is_framed: bool) -> list[int]:
         """A framed text gets the start and the end that the tokenizer adds."""
         return self.codec.encode(text, add_special_tokens=is_framed).ids
