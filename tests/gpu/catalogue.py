@@ -8,9 +8,10 @@ import wootz as wz
 from wootz.backends.cuda import planning
 from wootz.backends.cuda.kernels.transfer import fills
 from wootz.backends.cuda.program import Launch, Traits
+from wootz.backends.cuda.tiles import pack_tiles
 from wootz.backends.gpu import layouts
 from wootz.core.quantized import Quantized
-from wootz.core.weight import unpacked
+from wootz.core.weight import shaped, unpacked
 from wootz.dispatch import calls
 from wootz.testing.cases.weights import coded
 
@@ -23,10 +24,8 @@ def _on_device(spec, operand):
     if spec is None or not spec.layout:
         return spec and replace(spec, device="cuda:0")
     plain = unpacked(operand)
-    layout = (
-        layouts.pack_coded(plain)[0] if isinstance(plain, Quantized) else layouts.DenseRows(plain.shape, plain.dtype)
-    )
-    return replace(spec, device="cuda:0", layout=layout)
+    layout = pack_tiles(plain)[0] if isinstance(plain, Quantized) else layouts.DenseRows(plain.shape, plain.dtype)
+    return replace(spec, device="cuda:0", layout=shaped(spec.shape, layout, None)[0])
 
 
 def launches_of(function, architecture=90):
@@ -54,13 +53,15 @@ def hot_calls():
     wz.rms_norm(x, x[0]), wz.rms_norm(wide, wide[0]), wz.softmax(x), wz.argmax(x)
     wz.add_rms_norm(brain, brain, brain[0]), wz.add_rms_norm(x, wide, wide[0])
     wz.layer_norm(x, x[0], x[0]), wz.silu_mul(brain, brain), wz.gelu(wide), wz.mul(x, 2.0)
-    for weight in (wz.pack(empty((256, 256))), _weight("Q4_0"), _weight("Q4_K"), _weight("Q8_0")):
-        wz.linear(x[:1, :256], weight), wz.linear(x[:8, :256], weight)
-        wz.linear(x[:, :256], weight), wz.linear(empty((16384, 256)), weight)
-    wz.linear(wide[:1], wide), wz.linear(wide, wide), wz.linear(x[:1, :256], _weight("Q6_K"))
-    for format, rows in (("gptq", 16), ("Q6_K", 16), ("awq", 512), ("Q8_0", 16), ("Q5_K", 512), ("Q6_K", 512)):
+    for weight in (wz.pack(empty((256, 256))), _weight("Q4_0")):
+        wz.linear(x[:1, :256], weight), wz.linear(x[:16, :256], weight), wz.linear(x[:, :256], weight)
+    wz.linear(wide[:1], wide), wz.linear(wide, wide), wz.linear(wide[:1, :256], _weight("Q4_K"))
+    for format, rows in (("Q4_K", 16), ("Q6_K", 8), ("gptq", 32), ("Q2_K", 1), ("fp8", 16)):
         wz.linear(brain[:rows, :256], _weight(format))
-    wz.linear(brain[:16], brain), wz.linear(brain[:64], brain)
+    wz.linear(brain[:64], brain), wz.linear(wide[:8, :256], _weight("Q4_K"), activations="mxint8")
+    experts = wz.Weight(*shaped((4, 64, 256), (flat := _weight("MXFP4"))._layout, flat._data))
+    for tokens in (1, 512):
+        wz.expert_linear(brain[:tokens, :256], experts, np.zeros((tokens, 2), np.int32))
     wz.embedding(_weight("Q5_0"), [0]), wz.embedding(brain, [0], out_dtype="float32")
     for dim, dtype in ((64, "float16"), (128, "bfloat16"), (256, "float16"), (128, "float32")):
         q, cache = empty((512, 32, dim), dtype), empty((64, 64, 8, dim), dtype)

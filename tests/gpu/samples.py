@@ -7,8 +7,6 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import wootz as wz
-from wootz.backends.gpu.layouts import lacks_formats
-from wootz.testing.cases.weights import FURTHER_FORMATS
 
 DEVICE = "cuda"  # that of the test that is running
 WIDTH, MLP, VOCABULARY = 128, 160, 200
@@ -70,8 +68,3 @@ def save_decoder(folder):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.save(str(folder / "tokenizer.json"))
     return folder
-
-
-def lacks_its_format(reason):
-    """Tells whether a case was declined for a format that the docs say runs only on cpu."""
-    return any(reason == lacks_formats([name.lower().removesuffix("-zeros")]) for name in FURTHER_FORMATS)

@@ -8,12 +8,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytest.importorskip("cuda.bindings", reason="needs NVIDIA's bindings, which wootz[test-slow] installs on Linux")
 
 import sharing
-from gpu.catalogue import catalogue
+from gpu.catalogue import catalogue, launches_of
 from gpu.emulator import TOOLKIT
 
 import wootz as wz
@@ -55,7 +56,7 @@ def test_every_template_compiles_without_a_warning(architecture):
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources)
     assert len(names) == sources.count("__global__")
-    expected = set(names) - ({"add_splits", *ON_TENSOR_CORES} if architecture < 80 else set())
+    expected = set(names) - ({"add_splits", "tensor_gemv", *ON_TENSOR_CORES} if architecture < 80 else set())
     assert {launch.kernel.name for launch, *_ in compiled(architecture)} == expected
     for launch, _, result in compiled(architecture):
         assert (result.cubin[:4], result.log) == (b"\x7fELF", ""), launch.kernel
@@ -69,7 +70,11 @@ def test_hot_variants_have_wide_loads_and_no_spills(architecture):
         # Spills, and arrays that did not fit registers, go through local memory.
         if local := re.findall(r"\b(?:STL|LDL)\b", code):
             faults[str(launch.kernel)] = f"{len(local)} local accesses"
-        if is_hot and launch.kernel.name not in ("merge", "add_splits") and not re.search(r"\bLDG\S*\.(128|256)", code):
+        if (
+            is_hot
+            and launch.kernel.name not in ("merge", "add_splits", "list_jobs")
+            and not re.search(r"\bLDG\S*\.(128|256)", code)
+        ):
             faults[str(launch.kernel)] = "no wide load"
     assert not faults
 
@@ -87,6 +92,19 @@ def test_tensor_core_kernels_hold_their_instructions_and_fit_the_smallest_gpu(ar
         # With compute capability 8.6 a block may have 99 KiB. All of it is asked for at the launch.
         assert not re.search(rb"\.shared \.align \d+ \.b8 \w+\[\d", result.ptx), launch.kernel
         assert 0 < launch.shared <= 99 * 1024, launch.kernel
+
+
+@pytest.mark.parametrize(("format", "rows"), [("q4_0", 1), ("q4_0", 16), ("int4", 8)])
+def test_the_4_bit_gemv_has_at_most_219_instructions_for_16_products(format, rows):
+    x, weight = np.empty((rows, 4096), np.float16), wz.quantize(np.zeros((32, 4096), np.float32), format)
+    [launch] = launches_of(lambda: wz.linear(x, weight))
+    code = disassembled(compilation(launch.kernel, 90))
+    # Its loop runs from the last label before the first product to the branch back there.
+    label = re.findall(r"^(\.L_x_\d+):", code.partition("HMMA")[0], re.MULTILINE)[-1]
+    loop, branch, _ = code.partition(f"{label}:")[2].partition(f"BRA `({label})")
+    assert branch
+    assert loop.count("HMMA") == (32 if rows == 16 else 16)
+    assert loop.count(";") + 1 <= 219 * loop.count("HMMA") // 16
 
 
 def _type_of(argument):
@@ -137,7 +155,11 @@ def empty_cache(monkeypatch, tmp_path):
 
 
 def test_structs_and_enums_match_their_twins(monkeypatch, empty_cache):
-    instances = {"Dense": "Dense<f16>", "Coded": "Coded<4, SCALES>", "Payload": None}
+    instances = {
+        "Dense": "Dense<f16>",
+        "Coded": "Coded<4, CODES, f16, 4, 1, ABSENT, ABSENT, false, false>",
+        "Payload": None,
+    }
     enums = {"transfer": arguments.TYPES, "elementwise": elementwise._FUNCTIONS}
     checks = {}
     for kernel, (launch, _) in catalogue(90).items():

@@ -15,7 +15,7 @@ equal = np.testing.assert_array_equal
 
 
 def test_cublas_runs_large_dense_products_but_never_in_a_graph(emulator):
-    x, weight = there(normal((16, 128))), there(normal((128, 128), seed=1))
+    x, weight = there(normal((40, 128))), there(normal((128, 128), seed=1))
     before = emulator.count("cuBLAS calls")
     wz.linear(x[:8], weight)
     with wz.capture() as graph:
@@ -95,15 +95,15 @@ def test_a_prefill_and_a_batch_of_16_run_on_tensor_cores(folder, launched, quant
     if not (traits := open_device("cuda").traits).has_tensor_cores:
         pytest.skip("this GPU has none")
     model = wz.llm.load(folder, device="cuda", quantize=quantize)
-    generation = model._generation([IDS[:8]] * 16, 3, temperature=0)
+    generation = model._generation([IDS[:10]] * 16, 3, temperature=0)
     generation.step()
     in_prefill = {kernel.name for kernel in launched}
     launched.clear()
     generation.step()
     in_decode = {kernel.name for kernel in launched}
-    # Outside a graph, large dense products are cuBLAS's.
-    assert in_prefill >= ({"flash"} if traits.has_cublas and not quantize else {"flash", "tensor_gemm"})
-    assert "tensor_gemm" in in_decode
+    # Outside a graph, large products are cuBLAS's.
+    assert in_prefill >= {"flash", *["tensor_gemm"] * (not traits.has_cublas), *["dequantize"] * bool(quantize)}
+    assert "tensor_gemv" in in_decode
     assert not (in_prefill | in_decode) & {"gemv", "gemm", "prefill"}
 
 

@@ -111,3 +111,10 @@ def test_the_benchmarks_cases_check_out_and_agree_with_torch(emulator, monkeypat
     _checked(setup, "torch", ours)
     for limit in setup.limits.values():
         limit.call()
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(1, "Q4_0"), (9, gpu.float16)])
+def test_the_benchmarks_experts_check_out(emulator, monkeypatch, rows, kind):
+    monkeypatch.setattr(gpu, "_BEYOND_CACHE", 1)
+    setup = gpu._replayed("cuda", 2, gpu._experts, rows, (16, 40, 128), kind)
+    setup.check(setup.ours())

@@ -32,9 +32,9 @@ def test_every_shape_of_product(turing, rows, format):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("variant", ["plain", "packed", "bias", "other type", "strided"])
 def test_large_dense_products(device, dtype, variant):
-    x, weight = normal((2, 9, 136), dtype), normal((130, 136), dtype, 1)
+    x, weight = normal((2, 17, 136), dtype), normal((130, 136), dtype, 1)
     if variant == "strided":
-        out = wz.zeros((2, 9, 150), dtype, device)
+        out = wz.zeros((2, 17, 150), dtype, device)
         wz.linear(there(x)[..., :128], there(weight)[:, 8:], out=out[..., 20:])
         wz.testing.assert_matches("linear", out[..., 20:], x[..., :128], weight[:, 8:])
         assert not wz.to_numpy(out[..., :20]).any()

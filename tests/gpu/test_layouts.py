@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from wootz.backends.cuda.tiles import pack_tiles
 from wootz.backends.gpu.layouts import pack_coded
 from wootz.core.weight import unpacked
 from wootz.testing.cases.weights import FORMATS, FURTHER_FORMATS, coded, fitted
 
 
-@pytest.mark.parametrize("pack", [pack_coded])
+@pytest.mark.parametrize("pack", [pack_coded, pack_tiles])
 @pytest.mark.parametrize("format", [*FORMATS, *FURTHER_FORMATS])
 def test_a_matrix_comes_back_as_it_was(pack, format):
     matrix = unpacked(coded(format, fitted(format, 21, 288)).make(np.random.default_rng(0)))

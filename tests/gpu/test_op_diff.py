@@ -2,12 +2,11 @@
 
 import pytest
 from gpu.gaps import is_gap
-from gpu.samples import lacks_its_format
 
 import wootz as wz
 from wootz.dispatch.choice import BACKENDS
 
-ON_TENSOR_CORES = ["attention", "linear", "paged_attention"]
+ON_TENSOR_CORES = ["attention", "expert_linear", "linear", "paged_attention"]
 
 
 def assert_conforms(op, is_emulated, small):
@@ -15,7 +14,7 @@ def assert_conforms(op, is_emulated, small):
     assert report.passed, report
     # A small GPU has no room for rows that lie 2^30 elements apart.
     others = [result for result in report.results if result.outcome != "passed"]
-    others = [result for result in others if not (lacks_its_format(result.reason) or is_gap(result.reason))]
+    others = [result for result in others if not is_gap(result.reason)]
     assert all(not is_emulated and "out of memory" in result.reason for result in others), report
 
 

@@ -119,7 +119,7 @@ def test_another_stream_waits_for_our_allocation_and_its_zeros(library, how):
 
 @pytest.mark.parametrize("library", ["torch"], indirect=True)
 def test_ops_inside_torchs_own_capture(library):
-    x, weight = library.put(np.zeros((16, 128), np.float32)), normal((128, 128), seed=1)
+    x, weight = library.put(np.zeros((40, 128), np.float32)), normal((128, 128), seed=1)
     theirs, inner_out = library.put(weight), library.put(np.zeros(128, np.float32))
     with wz.capture() as inner:
         wz.add(wz.embedding(x, 0), 1.0, out=inner_out)
@@ -130,7 +130,7 @@ def test_ops_inside_torchs_own_capture(library):
 
     result, replay = library.capture(work)
     for seed in (2, 3):
-        wz.copy(values := normal((16, 128), seed=seed), out=x)
+        wz.copy(values := normal((40, 128), seed=seed), out=x)
         replay()
         assert_matches("linear", library.get(result), 2 * values[[5, 1]], weight)
         equal(library.get(inner_out), values[0] + 1)

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from gpu.samples import assert_right, normal, run, there
+from gpu.samples import assert_right, normal, run
 
 import wootz as wz
 from wootz.core.device import open_device
-from wootz.testing.cases.weights import coded
 
 DTYPES = ["float16", "bfloat16"]
 
@@ -65,31 +64,6 @@ def test_loaded_matrices_have_cutlass_layouts(probe, transposed):
         load_matrices<{transposed}>(((Piece*)x)[t].at, &rows[31 - t]);"""
     given, loaded = (np.unpackbits(words.view(np.uint8), 1, bitorder="little") for words in (rows, probe(body, rows)))
     np.testing.assert_array_equal(loaded, given.ravel()[LOADED[transposed]])
-
-
-FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "int4", "gptq", "awq"]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", FORMATS)
-def test_every_format(launched, format, dtype):
-    weight = coded(format, (136, 768)).make(np.random.default_rng(0))
-    assert_right(wz.linear, normal((11, 768), dtype), weight, normal(136, seed=1), out_dtype="float32")
-    assert [kernel.name for kernel in launched][-2:] == ["tensor_gemm", "add_splits"]
-
-
-@pytest.mark.parametrize("rows", [5, 16, 17, 33, 65, 130])
-@pytest.mark.parametrize(("format", "columns"), [("float16", 40), ("float16", 616), ("q4_0", 24), ("q8_0", 616)])
-def test_any_rows_and_columns(launched, rows, format, columns):
-    # Small integers, so that one term too many or too few shows.
-    x, weight = (np.random.default_rng(n).integers(-3, 4, (n, columns)).astype("float16") for n in (rows, 131))
-    weight = wz.pack(weight) if format == "float16" else wz.quantize(weight, format)
-    operands = there(x), there(weight)
-    with wz.capture() as graph:  # where no product is cuBLAS's
-        result = wz.linear(*operands, out_dtype="float32")
-    graph.replay()
-    wz.testing.assert_matches("linear", result, x, weight, out_dtype="float32")
-    assert "tensor_gemm" in {kernel.name for kernel in launched}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -11,7 +11,6 @@ from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
 ON_CUDA = {"merge_attention"}
-ON_CUDA |= {"expert_linear"}
 GAPS = {"cpu": set(), "cuda": ON_CUDA}
 GAPS["webgpu"] = set()
 X = np.ones((2, 8), np.float32)

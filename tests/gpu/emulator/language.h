@@ -69,6 +69,7 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define erff __builtin_erff
 #define sqrtf __builtin_sqrtf
 #define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 

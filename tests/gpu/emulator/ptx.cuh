@@ -37,6 +37,23 @@ unsigned subtract_pairs(unsigned a, unsigned b) {
     return IS_BF16 ? __float_as_uint(first) >> 16 | (__float_as_uint(second) & 0xFFFF0000) : f16_pair(first, second);
 }
 
+// The same goes for products.
+template <bool IS_BF16>
+unsigned multiply_pairs(unsigned a, unsigned b) {
+    const float first = widen(IS_BF16, a) * widen(IS_BF16, b),
+                second = widen(IS_BF16, a >> 16) * widen(IS_BF16, b >> 16);
+    return IS_BF16 ? __float_as_uint(first) >> 16 | (__float_as_uint(second) & 0xFFFF0000) : f16_pair(first, second);
+}
+
+inline unsigned masked(unsigned word, unsigned mask, unsigned others) { return (word & mask) | others; }
+inline const char* settled(const char* address) { return address; }
+
+template <int N>
+void load_once(unsigned (&words)[N], const void* source) {
+    struct alignas(4 * N) Loaded { unsigned at[N]; } loaded = *static_cast<const Loaded*>(source);
+    for (int n = 0; n < N; n++) words[n] = loaded.at[n];
+}
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
 using emulator::commit_copies, emulator::copy_async, emulator::dynamic_shared;

@@ -12,10 +12,7 @@ from wootz.core.op import Call, Operands, Runner
 class CudaBackend(GpuBackend):
     name = device = "cuda"
     gaps: Mapping[str, str] = dict.fromkeys(
-        (
-            "merge_attention",
-            "expert_linear",
-        ),
+        ("merge_attention",),
         "its kernel is written only for cpu",
     )
 

@@ -14,6 +14,7 @@ from wootz.backends.cuda.launches import Executable
 from wootz.backends.cuda.memory import Memory, Pool
 from wootz.backends.cuda.program import MAX_COUNTERS, Kernel, Program, Traits
 from wootz.backends.cuda.streams import Loans, announce
+from wootz.backends.cuda.tiles import pack_tiles
 from wootz.backends.gpu import copy_specs, layouts
 from wootz.core import arrays, dlpack
 from wootz.core.arrays import HostArray
@@ -25,6 +26,7 @@ from wootz.core.quantized import Quantized
 from wootz.core.spec import dense_strides
 
 _OLDEST = 75
+_USUAL_SHARED = 48 << 10
 
 
 class CudaDevice(Device):
@@ -55,12 +57,12 @@ class CudaDevice(Device):
         cu.cuCtxPopCurrent()
 
     def function(self, kernel: Kernel, shared: int) -> Any:
-        """Every launch of a variant asks for the same `shared` bytes."""
+        """A variant that asks for more `shared` bytes than any kernel may has to ask for the same at every launch."""
         if kernel not in self._functions:
             symbol, code = compiler.binary(kernel, self.traits.architecture)
             with self:
                 function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(code)), symbol))
-                if shared:
+                if shared > _USUAL_SHARED:
                     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                     checked(cu.cuFuncSetAttribute(function, limit, shared))
             self._functions[kernel] = function
@@ -145,9 +147,7 @@ class CudaDevice(Device):
 
     def pack(self, source: HostArray | DeviceArray | Quantized) -> tuple[Any, DeviceArray]:
         if isinstance(source, Quantized):
-            if not source.is_basic:
-                raise UnsupportedError(layouts.lacks_formats([source.scheme.format]))
-            coded, data = layouts.pack_coded(source)
+            coded, data = pack_tiles(source)
             return coded, self.holding(data)
         return layouts.pack_dense(self, source)
 

@@ -1,16 +1,17 @@
-"""These records are the twins of the readers in matrices.cuh."""
+"""These records are the twins of the readers in matrices.cuh and coded.cuh."""
 
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from wootz.backends.cuda.arguments import Row, row, tag
-from wootz.backends.gpu.layouts import CodedRows, as_array
+from wootz.backends.cuda.tiles import TILE_COLUMNS, CodedTiles, Field
+from wootz.backends.gpu.layouts import BYTE, as_array
 from wootz.backends.sizes import has_vectors
-from wootz.core.dtypes import float16
-from wootz.core.quantized import BLOCK
-from wootz.core.sizes import ceil_div
+from wootz.core.dtypes import int32
 from wootz.core.spec import Spec
-
-MAX_COLUMNS = 2**21  # up to here, multiplying by `span_inverse` divides exactly
+from wootz.core.weight import Stack
 
 
 class Dense(NamedTuple):
@@ -20,70 +21,66 @@ class Dense(NamedTuple):
 
 
 class Coded(NamedTuple):
-    codes: Spec | None
-    high_bits: Spec | None
-    scales: Spec | None
-    wide_scales: Spec | None
-    factors: Spec | None
-    zeros: Spec | None
-    mins: Spec | None
-    min_factors: Spec | None
+    tiles: Spec
     columns: int
-    spans: int
-    span_inverse: int
     zero: int
+    table: tuple[int, int]  # sixteen bytes
 
 
 class Reader(NamedTuple):
-    """A reader is how kernels take one weight: their argument, and what picks its C++ type."""
+    """A reader is how kernels take one weight: their argument, and its C++ type."""
 
     argument: Dense | Coded
-    chunk: int  # the columns that a thread loads at once
-    bits: int  # of an element, apart from its high bits
+    type: str
+    step: int  # the columns that a warp loads at once
     element: str = ""  # of a dense weight, as `tag` gives it
-    code_bits: int = 0  # of a quantized one
-    extras: Literal["SCALES", "MINS", "NO_MINS"] = "SCALES"  # what its blocks have besides codes
     order: Spec | None = None  # the matrix column of each stored one, if they differ
+    is_light: bool = True  # whether decoding takes few registers
 
     @property
     def is_dense(self) -> bool:
         return isinstance(self.argument, Dense)
 
-    @property
-    def type(self) -> str:
-        """Names the reader in C++."""
-        return f"Dense<{self.element}>" if self.is_dense else f"Coded<{self.code_bits}, {self.extras}>"
-
 
 def dense(matrix: Spec) -> Dense:
-    return Dense(row(matrix), matrix.strides[0], matrix.shape[1])
+    return Dense(row(matrix), matrix.strides[-2], matrix.shape[-1])
+
+
+def as_stored(weight: Spec) -> Spec:
+    """Views a dense Weight as the array that it holds, padding included, and a quantized stack as one matrix."""
+    if not isinstance(weight.layout, Stack):
+        return as_array(weight)
+    flat = as_array(replace(weight, shape=weight.layout.flat.shape, layout=weight.layout.flat))
+    return flat if flat.layout else Spec.dense((*weight.shape[:2], flat.shape[1]), flat.dtype, flat.slot)
 
 
 def reader(weight: Spec) -> Reader:
-    if isinstance(weight.layout, CodedRows):
+    weight = as_stored(weight)
+    if isinstance(weight.layout, CodedTiles):
         return _coded_reader(weight.layout, weight.slot)
-    array = as_array(weight)
-    return Reader(dense(array), chunk=8, bits=8 * array.dtype.itemsize, element=tag(array, has_vectors(8, array)))
+    element = tag(weight, has_vectors(8, weight))
+    return Reader(dense(weight), f"Dense<{element}>", 64, element)
 
 
-def _coded_reader(layout: CodedRows, slot: int) -> Reader:
-    planes = {name: Spec.dense(shape, dtype, slot, offset) for name, shape, dtype, offset in layout.planes}
-    order, scales, scheme = planes.pop("order", None), planes["scales"], layout.scheme
-    argument = Coded(
-        codes=planes["codes"],
-        high_bits=planes.get("high_bits"),
-        scales=scales if scales.dtype == float16 else None,
-        wide_scales=None if scales.dtype == float16 else scales,
-        factors=planes.get("factors"),
-        zeros=planes.get("zeros"),
-        mins=planes.get("mins"),
-        min_factors=planes.get("min_factors"),
-        columns=layout.stored,
-        spans=scales.shape[1],
-        span_inverse=ceil_div(2**32, scheme.span // BLOCK),
-        zero=scheme.zero,
-    )
-    coded = Reader(argument, chunk=BLOCK, bits=8 if scheme.bits == 8 else 4, code_bits=scheme.bits, order=order)
-    if argument.scales and planes.keys() <= {"codes", "high_bits", "scales"}:
-        return coded
-    return coded._replace(extras="MINS" if argument.mins else "NO_MINS")
+def _coded_reader(layout: CodedTiles, slot: int) -> Reader:
+    scheme, fields = layout.scheme, {field.name: field for field in layout.fields}
+    first, second = np.array(scheme.table + (0,) * (16 - len(scheme.table)), np.uint8).view("<i8").tolist()
+    argument = Coded(Spec.dense((1,), BYTE, slot), layout.steps * TILE_COLUMNS, scheme.zero, (first, second))
+    if scheme.table:
+        levels = "TABLE" if max(*scheme.table, scheme.zero) < 128 else "WIDE_TABLE"
+    else:
+        levels = "E4M3" if scheme.coding == "e4m3" else "CODES"
+    if scheme.factor_bits == 4:
+        factors = "NIBBLE", "NIBBLE"
+    else:
+        factors = _factor(fields.get("factors")), _factor(fields.get("min_factors"))
+    scale = tag(Spec.dense((), fields["scales"].dtype, slot), True)
+    has = (str(name in fields).lower() for name in ("mins", "zeros"))
+    variant = scheme.bits, levels, scale, fields["scales"].entries, layout.groups, *factors, *has
+    order = Spec.dense((layout.stored,), int32, slot, layout.order_offset) if layout.has_order else None
+    is_light = scheme.bits <= 4 and not scheme.table and fields.keys() <= {"scales", "zeros"}
+    return Reader(argument, f"Coded<{', '.join(map(str, variant))}>", TILE_COLUMNS, order=order, is_light=is_light)
+
+
+def _factor(field: Field | None) -> str:
+    return "ABSENT" if field is None else "INT8" if field.dtype == np.int8 else "FLOAT8"

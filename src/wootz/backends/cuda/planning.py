@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from wootz.backends.cuda import matrix
 from wootz.backends.cuda.arguments import MAX_AXES
 from wootz.backends.cuda.kernels.recurrent import MAX_KEY_DIM
 from wootz.backends.cuda.kernels.transfer import as_bytes, move
@@ -18,8 +17,6 @@ from wootz.core.spec import Spec
 def refusal(call: Call) -> str | None:
     """Returns the limit of the CUDA kernels that the call exceeds, if any."""
     for name, spec in call.specs.items():
-        if spec and spec.layout and spec.shape[1] > matrix.MAX_COLUMNS:
-            return f"takes a Weight of at most {matrix.MAX_COLUMNS} columns"
         if spec and name == "logits" and spec.shape[-1] >= np.iinfo(np.uint32).max:
             return "takes fewer than 2**32 - 1 ids"
     keys = {"gated_delta_rule": "k", "ssm_scan": "b"}.get(call.op.name)

@@ -1,6 +1,5 @@
 """On a GPU a Weight is stored row by row, in one of two layouts."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -80,10 +79,6 @@ class CodedRows(NamedTuple):
             arrays["factors"], arrays["min_factors"] = arrays["factors"] & 15, arrays["factors"] >> 4 & 15
         arrays["codes"] = _permuted(arrays["codes"])
         return Quantized(self.scheme, self.shape[1], **arrays)
-
-
-def lacks_formats(formats: Iterable[str]) -> str:
-    return f"cuda has no kernels for weights in {', '.join(formats)}, which run on cpu and webgpu"
 
 
 def low_bits(bits: int) -> int:

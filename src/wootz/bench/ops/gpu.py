@@ -18,16 +18,19 @@ from wootz.bench.ops.rowwise import FAMILIES
 from wootz.bench.ops.sampling import VOCABULARIES, among_best
 from wootz.bench.timing import Contender
 from wootz.core.dtypes import STORAGE, DType, bfloat16, float16, float32
-from wootz.core.sizes import ceil_div
-from wootz.core.weight import unpacked
+from wootz.core.quantized import Quantized
+from wootz.core.sizes import ceil_div, round_up
+from wootz.core.weight import shaped, unpacked
 from wootz.dispatch.choice import CPU
 from wootz.testing import assert_matches
 from wootz.testing.cases.weights import coded, fitted
-from wootz.testing.matrices import rows_of
+from wootz.testing.matrices import Matrix, rows_of, values_of
 
 MANY_ROWS = 8192  # fewer would stay in the L2 cache
 FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "int4", "gptq")
 _BEYOND_CACHE = 384 << 20
+EXPERTS, _TOP_K = (32, 1536, 2048), 8  # E, N and K, with the last two as in Qwen3-30B-A3B
+_STRIP = 251  # rows: a prime, so that a product with the wrong ones shows
 _DRAWS: dict[str, dict[str, Any]] = {
     "sample": {"temperature": in_torch.TEMPERATURE},
     "sample with top-k and top-p": {
@@ -63,14 +66,24 @@ def cases(device: str) -> Iterator[Case]:
     for n, k in SHAPES[1:]:
         for dtype in (float16, bfloat16):
             yield replayed("own GEMM", "linear", f"{n}×{k}", ROWS[-1], dtype, 4, _linear, ROWS[-1], (n, k), dtype)
-        for kind, rows in itertools.product((float16, "Q4_0", "int4"), ROWS[:2]):
+        for kind, rows in itertools.product((float16, "Q4_0", "Q4_K", "int4"), ROWS[:2]):
             family = "4-bit linear" if isinstance(kind, str) else "GEMV"
             yield replayed(family, "linear", f"{n}×{k}", rows, kind, 32, _linear, rows, (n, k), kind)
+    for kind, rows in itertools.product((float16, "Q4_0"), (1, ROWS[-1])):
+        shape, count = "×".join(map(str, EXPERTS)), 32 if rows == 1 else 4
+        yield replayed("experts", "expert_linear", shape, rows, kind, count, _experts, rows, EXPERTS, kind)
 
 
 def _copies(device: str, nbytes: int, *arrays: Any) -> list[list[Any]]:
     """Enough that each has left the cache before its next turn."""
-    return [[wz.to_device(array, device) for array in arrays] for _ in range(ceil_div(_BEYOND_CACHE, nbytes))]
+    first = [wz.to_device(array, device) for array in arrays]
+    return [first, *([_twin(array) for array in first] for _ in range(ceil_div(_BEYOND_CACHE, nbytes) - 1))]
+
+
+def _twin(array: Any) -> Any:
+    twin = array._device.empty(array.shape, array.dtype)
+    array._device.copy_bytes(array, twin)
+    return twin
 
 
 def _rows(result: Any, picked: Any) -> Any:
@@ -145,24 +158,58 @@ def _sampling(device: str, name: str, shape: tuple[int, int], dtype: DType) -> S
     )
 
 
+def _strip(kind: DType | str, columns: int) -> Matrix:
+    """A weight repeats these rows, which is far quicker than drawing more."""
+    if isinstance(kind, str):
+        drawn = coded(kind, fitted(kind, _STRIP, columns)).make(np.random.default_rng(1))
+        return rows_of(unpacked(drawn), np.s_[:_STRIP])
+    return normal((_STRIP, columns), kind, 1, scale=columns**-0.5)
+
+
+def _repeated(device: str, strip: Matrix, rows: int) -> Any:
+    """Floats are repeated on the device, and quantized rows on the host."""
+    if isinstance(strip, Quantized):
+        return rows_of(strip, np.arange(rows) % _STRIP)
+    whole, there = wz.zeros((round_up(rows, _STRIP), strip.shape[1]), strip.dtype, device), wz.to_device(strip, device)
+    for first in range(0, rows, _STRIP):
+        wz.copy(there, out=whole[first : first + _STRIP])
+    return whole[:rows]
+
+
 def _linear(device: str, rows: int, shape: tuple[int, int], kind: DType | str) -> Setup:
     """A quantized weight meets float16 activations, and its peer is the float16 product of the same values."""
     dtype, picked, columns = float16 if isinstance(kind, str) else kind, some(rows), some(shape[0], 64)
-    x = normal((rows, shape[1]), dtype, 0)
-    if isinstance(kind, str):
-        weight = coded(kind, shape).make(np.random.default_rng(1))
-        part, values = wz.Weight(*CPU.pack(rows_of(unpacked(weight), columns))), wz.dequantize(weight).astype(dtype)
-    else:
-        values = normal(shape, dtype, 1, scale=shape[1] ** -0.5)
-        weight, part = wz.pack(values), wz.pack(values[columns])
-    there, first = wz.to_device(x, device), wz.to_device(weight, device)
-    weights = [wz.Weight(first._layout, data) for [data] in _copies(device, first.nbytes, wz.to_numpy(first._data))]
+    x, strip = normal((rows, shape[1]), dtype, 0), _strip(kind, shape[1])
+    there, values = wz.to_device(x, device), _repeated(device, values_of(strip).astype(dtype), shape[0])
+    layout, data = there._device.pack(_repeated(device, strip, shape[0]) if isinstance(kind, str) else values)
+    part = wz.Weight(*CPU.pack(rows_of(strip, columns % _STRIP)))
     return Setup(
-        bound(wz.linear, [(there, own) for own in weights]),
+        bound(wz.linear, [(there, wz.Weight(layout, own)) for [own] in _copies(device, data.nbytes, data)]),
         lambda y: assert_matches("linear", _rows(y, np.ix_(picked, columns)), x[picked], part),
         torch_peers(in_torch.linear, *([there, own] for [own] in _copies(device, values.nbytes, values))),
-        limits=_copy_limit(device, first.nbytes, rotates=True) if rows == 1 else {},
+        limits=_copy_limit(device, data.nbytes, rotates=True) if rows <= ROWS[1] else {},
     )
+
+
+def _experts(device: str, rows: int, shape: tuple[int, int, int], kind: DType | str) -> Setup:
+    """Each call chooses other experts than the last. Its limit is a copy of as many as it reads."""
+    (experts, n, k), columns = shape, some(shape[1], 16)
+    x, strip, rng = normal((rows, k), float16, 0), _strip(kind, k), np.random.default_rng(2)
+    ids = np.array([rng.permutation(experts)[:_TOP_K] for _ in range(rows)], np.int32)
+    there = wz.to_device(x, device)
+    layout, data = there._device.pack(_repeated(device, strip, experts * n))
+    weights = [wz.Weight(*shaped(shape, layout, own)) for [own] in _copies(device, data.nbytes, data)]
+    turns = [wz.to_device((ids + shift) % experts, device) for shift in range(0, experts, _TOP_K)]
+
+    def check(y: Any) -> None:
+        result = wz.to_numpy(y)
+        for row, slot in zip(some(rows), itertools.cycle(range(_TOP_K))):
+            part = wz.Weight(*CPU.pack(rows_of(strip, (ids[row, slot] * n + columns) % _STRIP)))
+            assert_matches("linear", result[row, slot, columns], x[row], part)
+
+    calls = bound(wz.expert_linear, [(there, weight, chosen) for chosen in turns for weight in weights])
+    limits = _copy_limit(device, data.nbytes * len(np.unique(ids)) // experts, rotates=True)
+    return Setup(calls, check, {}, limits=limits)
 
 
 def _replayed(device: str, count: int, build: Callable[..., Setup], *arguments: Any) -> Setup:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import wootz as wz
-from wootz.backends.gpu.layouts import lacks_formats
 from wootz.core.arrays import Array
 from wootz.core.device import kind_of
 from wootz.core.dtypes import float32
@@ -47,8 +46,6 @@ def load_weights(
         require_memory("the model", least_bytes)
     else:
         _require_ops(architecture, device)
-    if device.startswith("cuda"):
-        _require_gpu_formats(tensors, quantize)
     loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0, is_exact)
     # The largest go first, while there is room for their temporaries.
     outer = loader.load(architecture.tensors(), tensors.outer)
@@ -160,16 +157,6 @@ def _require_ops(architecture: Architecture, device: str) -> None:
     for op in sorted({op for layer in architecture.layers for branch in layer.branches for op in branch.block.ops}):
         if reason := backend.lacks(op):
             raise UnsupportedError(f'has recurrent layers, so it needs device="cpu": {backend.name} {reason}')
-
-
-def _require_gpu_formats(tensors: Tensors, quantize: str | None) -> None:
-    """Name all the formats that a GPU would refuse, before any is read. Quantized tables stay as they are."""
-    kept = (tensors.outer,) if quantize else (tensors.outer, *tensors.layers)
-    types = {tensor.type for roles in kept for tensor in roles.values()}
-    if lacked := {
-        type for type in types if type == "FP8" or (type in ggml.TYPES and not ggml.TYPES[type].empty().is_basic)
-    }:
-        raise UnsupportedError(lacks_formats(sorted(type.lower() for type in lacked)))
 
 
 def _matrix(parts: list[Tensor], format: str | None, device: str) -> wz.Weight:

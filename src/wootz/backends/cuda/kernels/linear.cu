@@ -1,7 +1,6 @@
-// linear without tensor cores. Every product takes x in whole, aligned vectors.
-#include "matrices.cuh"
+// linear for many rows without tensor cores, and what prepares any product. Each takes x in whole, aligned vectors.
+#include "coded.cuh"
 #include "product.cuh"
-#include "teams.cuh"
 
 // Makes such an x: padded with zeros, and in the weight's order of columns if it has one. A thread has an element.
 __global__ void arrange(Rows xs, Row order, Rows outs, i64 rows, i64 width, i64 padded) {
@@ -11,50 +10,43 @@ __global__ void arrange(Rows xs, Row order, Rows outs, i64 rows, i64 width, i64 
     outs[row].set(i, u64(column) < u64(width) ? xs[row].number(column) : 0);
 }
 
-// For few rows. A team streams STREAMS rows of the weight past M rows of x; its threads take the chunks in turn.
-template <class X, class Weight, int M>
-__global__ void __launch_bounds__(256) gemv(Dense<X> x, Weight weight, Product product) {
-    constexpr int STREAMS = 4;
-    const Team<> team;
-    const i64 bands = ceil_div(product.m, M), top = team.row % bands * M, left = team.row / bands * STREAMS;
-    const i64 end = left < product.n ? weight.columns : 0;
-    Floats<M * STREAMS> sums{};
-    for (i64 k = team.rank * Weight::CHUNK; k < end; k += team.size * Weight::CHUNK) {
-        // Past an edge the last row is read again, and its sums are dropped.
-        typename Weight::Chunk chunks[STREAMS];
-        UNROLL for (int s = 0; s < STREAMS; s++) chunks[s] = weight.fetch(least(left + s, product.n - 1), k);
-        UNROLL for (int n = 0; n < Weight::CHUNK / 8; n++) {
-            Floats<8> weights[STREAMS];
-            UNROLL for (int s = 0; s < STREAMS; s++) weights[s] = chunks[s].octet(n);
-            UNROLL for (int r = 0; r < M; r++) {
-                const Floats<8> values = x.fetch(least(top + r, product.m - 1), k + 8 * n).octet(0);
-                UNROLL for (int s = 0; s < STREAMS; s++)
-                    UNROLL for (int e = 0; e < 8; e++) sums[r * STREAMS + s] += values[e] * weights[s][e];
+// Makes a dense matrix of `rows` rows from `top` on, a multiple of 32. A warp has a tile.
+template <class Weight, class T>
+__global__ void __launch_bounds__(256) dequantize(Weight weight, Dense<T> out, i64 top, i64 rows) {
+    const i64 steps = weight.columns / (Weight::BLOCKS * BLOCK), warp = thread_number() / WARP;
+    const i64 first = u64(warp) / u64(steps) * TILE_ROWS, step = warp - first / TILE_ROWS * steps;
+    if (first >= rows) return;
+    const auto part = weight.template strip<1>(top + first, top + first, lane()).part(0, step);
+    UNROLL for (int r = 0; r < 2; r++) {
+        const i64 row = first + 8 * r + lane() / 4, end = row < rows ? out.columns : 0;
+        UNROLL for (int block = 0; block < Weight::BLOCKS; block++) {
+            constexpr int GROUPS = Weight::GROUPS, V = 8 / GROUPS;
+            const Floats<8> values = part.values(r, block);
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                Floats<V> own;
+                UNROLL for (int e = 0; e < V; e++) own[e] = values[V * group + e];
+                const i64 column = (step * Weight::BLOCKS + block) * BLOCK + column_of<GROUPS>(lane(), group);
+                out.row(row).template store<T, V>(column, end, own);
             }
         }
     }
-    sums = team.reduce(sums, Sum());
-    float own = 0;
-    UNROLL for (int i = 0; i < M * STREAMS; i++) own = team.rank == i ? sums[i] : own;
-    if (const i64 row = top + team.rank / STREAMS; team.rank < M * STREAMS && row < product.m)
-        product.write(product.out[row], left + team.rank % STREAMS, own);
 }
 
 // Decodes a block of a row into a column of shared memory.
-template <class Matrix>
-void stage(const Matrix& matrix, i64 row, i64 k, float* column, int pitch) {
-    typename Matrix::Chunk chunks[BLOCK / Matrix::CHUNK];
-    UNROLL for (int c = 0; c < BLOCK / Matrix::CHUNK; c++) chunks[c] = matrix.fetch(row, k + c * Matrix::CHUNK);
+template <class T>
+void stage(const Dense<T>& matrix, i64 row, i64 k, float* column, int pitch) {
+    Packet<T, 8> packets[BLOCK / 8];
+    UNROLL for (int n = 0; n < BLOCK / 8; n++) packets[n] = matrix.fetch(row, k + 8 * n);
     UNROLL for (int n = 0; n < BLOCK / 8; n++) {
-        const Floats<8> values = chunks[8 * n / Matrix::CHUNK].octet(n);
+        const Floats<8> values = packets[n].widen();
         UNROLL for (int e = 0; e < 8; e++) column[(8 * n + e) * pitch] = values[e];
     }
 }
 
-// For many rows. A block has a TILE × TILE piece of the output, and a thread 8 rows of 4 columns in every 64.
+// A block has a TILE × TILE piece of the output, and a thread 8 rows of 4 columns in every 64.
 // For each 32 of K, half of the threads stage a row of x each, and half a row of the weight.
-template <class X, class Weight, int TILE>
-__global__ void __launch_bounds__(2 * TILE, 256 / TILE) gemm(Dense<X> x, Weight weight, Product product) {
+template <class X, class W, int TILE>
+__global__ void __launch_bounds__(2 * TILE, 256 / TILE) gemm(Dense<X> x, Dense<W> weight, Product product) {
     constexpr int GROUPS = TILE / 64;
     __shared__ Floats<4> xs[BLOCK][TILE / 4], weights[BLOCK][TILE / 4];
     const i64 bands = ceil_div(product.m, TILE);

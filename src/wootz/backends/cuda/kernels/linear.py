@@ -1,110 +1,108 @@
-"""This module plans linear.cu and tensor_linear.cu.
+"""This module plans `linear`: few rows by gemv.cu, and many by cuBLAS, linear.cu or tensor_linear.cu.
 
-They never round x to 8 bits, which `activations` only allows.
+None rounds x to 8 bits, which `activations` only allows.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from wootz.backends.cuda import matrix
-from wootz.backends.cuda.arguments import Row, Rows, row, rows, tag
+from wootz.backends.cuda.arguments import row, rows, tag
 from wootz.backends.cuda.kernels import elementwise
+from wootz.backends.cuda.kernels.gemv import Product, arranged, as_matrix, stream, suits_tensor_cores
 from wootz.backends.cuda.program import MAX_SHARED, WARP, Gemm, Kernel, Program, tile_bytes
-from wootz.backends.gpu.layouts import BYTE, as_array
-from wootz.backends.sizes import count_rows, has_vectors, leading, power_of_two
-from wootz.core.dtypes import bfloat16, float32
+from wootz.backends.cuda.tiles import STEP_ROWS, TILE_ROWS, CodedTiles
+from wootz.backends.gpu.layouts import BYTE
+from wootz.core.dtypes import DType, bfloat16, float16, float32
 from wootz.core.sizes import ceil_div, round_up
 from wootz.core.spec import Spec
 
-_STREAMS = 4  # rows of the weight that a team of the GEMV reads together
 _FEW_ROWS = 32  # up to here, tiles would be too few to fill a GPU, and streaming the weight again costs less
+_FEW_CODED_ROWS = 128  # likewise on tensor cores, against writing a quantized weight out and reading it back
+_DEQUANTIZED_BYTES = 128 << 20  # at a time
 _WIDTH = 128  # of a tile on tensor cores
 _LEAST_SPLIT = 256  # columns of K
-_LARGE_WEIGHT = 1 << 22  # elements, from which decoding them for a GEMV costs more than a second launch
-_CUBLAS_ROWS, _CUBLAS_SIDE = 9, 128  # the least of x, and of either side of the weight, that cuBLAS gets
+_CUBLAS_SIDE = 128  # the least of either side of a weight that cuBLAS gets
 _CUBLAS_WORKSPACE = 32 << 20  # bytes
 
 
-class Product(NamedTuple):
-    out: Rows
-    bias: Row
-    m: int
-    n: int
-
-
 def linear(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, activations: str) -> None:
-    reader = matrix.reader(weight)
-    x = _arranged(program, x, reader.order)
-    if not _suits_cublas(program, x, weight):
-        return _multiply(program, x, reader, bias, out)
-    with program.only(captured=True):
-        _multiply(program, x, reader, bias, out)
-    with program.only(captured=False):
-        _with_cublas(program, x, as_array(weight), bias, out)
+    reader, weight = matrix.reader(weight), matrix.as_stored(weight)
+    x = arranged(program, x, reader.order)
+    on_tensor_cores = suits_tensor_cores(program, x, reader, activations)
+    if _streams(x, weight, on_tensor_cores):
+        return stream(program, x, reader, Product(rows(out), row(bias), x.shape[0], out.shape[-1]), on_tensor_cores)
+    if reader.is_dense:
+        return _many_rows(program, x, weight, bias, out, _Room(program))
+    # The op's bound allows a weight to be rounded to the type of x.
+    n, k = out.shape[-1], x.shape[1]
+    most = max(1, _DEQUANTIZED_BYTES // (k * x.dtype.itemsize))
+    count = round_up(ceil_div(n, ceil_div(n, most)), STEP_ROWS)
+    values, room = program.scratch((min(count, n), k), x.dtype), _Room(program)
+    for top in range(0, n, count):
+        end = min(top + count, n)
+        kernel, own = Kernel("linear", "dequantize", (reader.type, tag(x, True))), replace(values, shape=(end - top, k))
+        tiles = ceil_div(end - top, TILE_ROWS) * (reader.argument.columns // reader.step)
+        program.launch_threads(kernel, tiles * WARP, reader.argument, matrix.dense(own), top, end - top)
+        _many_rows(program, x, own, bias and _columns(bias, top, end), _columns(out, top, end), room)
 
 
-def _as_matrix(spec: Spec) -> Spec | None:
-    """Views an array as two axes, if its strides allow."""
-    axes = leading(spec)
-    flat = replace(spec, shape=(*axes.shape, spec.shape[-1]), strides=(*axes.strides, spec.strides[-1]))
-    return flat if flat.ndim == 2 else None
+class _Room:
+    """The pieces of one product run in turn, so they share their scratch space."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._kept: dict[str, Spec] = {}
+
+    def take(self, name: str, shape: tuple[int, ...], dtype: DType) -> Spec:
+        wanted, kept = Spec.dense(shape, dtype, 0), self._kept.get(name)
+        if kept is None or kept.size < wanted.size:
+            kept = self._kept[name] = self._program.scratch(shape, dtype)
+        return replace(wanted, slot=kept.slot, offset=kept.offset)
 
 
-def _arranged(program: Program, x: Spec, order: Spec | None) -> Spec:
-    """Returns x as a matrix of whole vectors, with its columns in the weight's order."""
-    if order is None and has_vectors(8, x) and (flat := _as_matrix(x)):
-        return flat
-    copy = program.scratch((count_rows(x), order.size if order else round_up(x.shape[-1], 8)), x.dtype)
-    arguments = rows(x), row(order), rows(copy), copy.shape[0], x.shape[-1], copy.shape[1]
-    program.launch_threads(Kernel("linear", "arrange"), copy.size, *arguments)
-    return copy
+def _columns(spec: Spec, first: int, end: int) -> Spec:
+    return replace(spec, shape=(*spec.shape[:-1], end - first), offset=spec.offset + first * spec.strides[-1])
 
 
-def _multiply(program: Program, x: Spec, weight: matrix.Reader, bias: Spec | None, out: Spec) -> None:
-    m, n, k = x.shape[0], out.shape[-1], weight.argument.columns
-    product = Product(rows(out), row(bias), m, n)
-    types, matrices = (tag(x, True), weight.type), (matrix.dense(x), weight.argument)
-    if _suits_tensor_cores(program, x, weight, n):
-        _on_tensor_cores(program, x, weight, product)
-    elif m <= _FEW_ROWS:
-        band = min(8, power_of_two(m))
-        teams = ceil_div(m, band) * ceil_div(n, _STREAMS)
-        # A thread's share has to outweigh the sums that its team then adds up.
-        size = program.team_size(teams, ceil_div(k, weight.chunk), 32 * band // weight.chunk, WARP, 256)
-        program.launch_teams(Kernel("linear", "gemv", (*types, band)), teams, size, *matrices, product)
-    else:
-        tile = 128 if m > 64 and ceil_div(m, 128) * ceil_div(n, 128) >= program.traits.processors else 64
-        tiles = ceil_div(m, tile) * ceil_div(n, tile)
-        program.launch(Kernel("linear", "gemm", (*types, tile)), tiles, 2 * tile, *matrices, product)
-
-
-def _suits_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, n: int) -> bool:
+def _streams(x: Spec, weight: Spec, on_tensor_cores: bool) -> bool:
+    """Tells whether gemv.cu should take the product."""
     m, k = x.shape
-    if not program.traits.has_tensor_cores or x.dtype == float32 or not k:
+    if m <= _FEW_ROWS or not k:
+        return True
+    if not isinstance(weight.layout, CodedTiles):
         return False
-    if weight.is_dense:
-        return weight.element == tag(x, True) and m > 4  # below that, the GEMV waits only for memory
-    return m > 2 or n * k >= _LARGE_WEIGHT
+    if x.dtype == float16 and not weight.layout.fits_float16:
+        return True
+    return on_tensor_cores and (m <= _FEW_CODED_ROWS or x.dtype == float32)  # for which cuBLAS would use none
 
 
-def _on_tensor_cores(program: Program, x: Spec, weight: matrix.Reader, product: Product) -> None:
-    m, n = product.m, product.n
-    band = max(8, power_of_two(m))  # rows of x in a tile
-    if weight.is_dense:
-        band = min(band, 128)
-        depth = 32 if band == 128 else 64  # columns in a stage of the pipeline
-    else:  # the more a block's header holds, the fewer registers are left for sums
-        band, depth = min(band, 64 if weight.extras == "SCALES" else 32), 128
-    stage = tile_bytes(band, 2 * depth) + tile_bytes(_WIDTH, depth * weight.bits // 8)
+def _many_rows(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, room: _Room) -> None:
+    if not _suits_cublas(program, x, weight):
+        return _with_own_kernel(program, x, weight, bias, out, room)
+    with program.only(captured=True):
+        _with_own_kernel(program, x, weight, bias, out, room)
+    with program.only(captured=False):
+        _with_cublas(program, x, weight, bias, out, room)
+
+
+def _with_own_kernel(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, room: _Room) -> None:
+    (m, k), n, reader = x.shape, out.shape[-1], matrix.reader(weight)
+    product, matrices = Product(rows(out), row(bias), m, n), (matrix.dense(x), reader.argument)
+    if not suits_tensor_cores(program, x, reader):
+        tile = 128 if m > 64 and ceil_div(m, 128) * ceil_div(n, 128) >= program.traits.processors else 64
+        kernel = Kernel("linear", "gemm", (tag(x, True), reader.element, tile))
+        return program.launch(kernel, ceil_div(m, tile) * ceil_div(n, tile), 2 * tile, *matrices, product)
+
+    band, depth = (64, 64) if m <= 64 else (128, 32)  # rows of x in a tile, and columns in a stage of the pipeline
+    stage = tile_bytes(band + _WIDTH, 2 * depth)
     stages = min(MAX_SHARED // stage, 4 if depth == 32 else 3)
-    kernel = Kernel("tensor_linear", "tensor_gemm", (tag(x, True), weight.type, band, depth, stages))
+    kernel = Kernel("tensor_linear", "tensor_gemm", (tag(x, True), band, depth, stages))
     shared = max(stages * stage, tile_bytes(band, 4 * _WIDTH))  # the results pass through it too
-
     tiles = ceil_div(m, band) * ceil_div(n, _WIDTH)
-    splits = max(1, min(2 * program.traits.processors // tiles, weight.argument.columns // _LEAST_SPLIT))
-    parts = program.scratch((splits * m, n), float32) if splits > 1 else None
+    splits = max(1, min(2 * program.traits.processors // tiles, k // _LEAST_SPLIT))
+    parts = room.take("parts", (splits * m, n), float32) if splits > 1 else None
     target = Product(rows(parts), row(None), m, n) if parts else product
-    program.launch(kernel, tiles * splits, 128, matrix.dense(x), weight.argument, target, splits, shared=shared)
+    program.launch(kernel, tiles * splits, 128, *matrices, target, splits, shared=shared)
     if parts:
         program.launch_threads(Kernel("tensor_linear", "add_splits"), m * n, parts, product, splits)
 
@@ -116,23 +114,21 @@ def _is_plain(spec: Spec) -> bool:
 
 
 def _suits_cublas(program: Program, x: Spec, weight: Spec) -> bool:
-    array, traits = as_array(weight), program.traits
     return (
-        traits.has_cublas
-        and (x.dtype != bfloat16 or traits.architecture >= 80)
-        and (array.layout, array.dtype, array.shape[1]) == (None, x.dtype, x.shape[1])
-        and x.shape[0] >= _CUBLAS_ROWS
-        and min(array.shape) >= _CUBLAS_SIDE
+        program.traits.has_cublas
+        and (x.dtype != bfloat16 or program.traits.architecture >= 80)
+        and (weight.dtype, weight.shape[1]) == (x.dtype, x.shape[1])
+        and min(weight.shape) >= _CUBLAS_SIDE
         and _is_plain(x)
-        and _is_plain(array)
+        and _is_plain(weight)
     )
 
 
-def _with_cublas(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec) -> None:
-    workspace, flat = program.scratch((_CUBLAS_WORKSPACE,), BYTE), _as_matrix(out)
+def _with_cublas(program: Program, x: Spec, weight: Spec, bias: Spec | None, out: Spec, room: _Room) -> None:
+    workspace, flat = room.take("workspace", (_CUBLAS_WORKSPACE,), BYTE), as_matrix(out)
     if bias is None and flat and _is_plain(flat) and out.dtype in (x.dtype, float32):
         return program.add(Gemm(x, weight, flat, workspace))
-    sums = program.scratch(out.shape, float32)  # so that the result is rounded only once
+    sums = room.take("sums", out.shape, float32)  # so that the result is rounded only once
     program.add(Gemm(x, weight, Spec.dense((x.shape[0], out.shape[-1]), float32, sums.slot, sums.offset), workspace))
     if bias is None:
         elementwise.copy(program, sums, out)

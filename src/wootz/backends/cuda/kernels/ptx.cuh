@@ -63,6 +63,38 @@ unsigned subtract_pairs(unsigned a, unsigned b) {
     return pair;
 }
 
+template <bool IS_BF16>
+unsigned multiply_pairs(unsigned a, unsigned b) {
+    unsigned pair;
+    if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
+    else asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+// `word & mask | others` as one instruction. Of two constants the compiler would make two.
+inline unsigned masked(unsigned word, unsigned mask, unsigned others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(others));
+    return word;
+}
+
+// Hides how an address in global memory was made, or the compiler would make it again in every turn of a loop.
+inline const char* settled(const char* address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
+// From global memory that this kernel does not write, without taking room in the L1 cache.
+template <int N>
+void load_once(unsigned (&words)[N], const void* source) {
+    if constexpr (N == 2)
+        asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+                     : "=r"(words[0]), "=r"(words[1]) : "l"(source));
+    else
+        asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(source));
+}
+
 // Good to 2 units in the last place; a subnormal result is 0.
 inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
