@@ -23,3 +23,9 @@ def test_a_matrix_comes_back_as_it_was(pack, format):
     for name, array in matrix.arrays().items():
         assert name == "scales" or again.arrays()[name].dtype == array.dtype
         np.testing.assert_array_equal(again.arrays()[name].astype(np.float32), array.astype(np.float32), strict=True)
+
+
+def test_tiles_are_packed_in_chunks():
+    matrix = unpacked(coded("Q5_0", (150, 4128)).make(np.random.default_rng(0)))
+    layout, data = pack_tiles(matrix)
+    np.testing.assert_array_equal(layout.unpack(data).values(), matrix.values())

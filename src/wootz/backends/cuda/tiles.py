@@ -22,7 +22,8 @@ from wootz.core.quantized import BLOCK, Quantized, Scheme, levels
 from wootz.core.sizes import ceil_div, round_up
 
 TILE_ROWS, STEP_ROWS, TILE_COLUMNS = 16, 32, 128
-_LANES = 32
+_LANES, _EACH_BYTE = 32, 0x01010101
+_CHUNK = 1 << 18  # codes at a time, so that the intermediates stay in the cache
 _WORD, _BYTE = np.dtype("<u4"), np.dtype(np.uint8)
 _BY_SPAN, _BY_GROUP = ("scales", "mins", "zeros"), ("factors", "min_factors")
 
@@ -127,11 +128,15 @@ def pack_tiles(matrix: Quantized) -> tuple[CodedTiles, HostArray]:
     data = np.zeros(layout.order_offset + (4 * stored if layout.has_order else 0), _BYTE)
     parts, more_rows = layout._parts(data), (0, round_up(rows, STEP_ROWS) - rows)
 
-    padding = more_rows, (0, layout.steps * TILE_COLUMNS - stored)
-    codes = np.pad(matrix.codes, padding) if np.any(padding) else matrix.codes
-    quads = _swapped(np.ascontiguousarray(layout._as_quads(np.ascontiguousarray(codes))))
-    for name, width, shift in _code_planes(scheme.bits):
-        _squeeze(quads if width == scheme.bits else quads >> shift & (2**width - 1) * 0x01010101, width, parts[name])
+    count = max(1, _CHUNK // max(1, STEP_ROWS * stored))
+    for first in range(0, ceil_div(rows, STEP_ROWS), count):
+        own = matrix.codes[first * STEP_ROWS : (first + count) * STEP_ROWS]
+        codes = np.zeros((round_up(len(own), STEP_ROWS), layout.steps * TILE_COLUMNS), _BYTE)
+        codes[: len(own), :stored] = own
+        quads = _swapped(np.ascontiguousarray(layout._as_quads(codes)))
+        for name, width, shift in _code_planes(scheme.bits):
+            bits = quads if width == scheme.bits else quads >> shift & (2**width - 1) * _EACH_BYTE
+            _squeeze(bits, width, parts[name][first : first + count])
     for name, _, entries in fields:
         columns = np.arange(layout.steps * entries) * (TILE_COLUMNS // entries)
         table = arrays[name].take(columns // (scheme.span if name in _BY_SPAN else scheme.group), axis=1, mode="clip")
@@ -163,7 +168,7 @@ def _squeeze(quads: HostArray, width: int, plane: HostArray) -> None:
 
 def _spread(plane: HostArray, width: int) -> HostArray:
     """Undoes `_squeeze`, but gives the quads end to end."""
-    words, mask = plane.swapaxes(-2, -3).ravel(), (2**width - 1) * 0x01010101
+    words, mask = plane.swapaxes(-2, -3).ravel(), (2**width - 1) * _EACH_BYTE
     shifts = [first + 4 * row for first in range(0, 4, width) for row in range(2)] if width < 8 else [0]
     return np.stack([words >> shift & mask for shift in shifts], axis=-1).ravel()
 

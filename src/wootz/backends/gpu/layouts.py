@@ -1,4 +1,4 @@
-"""On a GPU a Weight is stored row by row, in one of two layouts."""
+"""On a GPU a dense Weight is stored row by row, and on WebGPU a quantized one too."""
 
 from typing import NamedTuple
 
@@ -71,7 +71,7 @@ class CodedRows(NamedTuple):
 
     def unpack(self, data: HostArray) -> Quantized:
         arrays = {name: np.ndarray(shape, dtype, data, offset) for name, shape, dtype, offset in self.planes}
-        low = low_bits(self.scheme.bits)
+        low = _low_bits(self.scheme.bits)
         arrays["codes"] = _spread(arrays["codes"], low)
         if "high_bits" in arrays:
             arrays["codes"] |= _spread(arrays.pop("high_bits"), self.scheme.bits - low) << low
@@ -81,13 +81,13 @@ class CodedRows(NamedTuple):
         return Quantized(self.scheme, self.shape[1], **arrays)
 
 
-def low_bits(bits: int) -> int:
+def _low_bits(bits: int) -> int:
     """Returns the largest power of two within the bits of a code. Its other bits are stored apart."""
     return 1 << bits.bit_length() - 1
 
 
 def pack_coded(matrix: Quantized) -> tuple[CodedRows, HostArray]:
-    arrays, bits, low = matrix.arrays(), matrix.scheme.bits, low_bits(matrix.scheme.bits)
+    arrays, bits, low = matrix.arrays(), matrix.scheme.bits, _low_bits(matrix.scheme.bits)
     if matrix.is_basic and matrix.scales.dtype != float16:
         arrays["scales"] = matrix.scales.astype(float32)
     codes = _permuted(matrix.codes)
