@@ -102,6 +102,7 @@ class Integer(Record):
             square.store(0, zeros(_SQUARE).view(I32))
 
         def measure(b: Int) -> None:
+            run.claim(b)
             values.store(b * BLOCK, x := run.load(b))
             peaks.store(b * LANES, reduce(maximum, absolute(x).view(I32), LANES))  # as integers, NaN is the largest
 

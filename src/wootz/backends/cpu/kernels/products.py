@@ -42,6 +42,11 @@ class Run(Record):
     def place(self, b: Int) -> Pointer:
         return self.to + b * self.stride
 
+    def claim(self, b: Int) -> None:
+        """Prefetches a block's place, which the last product has left in every core, and one in the next run."""
+        self.place(b).claim(0)
+        self.place(b + self.count).claim(0)
+
 
 @routine
 def _gather(x: Row, order: Row, first: int) -> Tile:

@@ -81,6 +81,10 @@ class Pointer(Record):
         """
         intrinsic("llvm.prefetch.p0", ir.VoidType(), self.llvm_pointer(index, I8), I32(0), I32(4 - level), I32(1))
 
+    def claim(self, index: Int) -> None:
+        """Starts taking a line from other cores, to write it. Stores that miss would wait for their lines in turn."""
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self.llvm_pointer(index, I8), I32(1), I32(3), I32(1))
+
     def llvm_pointer(self, index: Int, kind: Any) -> Any:
         base = emit().inttoptr(self.address.value, stored_as(self.dtype).as_pointer())
         return emit().bitcast(emit().gep(base, [as_tile(index).value]), kind.as_pointer())
