@@ -35,6 +35,9 @@ class Wootz:
         return sequence.feed(ids[-1:])
 
     def generate(self, prompts: Prompts, tokens: int) -> Iterator[list[int]]:
+        if tokens == 1:  # as in a user's call, the model's own engine has its buffers from earlier ones
+            answers = self._model.complete(prompts, max_tokens=1, temperature=0)
+            return iter([[token for answer in answers for token in answer.ids]])
         generation = self._model._generation(prompts, tokens, temperature=0)
         return (generation.step() for _ in range(tokens))
 
