@@ -9,7 +9,7 @@ from llm.families import random_model
 
 import wootz as wz
 from wootz.bench import gguf_files, peers
-from wootz.bench.models import breakdown, cache, loading, passes, runners, speed, strain
+from wootz.bench.models import breakdown, cache, loading, passes, requests, runners, speculation, speed, strain
 from wootz.bench.models.subject import CHECKPOINT, Subject
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
@@ -136,6 +136,27 @@ def test_a_peer_without_logits_has_to_draw_likely_tokens(source, monkeypatch, ch
 def test_passes_of_several_rows_are_timed_beside_one_row(source):
     measurements = passes.measure(Subject(source, CHECKPOINT), TIMER)
     assert [(m.rows, list(m.times)) for m in measurements] == [(rows, [OURS, passes.ONE_ROW]) for rows in (4, 8)]
+
+
+def test_each_case_of_speculation_is_timed_beside_plain_decoding(source):
+    measurements = speculation.measure(Subject(source, CHECKPOINT), draft=source)
+    rounds = {m.name: [len(m.times[name].seconds) for name in (OURS, speculation.PLAIN)] for m in measurements}
+    assert rounds == {case.title: [3, 3] for case in speculation.CASES}
+
+
+def test_requests_that_arrive_get_their_own_tokens_from_each_server(subject):
+    work, servers = requests.workload(subject, 3), [requests._Wootz(subject.model)]
+    servers += subject.llama_servers(3, 140) if subject.peer == peers.LLAMA else []
+    alone = [[token for [token] in runners.Wootz(subject.model).generate([ids], 5)] for _, ids, _ in work]
+    for server in servers:
+        *_, drawn = server.serve([arrival._replace(new_tokens=5) for arrival in work])
+        assert drawn == alone
+    measurement = requests.arrivals(subject, PEERS, TIMER, requests=3)
+    assert (measurement.work, len(measurement.times)) == (32 + 64 + 96, 2 + (subject.peer == peers.LLAMA))
+
+
+def test_a_second_turn_is_timed_beside_the_first(source):
+    assert list(requests.second_turn(Subject(source, CHECKPOINT), 300).times) == [OURS, requests.AFRESH]
 
 
 def test_an_int8_cache_is_timed_beside_a_float16_one(source):

@@ -111,7 +111,7 @@ def test_every_request_has_the_tokens_and_log_probabilities_that_it_has_alone(ki
             expected[generation], tokens[generation] = alone(model, prompt, options, sampling), []
             texts.append(prompt + [token for token, _ in expected[generation]][: rng.choice([0, 99])])
             engine.submit(generation.request)
-        engine._step()
+        engine.step()
         for number, (generation, own) in enumerate(tokens.items()):
             own += [(token.id, token.score) for token in generation.read()]
             if number % 4 == 3 and len(own) >= number - 3:  # the first of them may not even have begun

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers, random_experts
-from wootz.bench.models import breakdown, cache, hybrids, loading, passes, speed, startup, strain
+from wootz.bench.models import breakdown, cache, hybrids, loading, passes, requests, speculation, speed, startup, strain
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops import experts, gpu, recurrent
@@ -31,6 +31,9 @@ _ONLY_ON = {
     "batch": (_MEDIUM, "Q4_0"),
     "passes": (_LARGE, "Q4_K_M"),
     "cache": (_LARGE, "Q4_K_M"),
+    "speculation": (_LARGE, "Q4_K_M"),
+    "arrivals": (_LARGE, "Q4_K_M"),
+    "turn": (_LARGE, "Q4_K_M"),
     "load": (_LARGE, "Q4_K_M"),
     "quantize": (_LARGE, "BF16"),
     "breakdown": (_SMALL, "Q8_0"),
@@ -211,6 +214,13 @@ def _measure_work(subject: Subject, work: str, selection: Selection, timer: Time
             return passes.measure(subject, timer)
         case "cache":
             return [cache.measure(subject, timer)]
+        case "speculation":
+            has_draft = subject.source in (_MEDIUM, _LARGE) and subject.peer == peers.LLAMA
+            return speculation.measure(subject, Subject(_SMALL, "Q8_0").path if has_draft else None)
+        case "arrivals":
+            return [requests.arrivals(subject, selection.peers, timer)]
+        case "turn":
+            return [requests.second_turn(subject)]
         case "load":
             return [loading.measure(subject, selection.peers, timer)]
         case "quantize":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from wootz.bench import targets
-from wootz.bench.models import cache, passes, strain
+from wootz.bench.models import cache, passes, requests, speculation, strain
 from wootz.bench.models.breakdown import WHOLE
 from wootz.bench.results import OURS, Measurement, Run, Timing
 from wootz.bench.targets import RATIO, SHARE, Verdict
@@ -90,6 +90,7 @@ def _misses(verdicts: Iterable[Verdict]) -> Table:
 def _comparison(group: Sequence[Measurement]) -> Table:
     names = list(dict.fromkeys([OURS, *sorted({name for m in group for name in (*m.times, *m.missing)})]))
     rivals = {strain.GROUP: "the usual", passes.GROUP: passes.ONE_ROW, cache.GROUP: f"a {cache.FLOAT16}"}
+    rivals |= {speculation.GROUP: speculation.PLAIN, requests.SECOND_TURN: f"the {requests.AFRESH}"}
     rival = rivals.get(group[0].group, "the fastest peer")
     rows = [["Case", *names, f"Against {rival}", "Against the machine"]]
     for m in group:

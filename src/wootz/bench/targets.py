@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wootz.bench import random_experts
-from wootz.bench.models import cache, hybrids, loading, passes, startup, strain
+from wootz.bench.models import cache, hybrids, loading, passes, requests, speculation, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED
 from wootz.bench.ops.attention import LATENT
@@ -124,6 +124,18 @@ def _format_targets() -> Iterator[Target]:
         yield Target(text, 1.3, {"group": ("linear",), "rows": (rows,), "type": types}, over_q4_k, at_most=True)
 
 
+def _engine_targets() -> Iterator[Target]:
+    file: dict[str, tuple[object, ...]] = {"shape": (_LARGE,), "type": ("Q4_K_M",)}
+    for case, goal in zip(speculation.CASES, (1.3, 1.9, 2.2, 0.97), strict=True):
+        text = f"Speculation, 1.7B Q4_K_M: {case.title}, against plain decoding"
+        yield Target(text, goal, file | {"group": (speculation.GROUP,), "name": (case.title,)})
+    for rival, goal in ((speculation.PLAIN, 4), (LLAMA, 2)):
+        text = f"New tokens of {requests.REQUESTS} requests that arrive over time, 1.7B Q4_K_M, against {rival}"
+        yield Target(text, goal, file | {"group": (requests.ARRIVALS,)}, _of(rival))
+    text = f"First token of a second turn after {requests.CONVERSATION:,} tokens, 1.7B Q4_K_M, against the first turn's"
+    yield Target(text, 10, file | {"group": (requests.SECOND_TURN,)})
+
+
 def _expert_targets() -> Iterator[Target]:
     for size, title, prefill, decode in (
         (_GRANITE, "Granite 1B-A400M Q4_K_M", 3, 1.3),
@@ -172,6 +184,7 @@ def _hybrid_targets() -> Iterator[Target]:
 def _targets() -> Iterator[Target]:
     yield from _large_model_targets()
     yield from _format_targets()
+    yield from _engine_targets()
     yield from _small_model_targets()
     yield from _hybrid_targets()
     yield from _expert_targets()

@@ -10,7 +10,7 @@ import numpy as np
 from llama_cpp._logger import set_verbose
 
 from wootz.backends.cpu import threads
-from wootz.bench.models.runners import Prompts
+from wootz.bench.models.runners import Arrival, Prompts
 from wootz.core.arrays import HostArray
 from wootz.core.sizes import round_up
 
@@ -39,9 +39,10 @@ class File:
 class Context:
     """A runner with room for so many sequences of `length` tokens."""
 
-    def __init__(self, file: File, flash: bool, sequences: int, length: int) -> None:
+    def __init__(self, file: File, flash: bool, sequences: int, length: int, is_unified: bool = False) -> None:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_seq_max, parameters.n_ctx = sequences, sequences * round_up(length, 256)
+        parameters.kv_unified = is_unified
         parameters.n_batch = parameters.n_ubatch = _BATCH
         parameters.n_threads = parameters.n_threads_batch = threads.count()
         parameters.flash_attn_type = (
@@ -65,6 +66,39 @@ class Context:
             position, prompts = position + len(prompts[0]), [[token] for token in drawn]
             yield drawn
 
+    def serve(self, arrivals: list[Arrival]) -> Iterator[list[list[int]]]:
+        """As llama.cpp's server does, it puts new prompts into the batch of those that decode."""
+        memory, batch = llama_cpp.llama_get_memory(self._context), self._batch
+        llama_cpp.llama_memory_clear(memory, False)
+        drawn: list[list[int]] = [[] for _ in arrivals]
+        for step in range(max(arrival.step + arrival.new_tokens for arrival in arrivals)):
+            lasts, batch.n_tokens = {}, 0
+            for row, (first_step, prompt, count) in enumerate(arrivals):
+                if step == first_step + count:
+                    llama_cpp.llama_memory_seq_rm(memory, row, -1, -1)
+                if first_step <= step < first_step + count:
+                    ids = prompt + drawn[row]
+                    for position in range(len(ids) - 1 if drawn[row] else 0, len(ids)):
+                        lasts[row] = batch.n_tokens
+                        self._put(batch.n_tokens, ids[position], position, row, position == len(ids) - 1)
+                        batch.n_tokens += 1
+            self._decode()
+            for row, index in lasts.items():
+                drawn[row].append(int(self._logits_at(index).argmax()))
+            yield drawn
+
+    def _put(self, index: int, token: int, position: int, row: int, gives_logits: bool) -> None:
+        batch = self._batch
+        batch.token[index], batch.pos[index], batch.logits[index] = token, position, gives_logits
+        batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
+
+    def _decode(self) -> None:
+        if status := llama_cpp.llama_decode(self._context, self._batch):
+            raise ValueError(f"llama.cpp failed to decode, with status {status}")
+
+    def _logits_at(self, index: int) -> HostArray:
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, index), (self._file.vocabulary,))
+
     def _feed(self, prompts: Prompts, start: int) -> list[HostArray]:
         """The logits of each sequence's last token, and of no other. They last until the next call."""
         if start == 0:
@@ -74,10 +108,6 @@ class Context:
             offsets = range(first, min(first + step, length))
             batch.n_tokens = len(prompts) * len(offsets)
             for i, (row, at) in enumerate((row, at) for row in range(len(prompts)) for at in offsets):
-                batch.token[i], batch.pos[i], batch.logits[i] = prompts[row][at], start + at, at == length - 1
-                batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
-            if status := llama_cpp.llama_decode(self._context, batch):
-                raise ValueError(f"llama.cpp failed to decode, with status {status}")
-        lasts = range(len(offsets) - 1, batch.n_tokens, len(offsets))
-        pointers = (llama_cpp.llama_get_logits_ith(self._context, i) for i in lasts)
-        return [np.ctypeslib.as_array(pointer, (self._file.vocabulary,)) for pointer in pointers]
+                self._put(i, prompts[row][at], start + at, row, at == length - 1)
+            self._decode()
+        return [self._logits_at(i) for i in range(len(offsets) - 1, batch.n_tokens, len(offsets))]

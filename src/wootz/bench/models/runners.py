@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import wootz as wz
 from wootz.core.arrays import HostArray
@@ -19,6 +19,17 @@ class Generator(Protocol):
 class Runner(Generator, Protocol):
     def logits(self, ids: list[int]) -> HostArray:
         """After a prefill of all ids but the last, and a decode step with that."""
+
+
+class Arrival(NamedTuple):
+    step: int  # time is counted in passes, so that every contender runs the same batches
+    prompt: list[int]
+    new_tokens: int
+
+
+class Server(Protocol):
+    def serve(self, arrivals: list[Arrival]) -> Iterator[list[list[int]]]:
+        """Run a pass each time, and yield the tokens that each request has so far."""
 
 
 class Wootz:

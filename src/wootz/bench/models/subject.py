@@ -10,7 +10,7 @@ import numpy as np
 
 import wootz as wz
 from wootz.bench import gguf_files, peers, random_experts
-from wootz.bench.models.runners import Generator, Prompts, Runner, Transformers, Wootz
+from wootz.bench.models.runners import Generator, Prompts, Runner, Server, Transformers, Wootz
 from wootz.core.stored import FileArray
 from wootz.llm import Model
 from wootz.llm.blocks.tensors import ExpertLinear, Linear
@@ -103,6 +103,13 @@ class Subject:
             f"{self.peer} flash {'on' if flash else 'off'}": llama.Context(file, flash, sequences, length)
             for flash in (True, False)
         }
+
+    def llama_servers(self, sequences: int, length: int) -> list[Server]:
+        """Gives llama.cpp with and without flash attention. One cache for all lets it mix prompts and decoding."""
+        from wootz.bench.models import llama
+
+        file = self._once(self.peer, lambda: llama.File(self.path))
+        return [llama.Context(file, flash, sequences, length, is_unified=True) for flash in (True, False)]
 
     def openvino(self) -> Generator:
         from wootz.bench.models import openvino

@@ -64,6 +64,10 @@ class Engine:
         """Run steps, or wait while another thread does, until the condition holds."""
         self._turns.repeat(self._in_context(self._step), until)
 
+    def step(self) -> None:
+        """Run one step, once it is this thread's turn."""
+        self._turns.once(self._in_context(self._step))
+
     def has_work(self) -> bool:
         return any(request.is_over or not request.is_idle for request in self._queue.copy())
 

@@ -3,30 +3,27 @@
 import math
 from collections.abc import Sequence
 
-_PRIOR_WEIGHT = 4  # as much as so many guesses
-_MEMORY = 0.97  # what is left of an outcome after another
-_ROW = 0.08  # a further row is taken to cost this share of a pass of one, until it is measured
+_LEARNING = 0.2  # how far a surprise moves the logarithm of the odds
+_FADING = 0.98
+_ROW = 0.15  # a further row is taken to cost this share of a pass of one, until it is measured
 _STALL = 0.3  # a time that is further off than this logarithm is taken for a disturbance, and counts only so far
 
 
 class Acceptance:
-    """The share of one request's recent guesses that were right, for each of a few grades of evidence."""
+    """Follows how much more or less often than usual one request's guesses of one kind have been right of late."""
 
-    def __init__(self, priors: Sequence[float]) -> None:
-        self._priors = priors
-        self._right, self._tried = [0.0] * len(priors), [0.0] * len(priors)
+    def __init__(self) -> None:
+        self._log_odds = 0.0
 
-    def chance(self, grade: int) -> float:
-        return (self._right[grade] + _PRIOR_WEIGHT * self._priors[grade]) / (self._tried[grade] + _PRIOR_WEIGHT)
+    def chance(self, usual: float) -> float:
+        return 1 / (1 + (1 / usual - 1) * math.exp(-self._log_odds))
 
-    def note(self, grade: int, was_right: bool) -> None:
-        self._right[grade] = _MEMORY * self._right[grade] + was_right
-        self._tried[grade] = _MEMORY * self._tried[grade] + 1
+    def note(self, usual: float, was_right: bool) -> None:
+        self._log_odds += _LEARNING * (was_right - self.chance(usual))
 
-    def fade(self, grade: int) -> None:
-        """Let a grade that is not being tried drift back to its prior, so that in time it is tried again."""
-        self._right[grade] *= _MEMORY
-        self._tried[grade] *= _MEMORY
+    def fade(self) -> None:
+        """Let a kind that is not being tried drift back to the usual, so that in time it is tried again."""
+        self._log_odds *= _FADING
 
 
 class Costs:

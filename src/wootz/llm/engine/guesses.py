@@ -1,8 +1,8 @@
 """Guesses at the next tokens of requests, from their text so far or from a draft, as many as pay."""
 
-import bisect
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from wootz.llm.engine.draft import Draft
 from wootz.llm.engine.estimates import Acceptance, Costs
@@ -10,37 +10,40 @@ from wootz.llm.engine.passes import MOST_REPLAYED
 from wootz.llm.engine.request import Request
 
 MOST_GUESSES = 64  # in one pass
-# The grades of evidence, each with its chance until that is measured. For the text so far, so many last tokens have
-# occurred before. For a draft, it gives its token at least this probability.
-_MATCHES = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.55, 6: 0.7, 10: 0.85, 20: 0.95}
-_CONFIDENCES = {0.0: 0.25, 0.2: 0.4, 0.4: 0.6, 0.6: 0.75, 0.8: 0.88, 0.95: 0.97}
-_FIRST_DRAFTED = len(_MATCHES)
-_UNSEEN = _FIRST_DRAFTED + len(_CONFIDENCES)  # the grade of a draft's token before it is computed
-_PRIORS = [*_MATCHES.values(), *_CONFIDENCES.values(), 0.7]
+# How often a guess is usually right: if so many last tokens have occurred before, if a draft gives its token at least
+# this probability, and before the draft has run. They are near what SmolLM2 gives, and each request corrects them.
+_MATCHES = {1: 0.06, 2: 0.18, 3: 0.4, 4: 0.6, 6: 0.8, 10: 0.92, 20: 0.98}
+_CONFIDENCES = {0.0: 0.2, 0.2: 0.33, 0.4: 0.57, 0.6: 0.8, 0.8: 0.9, 0.95: 0.99}
+_UNSEEN = 0.75
+_SURE = 0.9  # with such a chance, a repetition is as good as a draft, and costs nothing
+
+
+def _usual(chances: Mapping[Any, float], evidence: float) -> float:
+    return next((chances[least] for least in reversed(chances) if evidence >= least), min(chances.values()))
 
 
 class _Record:
     """One request's text as a string, which is quick to search, and how the guesses at it have fared."""
 
     def __init__(self) -> None:
-        self.acceptance = Acceptance(_PRIORS)
+        self.repeated, self.drafted, self.unseen = Acceptance(), Acceptance(), Acceptance()
         self._text = ""
-        self._proposed: list[tuple[int, int, int]] = []  # position, token and grade, also of those that did not pay
+        # The tokens that may follow that text, each with its usual chance. They count even if they did not pay.
+        self._proposed: dict[Acceptance, list[tuple[int, float]]] = {}
 
     def catch_up(self, ids: list[int]) -> None:
-        self._text += "".join(chr(token % sys.maxunicode) for token in ids[len(self._text) :])
-        proposed, self._proposed, wrong_at = self._proposed, [], {False: len(ids), True: len(ids)}
-        for position, token, grade in proposed:
-            if position < wrong_at[is_drafted := grade >= _FIRST_DRAFTED]:
-                for each in (grade, _UNSEEN) if is_drafted else (grade,):
-                    self.acceptance.note(each, token == ids[position])
-                if token != ids[position]:
-                    wrong_at[is_drafted] = position
+        new, proposed, self._proposed = ids[len(self._text) :], self._proposed, {}
+        self._text += "".join(chr(token % sys.maxunicode) for token in new)
+        for acceptance, own in proposed.items():
+            for (guess, usual), token in zip(own, new, strict=False):
+                acceptance.note(usual, guess == token)
+                if guess != token:
+                    break
 
-    def propose(self, position: int, token: int, grade: int) -> float:
+    def propose(self, acceptance: Acceptance, token: int, usual: float) -> float:
         """Note a guess, and give its chance if those before it are right."""
-        self._proposed.append((position, token, grade))
-        return self.acceptance.chance(grade)
+        self._proposed.setdefault(acceptance, []).append((token, usual))
+        return acceptance.chance(usual)
 
     def repetition(self) -> tuple[int, int]:
         """Find the latest earlier occurrence of the longest ending. Gives its length, and the position after it."""
@@ -103,39 +106,38 @@ class Guesser:
             if request not in self._records:
                 self._records[request] = _Record()
             self._records[request].catch_up(request.ids)
+            self._from_text(request, round, least_chance=_SURE if self.draft else 0)
         if self.draft:
-            self._from_draft(self.draft, guessing, round)
-        else:
-            for request in guessing:
-                self._from_text(request, round)
+            self._from_draft(self.draft, [request for request in guessing if request not in round.guesses], round)
         return round.guesses
 
     def note_pass(self, sequences: int, rows: int, seconds: float, tokens: int) -> None:
         self.costs.note(sequences, rows, seconds, tokens, self._draft_seconds)
 
-    def _from_text(self, request: Request, round: _Round) -> None:
+    def _from_text(self, request: Request, round: _Round, least_chance: float) -> None:
         record, ids = self._records[request], request.ids
         length, after = record.repetition()
         for offset in range(MOST_REPLAYED if length else 0):
             token = ids[after + offset % (len(ids) - after)]  # a repetition that reaches the end goes round again
-            grade = bisect.bisect_right(list(_MATCHES), length + offset) - 1
-            if not round.add(request, token, record.propose(len(ids) + offset, token, grade)):
+            chance = record.propose(record.repeated, token, _usual(_MATCHES, length + offset))
+            if chance < least_chance or not round.add(request, token, chance):
                 break
 
     def _from_draft(self, draft: Draft, requests: list[Request], round: _Round) -> None:
         while requests := list(filter(round.has_room, requests)):
-            chances = {request: self._records[request].acceptance.chance(_UNSEEN) for request in requests}
+            chances = {request: self._records[request].unseen.chance(_UNSEEN) for request in requests}
             if not round.draft_pays(chances):
                 for request in requests:
                     if request not in round.guesses:
-                        self._records[request].acceptance.fade(_UNSEEN)
+                        self._records[request].unseen.fade()
+                        self._records[request].drafted.fade()
                 if not (requests := list(filter(round.insists, requests))):
                     break
             proposals, seconds = draft.propose({request: round.guesses.get(request, []) for request in requests})
             self._draft_seconds += [seconds] if seconds else []
             requests = []
             for request, (token, confidence) in proposals.items():
-                grade = _FIRST_DRAFTED + sum(confidence >= least for least in list(_CONFIDENCES)[1:])
-                position = len(request.ids) + len(round.guesses.get(request, ()))
-                if round.add(request, token, self._records[request].propose(position, token, grade)):
+                record = self._records[request]
+                record.propose(record.unseen, token, _UNSEEN)
+                if round.add(request, token, record.propose(record.drafted, token, _usual(_CONFIDENCES, confidence))):
                     requests.append(request)
