@@ -199,6 +199,8 @@ def _works(selection: Selection, source: str, type: str) -> list[str]:
         works = [work for work in works if work == "quantize"]
     if type in (CHECKPOINT, *PATCHED):
         works = [work for work in works if work not in ("load", "quantize")]
+    if source == random_experts.NAME:  # it has no tokenizer
+        works = [work for work in works if work not in ("speculation", "turn")]
     return [work for work in works if work != "quantize" or type not in QUANTIZED]
 
 

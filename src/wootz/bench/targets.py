@@ -130,7 +130,7 @@ def _engine_targets() -> Iterator[Target]:
         text = f"Speculation, 1.7B Q4_K_M: {case.title}, against plain decoding"
         yield Target(text, goal, file | {"group": (speculation.GROUP,), "name": (case.title,)})
     for rival, goal in ((speculation.PLAIN, 4), (LLAMA, 2)):
-        text = f"New tokens of {requests.REQUESTS} requests that arrive over time, 1.7B Q4_K_M, against {rival}"
+        text = f"New tokens of {requests.REQUESTS} requests that arrive over time at 1.7B Q4_K_M, beside {rival}"
         yield Target(text, goal, file | {"group": (requests.ARRIVALS,)}, _of(rival))
     text = f"First token of a second turn after {requests.CONVERSATION:,} tokens, 1.7B Q4_K_M, against the first turn's"
     yield Target(text, 10, file | {"group": (requests.SECOND_TURN,)})

@@ -31,7 +31,10 @@ def bench(
     ] = None,
     work: Annotated[
         Names,
-        Option(help="Only this: prefill, decode, long, batch, passes, load, quantize, breakdown, strain or startup."),
+        Option(
+            help="Only this: prefill, decode, long, batch, passes, cache, speculation, arrivals, turn, load, quantize, "
+            "breakdown, strain or startup."
+        ),
     ] = None,
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
     peer: Annotated[Names, Option(help="Only this peer, or 'none'.")] = None,

@@ -27,7 +27,10 @@ class Stream:
         self._engine: Engine | None = None
 
     def prepare(self) -> None:
-        """Load or compile the kernels now, so that the statistics leave that time out."""
+        """Load or compile the kernels now, so that the statistics leave that time out.
+
+        Those for passes with guesses are among them if there is a draft, or `speculate` is True.
+        """
         if not self.new_tokens:
             self._bound_engine().prepare([self._generation.request])
 

@@ -25,7 +25,7 @@ _TURN = 6  # steps. Short turns let all contenders meet the same bandwidth.
 _QUESTIONS = (
     "Where was it made?",
     "What went into the crucible?",
-    "Who forged the blades, and what did they look like?",
+    "What did the blades look like?",
 )
 
 

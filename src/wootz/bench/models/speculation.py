@@ -87,7 +87,9 @@ def measure(subject: Subject, draft: str | os.PathLike[str] | None) -> Iterator[
     models = {False: copy.copy(subject.model)} | ({True: wz.llm.load(subject.path, draft=draft)} if draft else {})
     plain = copy.copy(subject.model)
     for model in (plain, *models.values()):  # this loads the kernels, and gives a first measure of the costs
-        model.generate(subject.text(2) * 12, max_tokens=32, temperature=0, speculate=model is not plain)
+        stream = model.stream(subject.text(2) * 12, max_tokens=24, temperature=0, speculate=model is not plain)
+        stream.prepare()
+        list(stream)
     chosen = [case for case in CASES if case.has_draft in models]
     for prompts in dict.fromkeys(case.prompts for case in chosen):
         cases = [case for case in chosen if case.prompts == prompts]

@@ -112,18 +112,21 @@ class Cache:
     def reserve(self, table: Table, count: int) -> bool:
         """Make a table ready for a pass that adds so many tokens, or tell that the pools lack the pages."""
         end, offset = table.length + count, table.length % self._page
-        self._slide(table, end)
-        lacking = {window: ceil_div(end, self._page) - len(pages) for window, pages in table.pages.items()}
-        if any(lacking[w] + self._shares_end(table, w) > pool.available for w, pool in self.pools.items()):
-            return False
+        lacking = ceil_div(end, self._page) - ceil_div(table.length, self._page)
+        for window, pool in self.pools.items():
+            if window is not None:
+                self._slide(table.pages[window], window, end)
+            if lacking + self._shares_end(table, window) > pool.available:
+                return False
         if self.slots and not self.slots.available and not self._owns_slot(table):
             return False
         table.is_in_pass = True
         for window, pages in table.pages.items():
             pool = self.pools[window]
             if offset:
-                pages[-1] = self._writable(pool, pages[-1], offset, spare=pool.available - lacking[window])
-            pages += [pool.take() for _ in range(lacking[window])]
+                pages[-1] = self._writable(pool, pages[-1], offset, spare=pool.available - lacking)
+            for _ in range(lacking):
+                pages.append(pool.take())
         if self.slots and table.slot is not None:
             table.slot = self._writable(self.slots, table.slot, 0, spare=self.slots.available)
         elif self.slots:
@@ -231,14 +234,13 @@ class Cache:
         first = 0 if window is None else max(0, length - max(window - 1, 1)) // self._page
         return entries[first : ceil_div(length, self._page)]
 
-    def _slide(self, table: Table, end: int) -> None:
+    def _slide(self, pages: list[int], window: int, end: int) -> None:
         """Release the pages that lie a chunk behind the window of the token before `end`."""
-        for window, pages in table.pages.items():
-            index = 0 if window is None else (end - self.layout.chunk - max(window - 1, 1)) // self._page
-            while index > 0 and pages[index - 1] != ABSENT:
-                index -= 1
-                self.pools[window].release(pages[index])
-                pages[index] = ABSENT
+        index = (end - self.layout.chunk - max(window - 1, 1)) // self._page
+        while index > 0 and pages[index - 1] != ABSENT:
+            index -= 1
+            self.pools[window].release(pages[index])
+            pages[index] = ABSENT
 
     def _shares_end(self, table: Table, window: Window) -> int:
         """Count the last page if it is partly filled and others use it: it has to be copied."""

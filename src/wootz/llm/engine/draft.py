@@ -37,6 +37,14 @@ class Draft:
             self.runner.cache.clear(self._followers.pop(request).table)
         self.runner.is_sound = True
 
+    def prepare(self, request: Request) -> None:
+        """Load or compile the kernels for a request, by recording passes without running them."""
+        draws = [_draw(request, 0)]
+        self.runner.rehearse([min(len(request.ids) + 1, CHUNK, self._decoder.architecture.max_context)], 1, draws)
+        for rows in (1, 2):
+            self.runner.rehearse([rows], rows, draws * rows)
+            wz.softmax(self.runner.new_logits(rows))
+
     def propose(self, guesses: Mapping[Request, list[int]]) -> tuple[dict[Request, tuple[int, float]], float | None]:
         """Run a pass, and give each request's next token after these guesses, with the draft's probability of it.
 
@@ -47,12 +55,7 @@ class Draft:
         for request, own in guesses.items():
             if span := self._span(request, own, budget):
                 spans[request], budget = span, budget - len(span.ids)
-        # The draft draws with the request's seed and step, so like distributions give like tokens.
-        draws = [
-            Draw(request.drawing._replace(repetition_penalty=1.0), request.step_after(span.end - 1))
-            for request, span in spans.items()
-            for _ in range(span.wanted)
-        ]
+        draws = [_draw(request, span.end - 1) for request, span in spans.items() for _ in range(span.wanted)]
         proposals, seconds = {}, None
         if spans:
             logits, tokens, seconds = runner.run(list(spans.values()), draws)
@@ -99,3 +102,8 @@ class Draft:
     def _restart(self) -> None:
         self._followers: dict[Request, _Follower] = {}
         self.runner = Runner(self._decoder, self._layout, CHUNK)
+
+
+def _draw(request: Request, position: int) -> Draw:
+    """The draft draws with the request's seed and step, so like distributions give like tokens."""
+    return Draw(request.drawing._replace(repetition_penalty=1.0), request.step_after(position))

@@ -27,10 +27,10 @@ class Statistics(NamedTuple):
     pages_used: int
     pages_cached: int
     pages_free: int
-    steps: int = 0
-    preemptions: int = 0
-    guessed_tokens: int = 0
-    accepted_tokens: int = 0
+    steps: int
+    preemptions: int
+    guessed_tokens: int
+    accepted_tokens: int
 
 
 class Engine:
@@ -53,8 +53,8 @@ class Engine:
         self._is_shared, self._turns = is_shared, Turns()
         self._queues: dict[int, dict[Request, None]] = {}  # by process, so that a forked child starts with none
         self._suspects: list[Request] = []  # of a step that failed. Each runs alone, to tell whose fault it was.
+        self._steps = self._preemptions = self._guessed = self._accepted = 0
         self._restart()
-        self._statistics = Statistics(0, 0, *self._pages())
 
     def submit(self, request: Request) -> None:
         """Queue a request, unless it is queued already. It never waits."""
@@ -72,18 +72,26 @@ class Engine:
         return any(request.is_over or not request.is_idle for request in self._queue.copy())
 
     def statistics(self) -> Statistics:
-        """Give the state at the end of the last step, and all that has arrived since as waiting."""
-        return (last := self._statistics)._replace(waiting=max(0, len(self._live()) - last.running))
+        """Count without waiting for a step in progress. A request that has ended has its pages until the next step."""
+        pools, running = self._runner.cache.pools.values(), self._scheduler.seated
+        used, cached = sum(pool.used for pool in pools), sum(pool.cached for pool in pools)
+        pages = used, cached, sum(pool.capacity for pool in pools) - used - cached
+        totals = self._steps, self._preemptions, self._guessed, self._accepted
+        return Statistics(running, max(0, len(self._live()) - running), *pages, *totals)
 
     def prepare(self, requests: Sequence[Request]) -> None:
-        """Load or compile the kernels that these requests start with, by recording passes without running them."""
+        """Load or compile the kernels that these requests are sure to need, by recording passes that do not run."""
+        first, draws = requests[0], [self._draw(request, len(request.ids) - 1, []) for request in requests]
+        prompts = [length := min(len(first.ids), CHUNK)] * min(len(requests), CHUNK // length)
+        will_guess = len(requests) == 1 and (first.speculate or (first.speculate is None and self._draft))
 
         def rehearse() -> None:
-            draws = [self._draw(request, len(request.ids) - 1, []) for request in requests]
-            length = min(len(requests[0].ids), CHUNK)
-            prompts = min(len(requests), CHUNK // length)
-            self._runner.rehearse([length] * prompts, 1, draws[:prompts])
+            self._runner.rehearse(prompts, 1, draws[: len(prompts)])
             self._runner.rehearse([1] * len(requests), 1, draws)
+            for rows in range(2, min(MOST_REPLAYED, first.limit - len(first.ids) - 1) + 1) if will_guess else ():
+                self._runner.rehearse([rows], rows, draws * rows)
+            if will_guess and self._guesser.draft:
+                self._guesser.draft.prepare(first)
 
         self._turns.once(self._in_context(rehearse))
 
@@ -95,7 +103,7 @@ class Engine:
         return (lambda: contextvars.Context().run(work)) if self._is_shared else work
 
     def _restart(self) -> None:
-        decoder, draft, share = self._decoder, None, 1.0
+        decoder, draft, share = self._decoder, None, None
         if self._draft:
             draft = Draft(self._draft, shared_layout(self._draft, self._cache_tokens, self._batch))
             share = self._draft.weights.least_bytes / decoder.weights.least_bytes
@@ -106,9 +114,8 @@ class Engine:
         self._runner = runner  # last, since a sound runner says that all the rest is too
 
     def _step(self) -> None:
-        live = self._live()
-        self._suspects = [request for request in self._suspects if request in live]
-        involved = [self._suspects.pop(0)] if self._suspects else [request for request in live if not request.is_idle]
+        queue, live = self._queue, self._live()
+        involved = self._next_suspect(live) or [request for request in live if not request.is_idle]
         try:
             pieces = self._plan(live, involved)
             involved = [piece.request for piece in pieces]
@@ -119,10 +126,9 @@ class Engine:
                 involved[0].error = error
             else:
                 self._suspects = involved
-        queue = self._queue
-        ended = [request for request in queue.copy() if request.is_over]
-        self._tidy()
-        for request in dict.fromkeys([*(request for request in involved if request.new_tokens), *ended]):
+        if ended := [request for request in queue.copy() if request.is_over]:
+            self._keep(self._live())  # before any reader hears of it
+        for request in [*(request for request in involved if request.new_tokens), *ended]:
             request.tell_reader()
         for request in ended:  # only now, so that an interrupt leaves no reader untold
             del queue[request]
@@ -130,16 +136,29 @@ class Engine:
     def _live(self) -> dict[Request, None]:
         return {request: None for request in self._queue.copy() if not request.is_over}
 
-    def _plan(self, live: dict[Request, None], queue: list[Request]) -> list[Piece]:
+    def _next_suspect(self, live: dict[Request, None]) -> list[Request]:
+        while self._suspects:
+            if (suspect := self._suspects.pop(0)) in live:
+                return [suspect]
+        return []
+
+    def _keep(self, live: dict[Request, None]) -> None:
+        """Release the pages of all other requests."""
         if not self._runner.is_sound:
             self._restart()
         self._guesser.keep(live)
-        guesses = self._guesser.guess(list(filter(self._scheduler.is_decoding, queue))[: self._batch])
         self._runner.is_sound = False
-        preemptions = self._scheduler.preemptions
         self._scheduler.keep(live)
-        pieces = self._scheduler.plan(queue, guesses)
-        self._count(preemptions=self._scheduler.preemptions - preemptions)
+        self._runner.is_sound = True
+
+    def _plan(self, live: dict[Request, None], queue: list[Request]) -> list[Piece]:
+        self._keep(live)
+        scheduler, guesses = self._scheduler, {}
+        if any(request.speculate is not False for request in queue):
+            guesses = self._guesser.guess(list(filter(scheduler.is_decoding, queue))[: self._batch])
+        self._runner.is_sound, before = False, scheduler.preemptions
+        pieces = scheduler.plan(queue, guesses)
+        self._preemptions += scheduler.preemptions - before
         self._runner.is_sound = not pieces
         return pieces
 
@@ -154,20 +173,22 @@ class Engine:
             draws += [self._draw(request, position, guessed) for position in range(span.end - wanted, span.end)]
         logits, tokens, seconds = self._runner.run(spans, draws)
 
-        row = taken = accepted = 0
+        row = taken = 0
         for piece, span in zip(pieces, spans, strict=True):
-            own, before = slice(row, row := row + span.wanted), len(piece.request.ids)
+            before = len(piece.request.ids)
             try:
-                self._take(piece, logits[own], tokens[own])
+                self._take(piece, logits, tokens, range(row, row + span.wanted))
             except Exception as error:
                 piece.request.error = error
             self._scheduler.settle(piece)
+            row += span.wanted
             taken += len(piece.request.ids) - before
-            accepted += max(0, len(piece.request.ids) - before - 1)
+            self._guessed += piece.guesses
+            self._accepted += max(0, len(piece.request.ids) - before - 1)
         self._runner.is_sound = True
-        if seconds:
+        if seconds and any(piece.request.speculate is not False for piece in pieces):
             self._guesser.note_pass(len(pieces), row, seconds, taken)
-        self._count(steps=1, guessed_tokens=sum(piece.guesses for piece in pieces), accepted_tokens=accepted)
+        self._steps += 1
 
     def _draw(self, request: Request, position: int, guesses: list[int]) -> Draw:
         """Give the draw from a position's logits, as it would be if these guesses were right. Some rows need none."""
@@ -176,10 +197,10 @@ class Engine:
         history = (request.ids + guesses)[: position + 1] if request.drawing.repetition_penalty != 1 else ()
         return Draw(request.drawing, request.step_after(position), history)
 
-    def _take(self, piece: Piece, logits: Array, tokens: list[int]) -> None:
+    def _take(self, piece: Piece, logits: Array, tokens: list[int], rows: range) -> None:
         """Give a request the scores and the tokens of its rows, up to and including the first that was not guessed."""
         request = piece.request
-        for row, position in enumerate(range(piece.end - len(tokens), piece.end)):
+        for row, position in zip(rows, range(piece.end - len(rows), piece.end), strict=True):
             if request.is_over:
                 break
             if position < request.first_wanted:
@@ -198,22 +219,3 @@ class Engine:
             request.ids.append(token)
             if position + 1 < piece.end and token != piece.ids[position + 1 - piece.start]:
                 break
-
-    def _tidy(self) -> None:
-        """Release the pages of those that have ended, before any reader hears of it."""
-        live = self._live()
-        if not self._runner.is_sound:
-            self._restart()
-        self._guesser.keep(live)
-        self._runner.is_sound = False
-        self._scheduler.keep(live)
-        self._runner.is_sound = True
-        self._statistics = Statistics(self._scheduler.seated, 0, *self._pages(), *self._statistics[5:])
-
-    def _pages(self) -> tuple[int, int, int]:
-        pools = self._runner.cache.pools.values()
-        used, cached = sum(pool.used for pool in pools), sum(pool.cached for pool in pools)
-        return used, cached, sum(pool.capacity for pool in pools) - used - cached
-
-    def _count(self, **more: int) -> None:
-        self._statistics = self._statistics._replace(**{n: getattr(self._statistics, n) + m for n, m in more.items()})

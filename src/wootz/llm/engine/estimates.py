@@ -29,9 +29,10 @@ class Acceptance:
 class Costs:
     """Compares passes that follow each other, since the speed drifts with the context and with the machine's load."""
 
-    def __init__(self, draft_share: float) -> None:
-        self.draft = draft_share  # the time of a draft's pass, as a share of one without guesses
-        self.gain = 1.0  # tokens per second, as a multiple of what they would be without guesses
+    def __init__(self, draft_share: float | None) -> None:
+        self.draft = draft_share or 0.0  # the time of a draft's pass, as a share of one without guesses
+        # How much faster than by plain decoding a token would come later. Only a draft can be counted on for that.
+        self.gain = 1.0
         self._growth: dict[int, float] = {}  # by rows: the logarithm of the factor by which one more slows a pass
         self._samples: dict[int, int] = {}
         self._last: tuple[int, int, float] | None = None
@@ -52,8 +53,9 @@ class Costs:
         self._last, factor = (sequences, rows, seconds), self.factor(sequences, rows)
         for each in draft_seconds:
             self.draft *= math.exp(0.1 * _clipped(math.log(each * factor / seconds / self.draft)))
-        cost = factor + len(draft_seconds) * self.draft
-        self.gain = max(1.0, self.gain + 0.05 * (tokens / sequences - self.gain * cost))
+        if self.draft:
+            cost = factor + len(draft_seconds) * self.draft
+            self.gain = max(1.0, self.gain + 0.05 * (tokens / sequences - self.gain * cost))
 
     def _compare(self, before: int, rows: int, change: float) -> None:
         if before == rows:  # a next row that only seemed dear would never be tried again

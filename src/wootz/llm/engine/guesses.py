@@ -87,7 +87,7 @@ class _Round:
 
 
 class Guesser:
-    def __init__(self, draft: Draft | None, draft_share: float, vocab_size: int) -> None:
+    def __init__(self, draft: Draft | None, draft_share: float | None, vocab_size: int) -> None:
         """`draft_share` is a first estimate of the draft's time, as a share of the model's."""
         self.draft, self.costs, self._vocab_size = draft, Costs(draft_share), vocab_size
         self._records: dict[Request, _Record] = {}
@@ -117,7 +117,7 @@ class Guesser:
     def _from_text(self, request: Request, round: _Round, least_chance: float) -> None:
         record, ids = self._records[request], request.ids
         length, after = record.repetition()
-        for offset in range(MOST_REPLAYED if length else 0):
+        for offset in range(length):  # a short match is often only a common phrase, which soon goes another way
             token = ids[after + offset % (len(ids) - after)]  # a repetition that reaches the end goes round again
             chance = record.propose(record.repeated, token, _usual(_MATCHES, length + offset))
             if chance < least_chance or not round.add(request, token, chance):

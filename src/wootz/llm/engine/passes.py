@@ -10,6 +10,7 @@ import numpy as np
 import wootz as wz
 from wootz.core.arrays import Array, HostArray
 from wootz.core.dtypes import float32, int32
+from wootz.core.sizes import ceil_div
 from wootz.llm.blocks.block import Batch, Buffers, Placement, Wanted
 from wootz.llm.blocks.decoder import Decoder
 from wootz.llm.engine.cache import ABSENT, Cache, Layout, Table
@@ -17,7 +18,7 @@ from wootz.llm.engine.sampler import Draw, Sampler, options_of
 from wootz.llm.engine.state import CHUNK, PAGE, Storage
 
 MOST_REPLAYED = 16  # tokens of one sequence; the calls of a longer pass cost little beside its work
-_MOST_GRAPHS = 48
+_MOST_GRAPHS = 96
 _NARROWEST = 16  # entries of a page table. Its width doubles from there, so a graph lasts long.
 
 
@@ -67,6 +68,7 @@ class Runner:
         self.storage = Storage(decoder, self.cache)
         self.is_sound = True
         self._buffers = Buffers(capacity, decoder.dtype, decoder.device)
+        self._widest = ceil_div(decoder.architecture.max_context, PAGE)
         self._steps: dict[_Shape, _Step] = {}  # the least recently used first
         self._logits: dict[int, Array] = {}  # which the graphs share, by their number of rows
 
@@ -168,11 +170,11 @@ class Runner:
         self._steps[shape] = step
 
     def _shape(self, spans: Sequence[Span], draws: Sequence[Draw] | None) -> _Shape:
-        pages = 1 + max((span.end - 1 for span in spans), default=0) // PAGE
-        width = min(
-            max(_NARROWEST, _power_of_two(pages)), max(pages, 1 + self.decoder.architecture.max_context // PAGE)
-        )
-        return _Shape(len(spans), sum(len(span.ids) for span in spans), width, options_of(draws) if draws else None)
+        tokens = longest = 0
+        for _, start, ids, _ in spans:
+            tokens, longest = tokens + len(ids), max(longest, start + len(ids))
+        width = min(_power_of_two(max(_NARROWEST, pages := ceil_div(longest, PAGE))), max(pages, self._widest))
+        return _Shape(len(spans), tokens, width, options_of(draws) if draws else None)
 
     def _empty_batch(self, shape: _Shape) -> Batch:
         sequences, tokens, width, _ = shape
@@ -191,16 +193,18 @@ class Runner:
     def _fill(self, batch: Batch, spans: Sequence[Span]) -> None:
         first = 0
         for row, (table, start, ids, _) in enumerate(spans):
-            own, positions = slice(first, first + len(ids)), range(start, start + len(ids))
-            batch.ids[own], batch.positions[own] = ids, positions
-            batch.kv_lens[row], batch.sequences[row] = positions.stop, table.slot or 0
+            batch.kv_lens[row], batch.sequences[row] = start + len(ids), table.slot or 0
+            # For a token or a few, this is several times faster than assigning slices.
+            for index, token in enumerate(ids, first):
+                batch.ids[index], batch.positions[index] = token, start + index - first
             if batch.q_lens is not None:
                 batch.q_lens[row] = len(ids)
             for window, (slots, page_table) in batch.placements.items():
                 pages = table.pages[window][: page_table.shape[1]]
                 page_table[row, : len(pages)] = pages
-                slots[own] = [pages[position // PAGE] * PAGE + position % PAGE for position in positions]
-            first = own.stop
+                for index, position in enumerate(range(start, start + len(ids)), first):
+                    slots[index] = pages[position // PAGE] * PAGE + position % PAGE
+            first += len(ids)
 
 
 def _is_short(spans: Sequence[Span]) -> bool:
@@ -212,4 +216,6 @@ def _power_of_two(count: int) -> int:
 
 
 def _as_list(tokens: Array | None) -> list[int]:
-    return [] if tokens is None else wz.to_numpy(tokens).tolist()
+    if tokens is None:
+        return []
+    return (tokens if isinstance(tokens, np.ndarray) else wz.to_numpy(tokens)).tolist()
