@@ -47,6 +47,17 @@ def _weight(format, rows=256):
     return coded(format, (rows, 256)).make(np.random.default_rng(0))
 
 
+def _hot_attention():
+    for dim in (64, 128, 256):
+        q, k = empty((1, 2048, 32, dim), "bfloat16"), empty((1, 2048, 8, dim), "bfloat16")
+        wz.attention(q, k, k, causal=True, softcap=50.0)  # which is flash.cu's on any GPU
+    q, latent, pages = empty((1, 16, 576)), empty((64, 64, 1, 576)), np.arange(64)[None]
+    wz.paged_attention(q, latent, latent[..., :512], pages, [4096])
+    q, codes, scales = empty((1, 32, 128)), empty((64, 64, 8, 128), "int8"), empty((64, 64, 8, 1), "float32")
+    wz.paged_attention(q, codes, codes, pages, [4096], k_scales=scales, v_scales=scales)
+    wz.merge_attention(q, q[..., 0], q, q[..., 0])
+
+
 def hot_calls():
     """What models spend their time on."""
     x, wide, brain = (empty((512, 4096), dtype) for dtype in ("float16", "float32", "bfloat16"))
@@ -66,6 +77,7 @@ def hot_calls():
     for dim, dtype in ((64, "float16"), (128, "bfloat16"), (256, "float16"), (128, "float32")):
         q, cache = empty((512, 32, dim), dtype), empty((64, 64, 8, dim), dtype)
         wz.attention(q[None], cache[:1], cache[:1], causal=True), wz.attention(q[None, :1], cache[:1], cache[:1])
+    _hot_attention()
     (
         wz.rope(q, wide[:, :64], wide[:, :64], [0]),
         wz.rope(x.reshape(512, 32, 128), wide[:, :64], wide[:, :64], [0], interleaved=True),

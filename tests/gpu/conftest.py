@@ -77,6 +77,34 @@ def turing(monkeypatch):
 
 
 @pytest.fixture
+def hopper(is_emulated, monkeypatch):
+    """Runs calls on compute capability 9.0."""
+    device = open_device("cuda")
+    if not is_emulated:
+        if device.traits.architecture != 90:
+            pytest.skip("this GPU is of another kind")
+        yield
+        return
+    from gpu import emulator
+
+    monkeypatch.setattr(device, "traits", device.traits._replace(architecture=90))
+    emulator.library().emulator_be_hopper(True)
+    plans.clear()
+    yield
+    plans.clear()
+    emulator.library().emulator_be_hopper(False)
+
+
+@pytest.fixture
+def ampere(is_emulated, monkeypatch):
+    """Plans calls as for a GPU with tensor cores that is not of compute capability 9.0."""
+    monkeypatch.setattr(Traits, "has_warpgroups", False)
+    plans.clear()
+    yield
+    plans.clear()
+
+
+@pytest.fixture
 def launched(is_emulated, monkeypatch):
     """The kernels that are loaded for the calls made from now on."""
     kernels, device = [], open_device("cuda")
@@ -94,6 +122,7 @@ def probe(is_emulated, monkeypatch):
 
     def probe(body, values, grid=(1, 1), block=(32, 1), shared=0, padding=0):
         source = f"""
+            #include <hopper_ptx.cuh>
             #include "fragments.cuh"
             struct Padding {{ i64 words[{padding + 1}]; }};
             __global__ void probe({"float" if values.dtype == "f" else "u32"}* x, Padding) {{

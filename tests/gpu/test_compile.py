@@ -26,7 +26,7 @@ from wootz.core.spec import Spec
 
 # The sources tell only those before 8.0 from the later ones.
 ARCHITECTURES = [75, 90, *(pytest.param(number, marks=pytest.mark.soak) for number in (80, 120))]
-ON_TENSOR_CORES = {"tensor_gemm", "flash"}
+ON_TENSOR_CORES = {"tensor_gemm", "flash", "tensor_decode"}
 
 
 def compilation(kernel, architecture):
@@ -57,6 +57,7 @@ def test_every_template_compiles_without_a_warning(architecture):
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources)
     assert len(names) == sources.count("__global__")
     expected = set(names) - ({"add_splits", "tensor_gemv", *ON_TENSOR_CORES} if architecture < 80 else set())
+    expected -= set() if architecture == 90 else {"hopper_flash"}
     assert {launch.kernel.name for launch, *_ in compiled(architecture)} == expected
     for launch, _, result in compiled(architecture):
         assert (result.cubin[:4], result.log) == (b"\x7fELF", ""), launch.kernel
@@ -72,7 +73,7 @@ def test_hot_variants_have_wide_loads_and_no_spills(architecture):
             faults[str(launch.kernel)] = f"{len(local)} local accesses"
         if (
             is_hot
-            and launch.kernel.name not in ("merge", "add_splits", "list_jobs")
+            and launch.kernel.name not in ("add_splits", "list_jobs")
             and not re.search(r"\bLDG\S*\.(128|256)", code)
         ):
             faults[str(launch.kernel)] = "no wide load"
@@ -105,6 +106,35 @@ def test_the_4_bit_gemv_has_at_most_219_instructions_for_16_products(format, row
     assert branch
     assert loop.count("HMMA") == (32 if rows == 16 else 16)
     assert loop.count(";") + 1 <= 219 * loop.count("HMMA") // 16
+
+
+def _code_of(name):
+    """The machine code for compute capability 9.0 of each variant of a kernel."""
+    return {launch.kernel: disassembled(result) for launch, _, result in compiled(90) if launch.kernel.name == name}
+
+
+def test_decode_attention_has_at_most_128_registers():
+    variants = _code_of("tensor_decode")
+    assert {kernel.variant[1:4] for kernel in variants} >= {(64, 64, 0), (128, 128, 0), (128, 128, 128), (576, 512, 0)}
+    for kernel, code in variants.items():
+        assert 64 < max(map(int, re.findall(r"\bR(\d+)\b", code))) < 128, kernel
+
+
+def test_flash_attention_copies_the_next_tiles_before_it_multiplies():
+    for kernel, code in _code_of("flash").items():
+        # From a step's wait for copies on: one barrier, the copies of the next step, and then products alone.
+        step = " ".join(re.findall(r"\b(DEPBAR|BAR|LDGSTS|HMMA)\b", code))
+        assert re.search(r"DEPBAR BAR( LDGSTS)+( HMMA)+( LDGSTS)*$", step), kernel
+
+
+def test_flash_attention_on_hopper_weighs_while_it_multiplies():
+    variants = _code_of("hopper_flash")
+    assert {kernel.variant[1] for kernel in variants} == {64, 128, 256}
+    for kernel, code in variants.items():
+        # From the wait for a step's scores to the wait for the values' product, which is running meanwhile.
+        meanwhile = re.search(r"(?s)WARPGROUP.DEPBAR.LE gsb0, 0x1(.*?)WARPGROUP.DEPBAR.LE gsb0, 0x0", code)[1]
+        assert meanwhile.count("MUFU.EX2") >= kernel.variant[3] // 2, kernel
+        assert all(word in code for word in ("HGMMA", "LDGSTS")), kernel
 
 
 def _type_of(argument):

@@ -108,3 +108,41 @@ def test_it_says_what_it_is(emulator, capsys):
 
     assert main(["info"]) == 0
     assert "emulator on the CPU, not a GPU" in capsys.readouterr().out
+
+
+# The first warp passes two rounds of values to the second, through one buffer.
+RING = """
+    float* s = (float*)dynamic_shared();
+    Barrier &filled = *(Barrier*)(s + 32), &emptied = *(Barrier*)(s + 34);
+    if (!t) filled.expect(32), emptied.expect(32);
+    __syncthreads();
+    for (int turn = 0; turn < 2; turn++) {
+        if (t < 32) {
+            emptied.wait(!turn);
+            if (t < 8) copy_async(s + 4 * t, x + 4 * t, true);
+            filled.arrive_with_copies();
+        } else {
+            filled.wait(turn);
+            x[t] += s[63 - t];
+            emptied.arrive();
+        }
+    }"""
+
+
+def test_warps_meet_at_hoppers_barriers(launch):
+    assert launch(RING, shared=144)[32:].tolist() == [t + 2 * (63 - t) for t in range(32, 64)]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("emptied.wait(!turn);", "", "a barrier is missing|wait for each other forever"),
+        ("filled.wait(turn);", "", "a barrier is missing|wait for each other forever"),
+        ("emptied.arrive();", "emptied.arrive(); x[t] = s[0];", "a barrier is missing"),
+        ("arrive_with_copies", "arrive", "not been waited for"),
+        ("emptied.arrive();", "", "wait for each other forever"),
+    ],
+)
+def test_a_faulty_ring_is_caught(launch, right, wrong, message):
+    with pytest.raises(wz.BackendError, match=message):
+        launch(RING.replace(right, wrong), shared=144)

@@ -1,7 +1,6 @@
 """The checker's tables on CUDA. The emulator takes the small cases, and in `make soak` all."""
 
 import pytest
-from gpu.gaps import is_gap
 
 import wootz as wz
 from wootz.dispatch.choice import BACKENDS
@@ -14,12 +13,17 @@ def assert_conforms(op, is_emulated, small):
     assert report.passed, report
     # A small GPU has no room for rows that lie 2^30 elements apart.
     others = [result for result in report.results if result.outcome != "passed"]
-    others = [result for result in others if not is_gap(result.reason)]
     assert all(not is_emulated and "out of memory" in result.reason for result in others), report
 
 
 @pytest.mark.parametrize("op", ON_TENSOR_CORES)
 def test_without_tensor_cores(is_emulated, turing, op):
+    assert_conforms(op, is_emulated, small=is_emulated)
+
+
+@pytest.mark.parametrize("op", ["attention", "paged_attention"])
+def test_attention_with_the_kernel_that_the_device_does_not_choose(is_emulated, request, op):
+    request.getfixturevalue("hopper" if is_emulated else "ampere")
     assert_conforms(op, is_emulated, small=is_emulated)
 
 

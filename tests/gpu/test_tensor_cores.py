@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from gpu.samples import assert_right, normal, run
 
 import wootz as wz
 from wootz.core.device import open_device
@@ -66,40 +65,3 @@ def test_loaded_matrices_have_cutlass_layouts(probe, transposed):
     np.testing.assert_array_equal(loaded, given.ravel()[LOADED[transposed]])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("dim", [64, 80, 128, 256])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"causal": True, "window": 70, "softcap": 4.0},
-        {"causal": True, "kv_lens": np.array([10]), "scale": -0.1},
-        {"mask": np.random.default_rng(0).random((3, 25, 150)) < 0.3},
-        {"mask": np.arange(150) // 64 != 1},
-    ],
-    ids=" ".join,
-)
-def test_flash_attention(launched, dtype, dim, options):
-    q, k, v = normal((1, 25, 3, dim), dtype), *normal((2, 1, 150, 1, dim), dtype, 1)
-    assert_right(wz.attention, q, k, v, **options)
-    assert [kernel.name for kernel in launched] == ["flash"]
-
-
-def test_paged_flash_attention_skips_what_it_cannot_see(launched):
-    q, caches = normal((50, 4, 64), "float16"), normal((2, 9, 48, 2, 64), "float16", 1)
-    table = np.array([[-1, 10**6, 4, 1, 7], [2, -1, -1, -1, -1]])
-    assert_right(wz.paged_attention, q, *caches, table, np.array([230, 7]), np.array([40, 7]), window=90)
-    assert launched[-1].name == "flash"
-    lost = run(wz.paged_attention, q, *caches, table, np.array([230, 50]), np.array([40, 7]), window=90)
-    assert np.flatnonzero(np.isnan(lost).any((1, 2))).tolist() == [45, 46]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("wild", [np.nan, np.inf])
-def test_a_wild_value_reaches_only_the_queries_that_see_it(dtype, wild):
-    q, k, v = normal((3, 1, 20, 1, 64), dtype)
-    v[0, 12, 0, 37] = wild
-    expected = np.zeros(q.shape, bool)
-    expected[0, 12:, 0, 37] = True
-    np.testing.assert_array_equal(~np.isfinite(run(wz.attention, q, k, v, causal=True)), expected)
-    assert_right(wz.attention, q, k, v, causal=True)

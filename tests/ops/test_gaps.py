@@ -10,9 +10,7 @@ from wootz.core.op import OPS
 from wootz.dispatch import choice, state
 
 # Every op that a backend lacks. The reasons are in the backend's `gaps`.
-ON_CUDA = {"merge_attention"}
-GAPS = {"cpu": set(), "cuda": ON_CUDA}
-GAPS["webgpu"] = set()
+GAPS = {"cpu": set(), "cuda": set(), "webgpu": set()}
 X = np.ones((2, 8), np.float32)
 
 

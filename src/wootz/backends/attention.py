@@ -3,25 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from wootz.core.op import Call
 from wootz.core.spec import Spec
 
 NO_WINDOW = 2**62  # wider than any context, and small enough to subtract from a position
-
-
-def beyond_plain_attention(call: Call) -> str | None:
-    """Names a feature of attention or of its cache that the call uses, and that only the host's backends have."""
-    if call.op.name not in ("attention", "paged_attention", "write_kv"):
-        return None
-    specs = call.specs
-    k, v = (specs.get(name) or specs[f"{name}_cache"] for name in "kv")
-    uses = {
-        "int8 caches": specs.get("k_scales") or specs.get("v_scales"),
-        "sinks": specs.get("sinks"),
-        "return_lse": specs.get("lse"),
-        "values of another width than the keys": k and v and k.shape[-1] != v.shape[-1],
-    }
-    return next((feature for feature, is_used in uses.items() if is_used), None)
 
 
 @dataclass(frozen=True)

@@ -217,7 +217,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule loaded, const char*)
     return OK(*function = (CUfunction)loaded);
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    const bool fits = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && size_t(value) <= MOST_SHARED;
+    const bool fits = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && size_t(value) <= most_shared;
     return fits ? OK(((CUmodule)function)->allowed_shared = value) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuLaunchKernel(

@@ -2,6 +2,7 @@
 #pragma once
 
 #define __global__
+#define __device__
 #define __launch_bounds__(...)
 // A module has one kernel and no other zeroed data, so its .bss is the block's shared memory.
 #define __shared__ static
@@ -22,9 +23,25 @@ bool any(unsigned mask, bool vote);
 void multiply(bool is_bf16, float* sums, const unsigned* a, unsigned b_left, unsigned b_right);
 void load_matrices(bool transposed, unsigned* pairs, const void* row);
 void copy_async(void* target, const void* source, bool wanted);
+void copy_word_async(void* target, const void* source);
 void commit_copies();
 void wait_for_copies(int pending);
 char* dynamic_shared();
+
+// For hopper_ptx.cuh.
+struct Product {
+    bool is_bf16, adds;
+    int columns;
+    float* sums;
+    const unsigned* a;  // null if it is in shared memory
+    unsigned long long a_descriptor, b_descriptor;
+};
+void expect(void* barrier, int arrivals);
+void arrive(void* barrier, bool with_copies);
+void wait(void* barrier, int parity);
+void start_product(const Product& product);
+void commit_products();
+void wait_for_products(int pending);
 
 // What a module gives the driver.
 struct Module {
@@ -59,6 +76,7 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define __shfl_sync emulator::shuffle
 #define __shfl_xor_sync(mask, value, bits) emulator::shuffle(mask, value, emulator::lane() ^ (bits))
 #define __any_sync emulator::any
+#define __syncwarp() emulator::any(~0u, false)
 #define __threadfence()  // blocks run one after another
 
 #define memcpy __builtin_memcpy
@@ -72,9 +90,13 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define fmaf __builtin_fmaf
+#define rintf __builtin_rintf
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 
 inline unsigned atomicInc(unsigned* counter, unsigned most) {
     const unsigned old = *counter;

@@ -10,6 +10,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <numeric>
@@ -19,6 +20,8 @@
 #include "warp.h"
 
 namespace emulator {
+size_t most_shared = MOST_SHARED;
+
 namespace {
 constexpr int MOST_THREADS = 1024;
 constexpr size_t STACK = 64 << 10, MOST_PARAMETERS = 4096, MOST_POISONED = 8 << 20;
@@ -38,12 +41,12 @@ Range allocation_at(const char* at) {
     return after == allocations.begin() ? Range{} : (--after, Range{after->first, after->first + after->second});
 }
 
-enum State { WITH_WARP, AT_BARRIER, DONE };
+enum State { WITH_WARP, AT_BARRIER, WAITING, DONE };
 
 struct Copy {
     char* target;
     const void* source;  // null for zeros
-    size_t commit;
+    size_t commit, size;
 };
 
 struct Fiber {
@@ -54,16 +57,30 @@ struct Fiber {
     bool vote;
     std::vector<Copy> copies;  // in flight
     size_t commits;
+    std::vector<std::pair<Product, size_t>> products;  // in flight, each with its commit
+    size_t product_commits;
 } fibers[MOST_THREADS];
 Operands operands[MOST_THREADS];
+
+// Hopper's barriers order some warps and not others. So each warp counts its arrivals, and learns others' counts.
+using Clock = std::array<unsigned long, MOST_THREADS / WARP>;
+Clock clocks[MOST_THREADS / WARP];
+struct Barrier {
+    int expected, arrived, phases;
+    Clock arriving, ended;
+};
+std::map<const void*, Barrier> barriers;
+unsigned long arrivals = 1;
+Clock reads[HOPPER_SHARED / 4];  // each warp's latest of each word, in a kernel that has such barriers
 
 // The latest accesses to a word of shared memory. A phase lasts from one barrier to the next.
 struct Shadow {
     unsigned long written = 0, read = 0;
     int writer = 0, reader = 0;  // the reader is -1 if there were several
+    unsigned long write_time = 0;
     bool is_in_flight = false;
-} shadows[MOST_SHARED / 4];
-alignas(16) char dynamic_memory[MOST_SHARED];
+} shadows[HOPPER_SHARED / 4];
+alignas(1024) char dynamic_memory[HOPPER_SHARED];
 
 jmp_buf scheduler;
 Range stacks, shared, dynamic, image, recent[4];
@@ -101,6 +118,7 @@ void fiber_main() {
         pause(DONE);
         launch->module->run(parameters.data());
         if (!fibers[thread].copies.empty()) fail(CUDA_ERROR_LAUNCH_FAILED, "an asynchronous copy outlives its thread");
+        if (!fibers[thread].products.empty()) fail(CUDA_ERROR_LAUNCH_FAILED, "a product outlives its thread");
     }
 }
 
@@ -110,7 +128,7 @@ void start_fibers() {
         (char*)mmap(nullptr, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     stacks = {memory, memory + MOST_THREADS * STACK};
     for (thread = 0; thread < MOST_THREADS; thread++) {
-        fibers[thread].copies.clear();
+        fibers[thread].copies.clear(), fibers[thread].products.clear();
         static ucontext_t context;
         getcontext(&context);
         // Stacks a power of two apart would all compete for the same cache sets.
@@ -148,11 +166,24 @@ void run_warp(int first, const std::vector<int>& lanes) {
 void run_block() {
     for (const Range& range : {shared, dynamic})
         memset(const_cast<char*>(range.start), POISON, range.end - range.start);
+    barriers.clear();
     for (;;) {
-        phase++;
+        phase++, arrivals++;
+        for (int warp = 0; warp * WARP < threads; warp++)
+            clocks[warp].fill(arrivals - 1), clocks[warp][warp] = arrivals;
         const std::vector<int> lanes = shuffled(WARP);
-        for (int warp : shuffled((threads + WARP - 1) / WARP))
-            if (run_warp(warp * WARP, lanes); fault.status) return;
+        for (std::vector<int> warps = shuffled((threads + WARP - 1) / WARP); !warps.empty();) {
+            const unsigned long before = arrivals;
+            std::vector<int> waiting;
+            for (int warp : warps) {
+                if (run_warp(warp * WARP, lanes); fault.status) return;
+                if (fibers[warp * WARP].state == WAITING) waiting.push_back(warp);
+            }
+            if (waiting.size() == warps.size() && arrivals == before)
+                return void(fault = {CUDA_ERROR_LAUNCH_TIMEOUT, "warps wait for each other forever"});
+            std::shuffle(waiting.begin(), waiting.end(), order);
+            warps = waiting;
+        }
         bool vote = false;
         for (int other = 0; other < threads; other++) {
             const Fiber &a = fibers[0], &b = fibers[other];
@@ -173,9 +204,18 @@ void check_shared(const char* at, size_t size, bool writes) {
     for (Shadow *word = shadow_of(at), *last = shadow_of(at + size - 1); word <= last; word++) {
         Shadow& shadow = *word;
         if (shadow.is_in_flight) fail(CUDA_ERROR_LAUNCH_FAILED, "an access to a copy that has not been waited for");
-        if ((shadow.written == phase && shadow.writer != thread) ||
-            (writes && shadow.read == phase && shadow.reader != thread))
-            fail(CUDA_ERROR_LAUNCH_FAILED, "a race in shared memory, where a barrier is missing");
+        bool races = shadow.written == phase && shadow.writer != thread;
+        if (barriers.empty()) {
+            races |= writes && shadow.read == phase && shadow.reader != thread;
+        } else {
+            const int warp = thread / WARP, writer = shadow.writer / WARP;
+            const Clock& known = clocks[warp];
+            Clock& read = reads[word - shadows];
+            races &= writer == warp ? shadow.write_time == known[warp] : shadow.write_time > known[writer];
+            for (int other = 0; writes && other * WARP < threads; other++) races |= read[other] > known[other];
+            (writes ? shadow.write_time : read[warp]) = known[warp];
+        }
+        if (races) fail(CUDA_ERROR_LAUNCH_FAILED, "a race in shared memory, where a barrier is missing");
         if (writes) {
             shadow.written = phase, shadow.writer = thread;
         } else {
@@ -250,7 +290,7 @@ bool is_allocated(const void* start, size_t size) {
 bool is_within_limits(const Launch& launch, size_t allowed_dynamic_shared) {
     const auto& [module, grid, block, dynamic_shared, values] = launch;
     const size_t own = module->shared_end - module->shared;
-    if (own > USUAL_SHARED || own + dynamic_shared > MOST_SHARED) return false;
+    if (own > USUAL_SHARED || own + dynamic_shared > most_shared) return false;
     if (dynamic_shared > (allowed_dynamic_shared ? allowed_dynamic_shared : USUAL_SHARED - own)) return false;
     size_t bytes = 0;
     for (const auto& value : values) bytes += (value.size() + 7) / 8 * 8;
@@ -314,9 +354,17 @@ void load_matrices(bool transposed, unsigned* pairs, const void* row) {
 
 // A copy counts as a write both when it starts and when it lands, and nothing may touch its target in between.
 void copy_async(void* target, const void* source, bool wanted) {
-    check_piece(source, false, false), check_piece(target, true, true);
+    if (wanted) check_piece(source, false, false);
+    check_piece(target, true, true);
     for (int word = 0; word < 4; word++) shadow_of((char*)target)[word].is_in_flight = true;
-    fibers[thread].copies.push_back({(char*)target, wanted ? source : nullptr, fibers[thread].commits});
+    fibers[thread].copies.push_back({(char*)target, wanted ? source : nullptr, fibers[thread].commits, 16});
+}
+
+void copy_word_async(void* target, const void* source) {
+    if ((size_t(target) | size_t(source)) % 4) fail(CUDA_ERROR_MISALIGNED_ADDRESS, "a misaligned access");
+    check_elsewhere((const char*)source, 4, false), check_elsewhere((const char*)target, 4, true);
+    shadow_of((char*)target)->is_in_flight = true;
+    fibers[thread].copies.push_back({(char*)target, source, fibers[thread].commits, 4});
 }
 
 void commit_copies() { fibers[thread].commits++; }
@@ -325,11 +373,58 @@ void wait_for_copies(int pending) {
     auto& copies = fibers[thread].copies;
     auto copy = copies.begin();
     for (; copy != copies.end() && copy->commit + pending < fibers[thread].commits; ++copy) {
-        for (int word = 0; word < 4; word++) shadow_of(copy->target)[word].is_in_flight = false;
-        check_shared(copy->target, 16, true);
-        copy->source ? memcpy(copy->target, copy->source, 16) : memset(copy->target, 0, 16);
+        for (int word = 0; word < copy->size / 4; word++) shadow_of(copy->target)[word].is_in_flight = false;
+        check_shared(copy->target, copy->size, true);
+        copy->source ? memcpy(copy->target, copy->source, copy->size) : memset(copy->target, 0, copy->size);
     }
     copies.erase(copies.begin(), copy);
+}
+
+void expect(void* barrier, int count) {
+    check_elsewhere((const char*)barrier, 8, true);
+    barriers[barrier] = {count};
+}
+
+void arrive(void* at, bool with_copies) {
+    if (with_copies) commit_copies(), wait_for_copies(0);
+    Barrier& barrier = barriers[at];
+    Clock& own = clocks[thread / WARP];
+    for (size_t warp = 0; warp < own.size(); warp++)
+        barrier.arriving[warp] = std::max(barrier.arriving[warp], own[warp]);
+    own[thread / WARP] = ++arrivals;
+    if (++barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.phases++, barrier.ended = barrier.arriving;
+}
+
+void wait(void* at, int parity) {
+    const Barrier& barrier = barriers[at];
+    while (any(~0u, barrier.phases % 2 == parity)) pause(WAITING);
+    Clock& own = clocks[thread / WARP];
+    for (size_t warp = 0; warp < own.size(); warp++) own[warp] = std::max(own[warp], barrier.ended[warp]);
+}
+
+// A product reads its operands and writes its sums as late as it may: when it is waited for.
+void start_product(const Product& product) {
+    fibers[thread].products.emplace_back(product, fibers[thread].product_commits);
+}
+
+void commit_products() { fibers[thread].product_commits++; }
+
+void wait_for_products(int pending) {
+    any(~0u, false);
+    Fiber* warp = fibers + thread / WARP * WARP;
+    auto piece = [](unsigned address) {
+        check_piece(dynamic_memory + address, true, false);
+        return (const unsigned short*)(dynamic_memory + address);
+    };
+    while (!lane() && !warp->products.empty() && warp->products[0].second + pending < warp->product_commits) {
+        Product lanes[WARP];
+        for (int lane = 0; lane < WARP; lane++) {
+            auto& products = warp[lane].products;
+            lanes[lane] = products[0].first, products.erase(products.begin());
+        }
+        wgmma(lanes, thread / WARP % 4, piece);
+    }
+    any(~0u, false);
 }
 }  // namespace emulator
 
@@ -343,6 +438,9 @@ HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(void* at, s
 }
 void __tsan_write_range(void* at, size_t size) { emulator::check(at, size, true); }
 void __tsan_init() {}
+void emulator_be_hopper(bool is_hopper) {
+    emulator::most_shared = is_hopper ? emulator::HOPPER_SHARED : emulator::MOST_SHARED;
+}
 void __ubsan_handle_type_mismatch_v1_abort(void*, void*) {
     emulator::fail(CUDA_ERROR_MISALIGNED_ADDRESS, "a misaligned access");
 }

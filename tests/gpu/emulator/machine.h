@@ -30,8 +30,9 @@ struct Fault {
     std::string reason;
 };
 
-// Bytes for a block: unless a kernel is allowed more, and then at most, as with compute capability 8.6.
-constexpr size_t USUAL_SHARED = 48 << 10, MOST_SHARED = 99 << 10;
+// Bytes for a block: unless a kernel is allowed more, and then at most, with compute capability 8.6 and with 9.0.
+constexpr size_t USUAL_SHARED = 48 << 10, MOST_SHARED = 99 << 10, HOPPER_SHARED = 227 << 10;
+extern size_t most_shared;  // one of the last two
 
 bool is_within_limits(const Launch& launch, size_t allowed_dynamic_shared);
 Fault execute(Launch& launch);

@@ -56,6 +56,6 @@ void load_once(unsigned (&words)[N], const void* source) {
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
-using emulator::commit_copies, emulator::copy_async, emulator::dynamic_shared;
+using emulator::commit_copies, emulator::copy_async, emulator::copy_word_async, emulator::dynamic_shared;
 template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 #endif

@@ -64,6 +64,39 @@ void ldmatrix_x4(Operands* lanes) {
     }
 }
 
+// The layouts are those that CUTLASS documents at make_gmma_desc, for the 128-byte swizzle alone.
+void wgmma(const Product* lanes, int quarter, const unsigned short* (*piece)(unsigned address)) {
+    const Product& first = lanes[0];
+    // Eight elements of a matrix whose rows have 64 of them in each panel.
+    auto read = [&](unsigned long long descriptor, int row, int column, float* values, int step) {
+        auto bytes = [&](int bit) { return unsigned(descriptor >> bit & 0x3FFF) * 16; };
+        const unsigned at = bytes(0) + column / 64 * bytes(16) + row / 8 * bytes(32) + row % 8 * 128 + column % 64 * 2;
+        const unsigned short* bits = piece(descriptor >> 62 == 1 ? at ^ (at >> 3 & 0x70) : ~0u);
+        for (int i = 0; i < 8; i++) values[i * step] = widen(first.is_bf16, bits[i]);
+    };
+    static float a[16][16], b[256][16];
+    if (first.a) {
+        for (int lane = 0; lane < WARP; lane++)
+            for (int i = 0; i < 8; i++)
+                a[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2 + (i & 4) * 2] =
+                    widen(first.is_bf16, lanes[lane].a[i / 2] >> i % 2 * 16);
+        for (int k = 0; k < 16; k++)
+            for (int n = 0; n < first.columns; n += 8) read(first.b_descriptor, k, n, &b[n][k], 16);
+    } else {
+        for (int k = 0; k < 16; k += 8) {
+            for (int m = 0; m < 16; m++) read(first.a_descriptor, 16 * quarter + m, k, &a[m][k], 1);
+            for (int n = 0; n < first.columns; n++) read(first.b_descriptor, n, k, &b[n][k], 1);
+        }
+    }
+    for (int lane = 0; lane < WARP; lane++) {
+        for (int i = 0; i < first.columns / 2; i++) {
+            const float *row = a[lane / 4 + (i & 2) * 4], *column = b[i / 4 * 8 + lane % 4 * 2 + i % 2];
+            float& sum = lanes[lane].sums[i];
+            sum = add_eight(add_eight(first.adds ? sum : 0, row, column), row + 8, column + 8);
+        }
+    }
+}
+
 template void mma_m16n8k16<false>(Operands*);
 template void mma_m16n8k16<true>(Operands*);
 template void ldmatrix_x4<false>(Operands*);

@@ -17,4 +17,8 @@ void shuffle_words(Operands* lanes);  // words[0] from the lane words[1]
 void vote_any(Operands* lanes);
 template <bool IS_BF16> void mma_m16n8k16(Operands* lanes);  // words: four of A, then two of B
 template <bool TRANSPOSED> void ldmatrix_x4(Operands* lanes);
+
+// A warp's quarter of a wgmma, from its lanes' products. `piece` finds the 16 bytes at a shared address.
+struct Product;
+void wgmma(const Product* lanes, int quarter, const unsigned short* (*piece)(unsigned address));
 }  // namespace emulator

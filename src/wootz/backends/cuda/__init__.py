@@ -4,17 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wootz.backends.attention import beyond_plain_attention
 from wootz.backends.gpu import GpuBackend
 from wootz.core.op import Call, Operands, Runner
 
 
 class CudaBackend(GpuBackend):
     name = device = "cuda"
-    gaps: Mapping[str, str] = dict.fromkeys(
-        ("merge_attention",),
-        "its kernel is written only for cpu",
-    )
 
     def unavailable(self) -> str | None:
         return _absence()
@@ -27,8 +22,6 @@ class CudaBackend(GpuBackend):
     def declines(self, call: Call) -> str | None:
         from wootz.backends.cuda import planning
 
-        if feature := beyond_plain_attention(call):
-            return f"does not implement {feature}"
         return super().declines(call) or planning.refusal(call)
 
     def prepare(self, call: Call) -> Runner:

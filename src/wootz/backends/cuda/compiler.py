@@ -45,6 +45,8 @@ class Compilation:
         known = _checked(nvrtc.nvrtcGetSupportedArchs())
         older = max(candidate for candidate in known if candidate <= architecture)
         target = f"sm_{architecture}" if older == architecture else f"compute_{older}"
+        if architecture == 90:
+            target += "a"  # with the instructions that no later GPU has
         flags = [flag.encode() for flag in (*_OPTIONS, f"--gpu-architecture={target}")]
         if nvrtc.nvrtcVersion()[1:] >= (12, 9):
             flags.append(b"--no-cache")  # we have our own, and for the driver's NVRTC would load and start the driver

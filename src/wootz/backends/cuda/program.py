@@ -28,6 +28,11 @@ class Traits(NamedTuple):
         """Tells whether it has those with asynchronous copies and bfloat16, which Turing's lack."""
         return self.architecture >= 80
 
+    @property
+    def has_warpgroups(self) -> bool:
+        """Tells whether it has the instructions of hopper_ptx.cuh."""
+        return self.architecture == 90
+
 
 class Kernel(NamedTuple):
     file: str  # in `kernels`, without ".cu"

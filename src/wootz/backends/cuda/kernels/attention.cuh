@@ -1,15 +1,6 @@
 // What the attention kernels share. Dense keys are a cache with one page for each sequence.
 #pragma once
-#include "teams.cuh"
-
-// Where a sequence starts, when sequences differ in their number of queries.
-struct Start { i64 job, token, keys; };
-
-struct Sequence {
-    i64 number, first_token, queries;
-    i64 keys;  // -1 if a length is out of range
-    i64 job;   // the one that was asked for, counted from the sequence's first
-};
+#include "sequences.cuh"
 
 struct Keys { i64 first, last; };
 struct Pair { i64 token, head; };
@@ -17,59 +8,109 @@ struct Pair { i64 token, head; };
 // A run of a sequence's pairs that share a KV head. Past the last pair, that one is computed again and dropped.
 struct Job {
     Sequence sequence;
-    i64 kv_head, group, top;
+    Divisor group;
+    i64 kv_head, top;
+    i64 number, split;
 
     bool has(int line) const { return top + line < sequence.queries * group; }
 
     Pair pair(int line) const {
-        const i64 number = least(top + line, sequence.queries * group - 1), token = u64(number) / u64(group);
+        const i64 number = least(top + line, sequence.queries * group - 1), token = group.into(number);
         return {token, kv_head * group + number - token * group};
     }
 };
 
+inline float capped(float score, float cap) { return cap ? cap * tanhf(score / cap) : score; }
+
+// The weight of a key that is not seen. It adds nothing, and a sum keeps this sign only while no key has been seen.
+constexpr float UNSEEN = -0.0f;
+inline bool is_unseen(float weight) { return __float_as_uint(weight) == 0x80000000; }
+inline float no_total(const Sequence& s) { return s.keys < 0 ? NOT_A_NUMBER : UNSEEN; }
+
+// What to take off scores with this max: while all are -inf, their weights are 0 and not NaN.
+inline float shift_for(float row_max) { return row_max == -INFINITE ? 0 : row_max; }
+inline float weight_of(float score, float row_max) { return expf(score - shift_for(row_max)); }
+
+// A softmax's denominator is `total` times exp(`row_max`).
+struct alignas(8) Denominator {
+    float row_max, total;
+
+    float inverse() const { return is_unseen(total) ? 0 : 1 / total; }
+    float lse() const { return is_unseen(total) ? -INFINITE : total ? row_max + logf(total) : NOT_A_NUMBER; }
+};
+
+// Where a pair's weighted sums of values go, and what they are multiplied by first.
+struct Result {
+    Row row;
+    float factor;
+};
+
+struct Slot { i64 page, offset; };
+
+// The keys or the values.
+struct Cache {
+    Heads rows;
+    Heads scales;  // of int8 rows; else null
+    i64 dim, run;  // so many channels share a scale
+
+    // Eight channels, as Row::fetch gives them. Only `Any` reads int8.
+    template <class T>
+    Packet<T, 8> fetch(Slot slot, i64 head, i64 channel, bool wanted) const {
+        const Row row = rows.at(slot.page, slot.offset, head);
+        const i64 end = wanted ? dim : 0;
+        if constexpr (is<T, Any>) {
+            if (scales.first) {
+                const Row own = scales.at(slot.page, slot.offset, head);
+                Floats<8> values{};
+                i64 number = u64(channel) / u64(run);
+                UNROLL for (int e = 0; e < 8; e++) {
+                    number += channel + e == (number + 1) * run;
+                    if (channel + e < end) values[e] = row.element<i8>(channel + e) * own.element<float>(number);
+                }
+                return Packet<Any, 8>::of(values);
+            }
+        }
+        return row.fetch<T, 8>(channel, end);
+    }
+};
+
+// Tiles of keys start at a multiple of this, so that with the usual sizes of pages a warp's rows lie on one page.
+constexpr int ALIGNED_KEYS = 16;
+inline i64 first_tile(Keys keys) { return keys.first & -ALIGNED_KEYS; }
+
+// The keys of one of the blocks among which a job is split.
+struct Split {
+    Keys keys;
+    int number, count;
+};
+constexpr Split UNSPLIT = {{}, 0, 1};
+
 struct Attention {
-    Heads q, k, v, out;
+    Heads q;
+    Cache k, v;
+    Heads out, lse;
     Heads mask;        // [sequence, query, head, key]
     Heads page_table;  // [sequence, 1, 1, page]
-    Row kv_lens;
-    Start* starts;     // of each sequence, of the tokens after them, and of nothing; else null
-    i64 sequences, capacity;
-    i64 queries;       // of each sequence; with `starts`, of all together
-    i64 pages, page_size, kv_heads, group, dim;
+    Row sinks;
+    Lengths lengths;
+    i64 pages;
+    Divisor page_size, kv_heads, group;
     i64 causal, window;
-    i64 jobs;          // or at least as many
-    i64 per_query, per_job;  // a query has so many rows of work, and a job takes so many
+    i64 jobs;         // or at least as many
+    Divisor splits;   // of a job's keys, at most
+    i64 unsplit;      // so many keys are not worth splitting
+    i64 fan_in;       // a block joins at most so many splits
+    Heads partials;   // float32 [sequence, query, head, split × partial_width()]
+    u32* counters;    // [job, KV head, split]
 
-    i64 jobs_of(i64 count) const { return ceil_div(count * per_query, per_job); }
-
-    i64 keys_of(i64 number) const {
-        if (number >= sequences) return 0;
-        const i64 keys = kv_lens ? kv_lens.index(number) : capacity;
-        return u64(keys) <= u64(capacity) ? keys : -1;
-    }
-
-    // A sequence without queries where there is no such job.
-    Sequence sequence_of(i64 job) const {
-        if (job >= (starts ? starts[sequences + 1].job : jobs)) return {};
-        if (!starts) {
-            const i64 each = jobs_of(queries), number = job / each;
-            return {number, 0, queries, keys_of(number), job - number * each};
-        }
-        i64 low = 0, high = sequences;
-        while (low < high) {
-            const i64 middle = (low + high + 1) / 2;
-            if (starts[middle].job <= job) low = middle;
-            else high = middle - 1;
-        }
-        const Start start = starts[low];
-        return {low, start.token, starts[low + 1].token - start.token, start.keys, job - start.job};
-    }
-
-    // Numbered through the KV heads and then backwards: late queries see the most keys, so they start first.
-    Job job_of(i64 number, int pairs) const {
-        const i64 turn = number / kv_heads;
-        const Sequence s = turn < jobs ? sequence_of(jobs - 1 - turn) : Sequence{};
-        return {s, number % kv_heads, group, s.job * pairs};
+    // The whole warp calls it. Blocks are numbered through the KV heads, the splits, and then backwards through the
+    // jobs: late queries see the most keys, so they start first.
+    Job job_of(i64 block, int pairs) const {
+        const i64 share = kv_heads.into(block), turn = splits.into(share);
+        auto jobs_of = [&](i64 queries) { return i64(u64(queries * group + pairs - 1) / pairs); };
+        const Sequence s = turn < jobs ? lengths.find(jobs - 1 - turn, jobs_of) : Sequence{};
+        const i64 kv_head = block - share * kv_heads;
+        return {s, group, kv_head, s.job * pairs, turn * kv_heads + kv_head, share - turn * splits};
     }
 
     Row query(const Heads& array, const Sequence& s, Pair pair) const {
@@ -86,28 +127,51 @@ struct Attention {
         return !mask.first || mask.at(s.number, pair.token, pair.head).element<i8>(key);
     }
 
-    // Finds a key and its value. False if their page is out of range.
-    bool locate(const Sequence& s, i64 j, i64 kv_head, Row& key, Row& value) const {
-        i64 page = s.number;
-        if (page_table.first) {
-            const i64 entry = u64(j) / u64(page_size);
-            page = page_table.at(s.number, 0, 0).index(entry);
-            j -= entry * page_size;
+    // The keys that any of a job's pairs can see.
+    Keys visible(const Job& job, int pairs) const {
+        return {visible(job.sequence, job.pair(0).token).first, visible(job.sequence, job.pair(pairs - 1).token).last};
+    }
+
+    // Splits take whole tiles, so a short context has few. A block whose number is not below the count has no work.
+    Split split_of(const Job& job, Keys keys, int tile) const {
+        if (splits == 1 || keys.last - keys.first <= unsplit) return {keys, int(job.split), 1};
+        const i64 base = first_tile(keys), tiles = u64(keys.last - base + tile - 1) / tile;
+        auto start = [&](i64 number) { return base + (tiles < splits ? number : splits.into(tiles * number)) * tile; };
+        const Keys own = {most(start(job.split), keys.first), least(start(job.split + 1), keys.last)};
+        return {own, int(job.split), int(least<i64>(splits, tiles))};
+    }
+
+    // Where key j and its value lie.
+    Slot slot_of(const Sequence& s, i64 j) const {
+        if (!page_table.first) return {s.number, j};
+        const i64 entry = page_size.into(j);
+        return {page_table.at(s.number, 0, 0).index(entry), j - entry * page_size};
+    }
+
+    bool holds(Slot slot) const { return u64(slot.page) < u64(pages); }
+
+    // A split leaves its Denominator, and 16 bytes on its sums, padded to whole vectors.
+    i64 partial_width() const { return 4 + (v.dim + 3) / 4 * 4; }
+    Row partial(const Sequence& s, Pair pair, i64 split) const {
+        return query(partials, s, pair).moved(4 * split * partial_width() + 16);
+    }
+    static Denominator& denominator_of(Row partial) { return *(Denominator*)(partial.data - 16); }
+
+    // Ends a pair's softmax over a split. Of the threads that share the pair, one `leads`.
+    Result finish(const Sequence& s, Pair pair, const Split& split, Denominator own, bool leads) const {
+        if (split.count > 1) {
+            const Row row = partial(s, pair, split.number);
+            if (leads) denominator_of(row) = own;
+            return {row, 1};
         }
-        key = k.at(page, j, kv_head);
-        value = v.at(page, j, kv_head);
-        return u64(page) < u64(pages);
+        float factor = 1;
+        const float sink = sinks && s.number < lengths.sequences ? sinks.number(pair.head) : -INFINITE;
+        if (sink != -INFINITE) {
+            const float row_max = fmaxf(own.row_max, sink);
+            factor = weight_of(own.row_max, row_max);
+            own = {row_max, own.total * factor + weight_of(sink, row_max)};
+        }
+        if (leads && lse.first) query(lse, s, pair).element<float>(0) = own.lse();
+        return {query(out, s, pair), factor * own.inverse()};
     }
 };
-
-inline float capped(float score, float cap) { return cap ? cap * tanhf(score / cap) : score; }
-
-// The weight of a key that is not seen. It adds nothing, and a sum keeps this sign only while no key has been seen.
-constexpr float UNSEEN = -0.0f;
-inline bool is_unseen(float weight) { return __float_as_uint(weight) == 0x80000000; }
-
-// What to take off scores with this max: while all are -inf, their weights are 0 and not NaN.
-inline float shift_for(float row_max) { return row_max == -INFINITE ? 0 : row_max; }
-inline float weight_of(float score, float row_max) { return expf(score - shift_for(row_max)); }
-inline float no_total(const Sequence& s) { return s.keys < 0 ? NOT_A_NUMBER : UNSEEN; }
-inline float mean(float sum, float total) { return is_unseen(total) ? 0 : sum / total; }

@@ -1,30 +1,20 @@
 // Attention of many queries without tensor cores. A job is 64 pairs of a query and a head that share a KV head.
-// A block has a job, a KV head and up to 64 × CHUNKS output channels, and takes the keys 64 at a time.
+// A block has a job, a KV head, a split and up to 64 × CHUNKS output channels, and takes 64 keys at a time.
 // A thread has 4 of the pairs; for them 4 keys, 16 apart, and then 4 adjacent channels of each chunk.
-#include "attention.cuh"
+#include "splits.cuh"
 
 constexpr int TILE = 64, THREADS = 256;
 using Tile = Floats<4>[TILE][TILE / 4 + 1];  // the spare vector puts successive rows in other banks
 
-// A row that a thread brings into a tile, eight channels at a time.
-struct Source {
-    Row row;
-    i64 end;  // 0 if it is not to be read
-    bool is_lost;
-
-    // Whether all that it stored is finite.
-    template <class T>
-    bool stage(Tile& tile, int turn, i64 channel) const {
-        const int line = threadIdx.x / 8 + 32 * turn, place = threadIdx.x % 8;
-        Floats<8> values = row.load<T, 8>(channel + 8 * place, end);
-        if (is_lost) values[0] = NOT_A_NUMBER;
-        tile[line][2 * place] = {values[0], values[1], values[2], values[3]};
-        tile[line][2 * place + 1] = {values[4], values[5], values[6], values[7]};
-        float zero = 0;
-        UNROLL for (int e = 0; e < 8; e++) zero += values[e] * 0;
-        return zero == 0;
-    }
-};
+// A thread brings eight channels of two rows into a tile, and learns whether they are all finite.
+inline bool stage(Tile& tile, int turn, const Floats<8>& values) {
+    const int line = threadIdx.x / 8 + 32 * turn, place = threadIdx.x % 8;
+    tile[line][2 * place] = {values[0], values[1], values[2], values[3]};
+    tile[line][2 * place + 1] = {values[4], values[5], values[6], values[7]};
+    float zero = 0;
+    UNROLL for (int e = 0; e < 8; e++) zero += values[e] * 0;
+    return zero == 0;
+}
 
 // Zero times a NaN or an infinity is not zero, so near one, unseen keys have to be skipped with CARE.
 template <bool CARE>
@@ -44,38 +34,47 @@ void add_values(float (&sums)[4][4], const Tile& weights, const Tile& values, in
 template <class Q, class KV, int CHUNKS>
 __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, float cap) {
     __shared__ Tile left, right;  // queries and keys; then weights and values
-    const i64 slices = ceil_div(a.dim, TILE * CHUNKS), first_channel = block_number() % slices * TILE * CHUNKS;
+    const i64 slices = most(1LL, ceil_div(a.v.dim, TILE * CHUNKS));
+    const i64 first_channel = block_number() % slices * TILE * CHUNKS;
     const Job job = a.job_of(block_number() / slices, TILE);
     const Sequence& s = job.sequence;
     if (!s.queries) return;
+    const Split split = a.split_of(job, a.visible(job, TILE), TILE);
+    if (split.number >= split.count) return;
 
-    const int down = threadIdx.x / 16, across = threadIdx.x % 16;
-    Source queries[2];
-    UNROLL for (int n = 0; n < 2; n++) queries[n] = {a.query(a.q, s, job.pair(threadIdx.x / 8 + 32 * n)), a.dim};
+    const int down = threadIdx.x / 16, across = threadIdx.x % 16, staged = threadIdx.x % 8 * 8;
+    Row queries[2];
+    UNROLL for (int n = 0; n < 2; n++) queries[n] = a.query(a.q, s, job.pair(threadIdx.x / 8 + 32 * n));
     Pair pairs[4];
     float row_maxes[4], totals[4], sums[CHUNKS][4][4] = {};
     UNROLL for (int r = 0; r < 4; r++)
         pairs[r] = job.pair(4 * down + r), row_maxes[r] = -INFINITE, totals[r] = no_total(s);
 
-    const i64 end = a.visible(s, job.pair(TILE - 1).token).last;
-    for (i64 base = a.visible(s, job.pair(0).token).first; base < end; base += TILE) {
-        Source keys[2] = {}, values[2] = {};
+    const Keys keys = split.keys;
+    for (i64 base = first_tile(keys); base < keys.last; base += TILE) {
+        Slot slots[2];
+        bool is_lost[2];
         UNROLL for (int n = 0; n < 2; n++) {
-            if (const i64 j = base + threadIdx.x / 8 + 32 * n; j < end) {
-                keys[n].is_lost = !a.locate(s, j, job.kv_head, keys[n].row, values[n].row);
-                keys[n].end = values[n].end = keys[n].is_lost ? 0 : a.dim;
-            }
+            const i64 j = base + threadIdx.x / 8 + 32 * n;
+            const bool exists = keys.first <= j && j < keys.last;
+            slots[n] = exists ? a.slot_of(s, j) : Slot{-1, 0};
+            is_lost[n] = exists && !a.holds(slots[n]);
         }
+        auto read = [&](const Cache& cache, int n, i64 channel) {
+            return cache.fetch<KV>(slots[n], job.kv_head, channel + staged, a.holds(slots[n])).widen();
+        };
 
         float scores[4][4] = {};
-        for (i64 channel = 0; channel < a.dim; channel += TILE) {
+        for (i64 channel = 0; channel < a.k.dim; channel += TILE) {
             __syncthreads();
             UNROLL for (int n = 0; n < 2; n++) {
-                queries[n].template stage<Q>(left, n, channel);
-                keys[n].template stage<KV>(right, n, channel);
+                stage(left, n, queries[n].template load<Q, 8>(channel + staged, a.k.dim));
+                Floats<8> key = read(a.k, n, channel);
+                if (is_lost[n]) key[0] = NOT_A_NUMBER;
+                stage(right, n, key);
             }
             __syncthreads();
-            const int vectors = least<i64>(TILE, a.dim - channel + 3) / 4;
+            const int vectors = least<i64>(TILE, a.k.dim - channel + 3) / 4;
             UNROLL_BY(2) for (int c = 0; c < vectors; c++) {
                 Floats<4> key[4];
                 UNROLL for (int i = 0; i < 4; i++) key[i] = right[across + 16 * i][c];
@@ -114,8 +113,7 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
         UNROLL for (int c = 0; c < CHUNKS; c++) {
             if (c) __syncthreads();
             bool is_finite = true;
-            UNROLL for (int n = 0; n < 2; n++)
-                is_finite &= values[n].template stage<KV>(right, n, first_channel + c * TILE);
+            UNROLL for (int n = 0; n < 2; n++) is_finite &= stage(right, n, read(a.v, n, first_channel + c * TILE));
             if (__syncthreads_or(!is_finite)) add_values<true>(sums[c], left, right, down, across);
             else add_values<false>(sums[c], left, right, down, across);
         }
@@ -123,11 +121,12 @@ __global__ void __launch_bounds__(THREADS) prefill(Attention a, float scale, flo
 
     UNROLL for (int r = 0; r < 4; r++) {
         const float total = reduce_lanes(totals[r], 16, Sum());
-        const Row out = a.query(a.out, s, pairs[r]);
+        if (!job.has(4 * down + r)) continue;
+        const Result result = a.finish(s, pairs[r], split, {row_maxes[r], total}, !across && !first_channel);
         UNROLL for (int c = 0; c < CHUNKS; c++) {
-            Floats<4> means;
-            UNROLL for (int e = 0; e < 4; e++) means[e] = mean(sums[c][r][e], total);
-            out.store<Q, 4>(first_channel + c * TILE + 4 * across, job.has(4 * down + r) ? a.dim : 0, means);
+            const float* own = sums[c][r];
+            store<Q>(a, result, split, first_channel + c * TILE + 4 * across, {own[0], own[1], own[2], own[3]});
         }
     }
+    join_splits<Q, 8>(a, job, TILE, split, slices);
 }

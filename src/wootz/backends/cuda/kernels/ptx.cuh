@@ -1,4 +1,4 @@
-// All inline PTX. The tests' emulator has its own definition of each function here.
+// The inline PTX for any GPU. The tests' emulator has its own definition of each function here.
 #pragma once
 
 // A pair is two 16-bit floats in a word, the first in the low half. Narrowing rounds to nearest-even.
@@ -106,6 +106,12 @@ inline float fast_exp2(float x) {
 inline void copy_async(void* target, const void* source, bool wanted) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"(unsigned(__cvta_generic_to_shared(target))), "l"(source), "r"(wanted ? 16 : 0) : "memory");
+}
+
+// The same for 4 bytes.
+inline void copy_word_async(void* target, const void* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                 :: "r"(unsigned(__cvta_generic_to_shared(target))), "l"(source) : "memory");
 }
 
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
