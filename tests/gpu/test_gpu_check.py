@@ -89,6 +89,14 @@ def test_results_outlast_the_end_of_the_time(check, monkeypatch):
     assert (status, outcomes[0], outcomes[-1]) == (1, "passed", "out of time")
 
 
+@pytest.mark.parametrize("op", ["attention", "paged_attention"])
+def test_the_benchmark_of_decode_attention_checks_its_result(emulator, op):
+    setup = gpu._replayed("cuda", 2, gpu._decode, op, gpu.Heads(4, 2, 64), 2, 1088)
+    setup.check(result := setup.ours())
+    with pytest.raises(AssertionError):
+        setup.check(result[::-1])
+
+
 FIRST_OF_KIND = {}
 for _case in gpu.cases("cuda"):
     if _case.type not in ("float32", "bfloat16") and "graph" not in _case.name:

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import wootz as wz
 from wootz.core.device import open_device
 
 DTYPES = ["float16", "bfloat16"]
@@ -63,5 +62,3 @@ def test_loaded_matrices_have_cutlass_layouts(probe, transposed):
         load_matrices<{transposed}>(((Piece*)x)[t].at, &rows[31 - t]);"""
     given, loaded = (np.unpackbits(words.view(np.uint8), 1, bitorder="little") for words in (rows, probe(body, rows)))
     np.testing.assert_array_equal(loaded, given.ravel()[LOADED[transposed]])
-
-

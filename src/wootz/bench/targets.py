@@ -237,8 +237,8 @@ def _gpu_targets(device: str) -> Iterator[Target]:
     yield of_copy("16-bit `linear` of up to 16 rows", 0.8, group=("GPU GEMV",))
     yield of_copy("`expert_linear` of one token, counting the chosen experts", 0.7, group=("GPU experts",), rows=(1,))
     yield of_torch("Our own dense GEMM, against cuBLAS", 0.7, group=("GPU own GEMM",))
-    prompts: dict[str, tuple[object, ...]] = {"rows": (512, 2048), "type": ("float16", "bfloat16")}
-    yield of_torch("Attention of a prompt in 16 bits, against torch", 0.8, group=("GPU attention",), **prompts)
+    yield of_torch("Attention of a prompt in 16 bits, against torch", 0.9, group=("GPU prompt attention",))
+    yield of_copy("Attention of one token over caches beyond L2", 0.8, group=("GPU decode attention",))
 
 
 def _slowing(measurement: Measurement) -> float | None:

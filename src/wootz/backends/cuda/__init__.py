@@ -1,7 +1,7 @@
 """This is the CUDA backend. NVIDIA's bindings load only when something asks for it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from wootz.backends.gpu import GpuBackend

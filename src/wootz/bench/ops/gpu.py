@@ -1,4 +1,4 @@
-"""The same ops and shapes on a GPU, beside torch, whose products are cuBLAS's and whose attention is flash."""
+"""The same ops and shapes on a GPU, beside torch, whose products are cuBLAS's."""
 
 import collections
 import itertools
@@ -16,6 +16,7 @@ from wootz.bench.ops.case import ROWS, Call, Case, Setup, bound, is_close, norma
 from wootz.bench.ops.linear import SHAPES
 from wootz.bench.ops.rowwise import FAMILIES
 from wootz.bench.ops.sampling import VOCABULARIES, among_best
+from wootz.bench.peers import TORCH
 from wootz.bench.timing import Contender
 from wootz.core.dtypes import STORAGE, DType, bfloat16, float16, float32
 from wootz.core.quantized import Quantized
@@ -31,6 +32,8 @@ FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "int4", "gptq")
 _BEYOND_CACHE = 384 << 20
 EXPERTS, _TOP_K = (32, 1536, 2048), 8  # E, N and K, with the last two as in Qwen3-30B-A3B
 _STRIP = 251  # rows: a prime, so that a product with the wrong ones shows
+_PROMPTS = (512, 2048, 8192)
+_PAGE, _DISTINCT_PAGES = 64, 31
 _DRAWS: dict[str, dict[str, Any]] = {
     "sample": {"temperature": in_torch.TEMPERATURE},
     "sample with top-k and top-p": {
@@ -63,6 +66,15 @@ def cases(device: str) -> Iterator[Case]:
     for (names, widths), dtype in itertools.product(FAMILIES.values(), STORAGE):
         for op, width in itertools.product(names, widths):
             yield replayed("traffic", op, width, MANY_ROWS, dtype, 4, _rowwise, op, (MANY_ROWS, width), dtype)
+    for heads in HEADS:
+        for rows in _PROMPTS:
+            count = 32 if rows < _PROMPTS[-1] else 4
+            name, shape = f"attention {count}× in a graph", heads.over(rows)
+            yield case("prompt attention", name, shape, rows, bfloat16, _prompt_in_graphs, count, heads, rows, bfloat16)
+        for op, rows, context in (("attention", 1, 1 << 17), ("paged_attention", 32, 4096)):
+            yield replayed(
+                "decode attention", op, heads.over(context), rows, bfloat16, 4, _decode, op, heads, rows, context
+            )
     for n, k in SHAPES[1:]:
         for dtype in (float16, bfloat16):
             yield replayed("own GEMM", "linear", f"{n}×{k}", ROWS[-1], dtype, 4, _linear, ROWS[-1], (n, k), dtype)
@@ -143,6 +155,49 @@ def _attention(device: str, heads: Heads, rows: int, context: int, dtype: DType)
         torch_peers(form, *([own.reshape(shape), *cache] for own, *cache in operands)),
         lambda ours, theirs: is_close(ours.swapaxes(1, 2), theirs),
     )
+
+
+def _prompt_in_graphs(device: str, count: int, heads: Heads, rows: int, dtype: DType) -> Setup:
+    """A short prompt takes less time than torch's call does in Python, so torch replays a graph too."""
+    setup = _replayed(device, count, _attention, heads, rows, rows, dtype)
+
+    def in_torch_graph() -> Call:
+        import torch
+
+        calls = setup.peers[TORCH]()
+        calls()  # which chooses and loads its kernel
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = calls()
+
+        def replay() -> Any:
+            graph.replay()
+            return result
+
+        return replay
+
+    return replace(setup, peers={TORCH: in_torch_graph})
+
+
+def _decode(device: str, op: str, heads: Heads, rows: int, context: int) -> Setup:
+    """One token of each of so many sequences, whose cache is far larger than L2. Its contents repeat."""
+    pages, group = rows * context // _PAGE, heads.query // heads.kv
+    q, numbers = normal((rows, heads.query, heads.size), bfloat16, 0), np.arange(pages)
+    distinct = [normal((_DISTINCT_PAGES, _PAGE, heads.kv, heads.size), bfloat16, seed) for seed in (1, 2)]
+    ids, query = wz.to_device(numbers % _DISTINCT_PAGES, device), wz.to_device(q, device)
+    caches = [wz.embedding(wz.to_device(x.reshape(_DISTINCT_PAGES, -1), device), ids) for x in distinct]
+    table = (numbers if op == "attention" else np.random.default_rng(0).permutation(pages)).reshape(rows, -1)
+    if op == "attention":
+        operands = [query[:, None], *(x.reshape(rows, context, heads.kv, heads.size) for x in caches)]
+    else:
+        indices = (wz.to_device(x, device) for x in (table, np.full(rows, context)))
+        operands = [query, *(x.reshape(pages, _PAGE, heads.kv, heads.size) for x in caches), *indices]
+
+    def check(y: Any) -> None:
+        last = wz.to_numpy(y).reshape(q.shape)[-1:, -group:], q[-1:, -group:], *(x[:, :, -1:] for x in distinct)
+        assert_matches("paged_attention", *last, table[-1:] % _DISTINCT_PAGES, np.array([context]))
+
+    return Setup(partial(getattr(wz, op), *operands), check, {}, limits=_copy_limit(device, 2 * caches[0].nbytes))
 
 
 def _sampling(device: str, name: str, shape: tuple[int, int], dtype: DType) -> Setup:
