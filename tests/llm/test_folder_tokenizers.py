@@ -135,6 +135,12 @@ def test_where_a_llama_tokenizer_puts_spaces(config, normalized, files):
     assert_as_transformers(ours, transformers.AutoTokenizer.from_pretrained(files), "</s>", "<s> ")
 
 
+def test_a_llama_tokens_bytes_keep_its_space_and_part_of_a_character(files):
+    save_llama2_tokenizer(files, False)
+    ours, text = read(files, tokenizer_class="LlamaTokenizer"), "the 東京 of the 🚀"
+    assert b"".join(map(ours.token_bytes, ours.encode(text))).decode() == f" {text}"
+
+
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3", "granite"])
 def test_the_family_decides_whether_the_class_counts(model_type, files):
     save_llama2_tokenizer(files)

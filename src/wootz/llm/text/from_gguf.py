@@ -17,7 +17,6 @@ _NO_MODELS = ("none", "no_vocab")
 # These pre-tokenizers stand for BPE over characters, not bytes.
 _GEMMA4_NAMES = ("gemma4", "granite-embed-multi-311m")
 _CHARACTER_LEVEL_NAMES = (*_GEMMA4_NAMES, "sarvam-moe", "domyn-small")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WHITE_SPACE = " \t\n\v\f\r"
 
 
@@ -73,7 +72,7 @@ class _GgufTokenizer(Tokenizer):
         )
 
     def decode(self, ids: list[int]) -> str:
-        pieces = [self._bytes(token) for token in ids]
+        pieces = [self.token_bytes(token) for token in ids]
         if pieces and self._spelling.space_prefix:
             pieces[0] = pieces[0].removeprefix(b" ")
         return b"".join(pieces).decode(errors="replace")
@@ -82,17 +81,18 @@ class _GgufTokenizer(Tokenizer):
         codec = tokenizers.Tokenizer.from_str(self.codec.to_str())
         codec.decoder = self._spelling.decoder
         # As special tokens, those that decode to nothing match no text.
-        codec.add_special_tokens([text for token, text in enumerate(self._vocabulary.tokens) if not self._bytes(token)])
+        texts = enumerate(self._vocabulary.tokens)
+        codec.add_special_tokens([text for token, text in texts if not self.token_bytes(token)])
         return codec.to_str()
 
-    def _bytes(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         if token >= len(self._vocabulary.tokens):  # a row that only pads the model's table
             return b""
         text, kind = self._vocabulary.tokens[token], self._vocabulary.types[token]
         if kind == TokenType.NORMAL:
             return self._spelling.to_bytes(text)
-        if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
-            return bytes.fromhex(byte[1])
+        if kind == TokenType.BYTE:
+            return spellings.byte_of(text)
         return text.encode() if kind in LITERAL_TYPES else b""
 
     def _ids(self, text: str, is_framed: bool) -> list[int]:

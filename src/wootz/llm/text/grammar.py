@@ -1,5 +1,6 @@
 """Holds an answer to a JSON schema or a Lark grammar, through llguidance."""
 
+import contextlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 from wootz.backends import shelter
 from wootz.core.arrays import HostArray
 from wootz.core.errors import UnsupportedError
+from wootz.llm.text import sandbox
 from wootz.llm.text.tokenizer import Tokenizer, codec_errors
 
 # Given any amount of white space, a small model may write nothing else.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+_TRIAL_SECONDS, _TRIAL_MEMORY = 3.0, 2**30
 
 
 class Grammars:
@@ -35,19 +38,21 @@ class Grammars:
             raise TypeError(f"json_schema needs to be a dict, got {schema!r:.60}")
         with codec_errors("json_schema needs to be JSON"):
             text = json.dumps(dict(schema), allow_nan=False)
-            grammar = self._library.LLMatcher.grammar_from_json_schema(text, defaults=_JSON_OPTIONS)
-        return self._compiled("json_schema", grammar)
+            grammar = self._library.LLMatcher.grammar_from_json_schema(text, defaults=JSON_OPTIONS)
+        return self._compiled("json_schema", grammar, is_strict=True)
 
     def of_lark(self, grammar: Any) -> "Grammar":
         if not isinstance(grammar, str):
             raise TypeError(f"grammar needs to be a string, got {grammar!r:.60}")
-        return self._compiled("grammar", self._library.LLMatcher.grammar_from_lark(grammar))
+        return self._compiled("grammar", self._library.LLMatcher.grammar_from_lark(grammar), is_strict=False)
 
-    def _compiled(self, name: str, grammar: str) -> "Grammar":
+    def _compiled(self, name: str, grammar: str, is_strict: bool) -> "Grammar":
+        _try_in_sandbox(name, grammar)
         matcher = self._library.LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # a grammar that allows nothing shows only here
-        # A warning says that a part of it would be ignored.
-        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+        # A warning says that a part of it would be ignored, which a Lark grammar has asked for itself.
+        warnings = matcher.get_grammar_warnings() if is_strict else []
+        if problems := [matcher.get_error()] if matcher.is_error() else warnings:
             raise ValueError(f"{name} is not supported: {_first_line(problems[0])}")
         return Grammar(matcher, self._vocab_size)
 
@@ -72,6 +77,15 @@ class Grammar:
             raise ValueError(f"the grammar failed after {len(drawn)} new tokens: {_first_line(matcher.get_error())}")
         self._progress = matcher, len(drawn)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+
+
+def _try_in_sandbox(name: str, grammar: str) -> None:
+    """A long chain of references overflows llguidance's stack, which would end this process."""
+    try:
+        with contextlib.suppress(sandbox.CannotStartError):
+            sandbox.run("try_grammar", {"grammar": grammar}, seconds=_TRIAL_SECONDS, memory=_TRIAL_MEMORY)
+    except ValueError as error:
+        raise ValueError(f"{name} is too large to compile: {error}") from None
 
 
 def _first_line(message: str) -> str:

@@ -12,6 +12,7 @@ import re
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -64,7 +65,19 @@ def try_tokenizer(text: str) -> str:
     return ""
 
 
-_JOBS: dict[str, Callable[..., str]] = {"render": render, "try_tokenizer": try_tokenizer}
+def try_grammar(grammar: str) -> str:
+    """Compiles it on a smaller stack than its user's thread has."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import llguidance
+
+    threading.stack_size(2**21)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(llguidance.LLMatcher.validate_grammar, grammar).result()
+    return ""
+
+
+_JOBS: dict[str, Callable[..., str]] = {"render": render, "try_tokenizer": try_tokenizer, "try_grammar": try_grammar}
 
 
 def _answer(job: str, arguments: dict[str, Any], seconds: float, memory: int | None) -> dict[str, str]:

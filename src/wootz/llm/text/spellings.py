@@ -1,5 +1,6 @@
 """The three ways in which a GGUF file spells ordinary text: byte-level BPE, SentencePiece, and Gemma 4's BPE."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from wootz.llm.text.splittings import Splitting
 from wootz.llm.text.vocabulary import TokenType, Vocabulary, token_list
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_PIECE = 1024  # twice what SentencePiece can train. Finding its merges takes the square of its length.
 # Byte-level BPE writes a visible byte as that character of Latin-1, and the others as the characters from 256 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
@@ -34,7 +36,7 @@ def byte_level(metadata: Settings, vocabulary: Vocabulary, splitting: Splitting)
     ids = vocabulary.ids | {letter: index for index, letter in enumerate(absent, len(vocabulary.tokens))}
     codec = _listed_bpe(metadata, ids, ignore_merges=splitting.whole_words)
     codec.pre_tokenizer = splitting.pre_tokenizer()
-    return Spelling(codec, _bytes_of_letters, decoders.ByteLevel(), splitting.adds_bos)
+    return Spelling(codec, bytes_of_letters, decoders.ByteLevel(), splitting.adds_bos)
 
 
 def character_level(metadata: Settings, vocabulary: Vocabulary, is_gemma4: bool) -> Spelling:
@@ -77,7 +79,12 @@ def _listed_bpe(metadata: Settings, ids: dict[str, int], **options: Any) -> toke
     return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
 
 
-def _bytes_of_letters(token: str) -> bytes:
+def byte_of(token: str) -> bytes:
+    """Gives the byte of a token such as `<0xE2>`, and of any other nothing."""
+    return bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(token)) else b""
+
+
+def bytes_of_letters(token: str) -> bytes:
     """A token with a letter that stands for no byte was added as plain text."""
     return b"".join(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else token.encode()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from wootz.llm.errors import naming
-from wootz.llm.text import chat
+from wootz.llm.text import chat, spellings
 from wootz.llm.text.length import surely_exceeds
 from wootz.llm.text.messages import TEXT_ONLY, Variables, as_messages, require_unicode
 
@@ -66,10 +66,10 @@ class Tokenizer:
         codec.no_padding()
         self.codec, self.chat_template, self.special = codec, chat_template, special
         self.eos_ids, self._origin, self._tool_template = eos_ids, origin, tool_template
+        added = codec.get_added_tokens_decoder()
+        self.marks = {token.content: index for index, token in added.items()}  # the ids of the added tokens
         self._placeholders = {
-            index: token.content
-            for index, token in codec.get_added_tokens_decoder().items()
-            if token.special and token.content in _PLACEHOLDERS
+            index: token.content for index, token in added.items() if token.special and token.content in _PLACEHOLDERS
         }
 
     def encode(self, prompt: Prompt, max_tokens: int | None = None, variables: Variables | None = None) -> list[int]:
@@ -98,12 +98,21 @@ class Tokenizer:
         """Gives a `tokenizer.json` from which a grammar can tell the bytes of each token."""
         return self.codec.to_str()
 
+    def token_bytes(self, token: int) -> bytes:
+        """Gives what a token adds in the midst of a text, which may be part of a character."""
+        text, piece = self.decode([token]), self.codec.id_to_token(token) or ""
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            return spellings.byte_of(piece) or spellings.bytes_of_letters(piece)
+        return self.decode([token, token])[len(text) :].encode()  # a text's first token may lose its space
+
+    def template(self, with_tools: bool) -> str:
+        return self._tool_template if self._tool_template and with_tools else self.chat_template
+
     def _ids(self, text: str, is_framed: bool) -> list[int]:
         """A framed text gets the start and the end that the tokenizer adds."""
         return self.codec.encode(text, add_special_tokens=is_framed).ids
 
     def _chat_text(self, prompt: Prompt, variables: Variables) -> str:
         messages = as_messages(prompt)
-        template = self._tool_template if self._tool_template and "tools" in variables else self.chat_template
         with naming(self._origin.template_file):
-            return chat.render(template, messages, {**self.special, **variables})
+            return chat.render(self.template("tools" in variables), messages, {**self.special, **variables})
