@@ -11,10 +11,13 @@ LLAMA_CPP := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_INCLUDE=$(CURDI
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --numprocesses=auto --dist=worksteal
 
-.PHONY: run test test-slow soak lint bench gpu-check
+.PHONY: run serve test test-slow soak lint bench gpu-check
 
 run: .venv/installed
 	$(BIN)/wootz generate "$(PROMPT)"
+
+serve: .venv/installed-serve
+	$(BIN)/wootz serve
 
 test: .venv/installed-test
 	$(PYTEST) --maxprocesses=4 -m "not slow and not soak" --ignore=tests/gpu
@@ -22,7 +25,7 @@ test: .venv/installed-test
 test-slow: .venv/installed-test-slow
 	$(PYTEST) --maxprocesses=4 -m "slow and not soak"
 
-soak: .venv/installed-test-slow
+soak: .venv/installed-soak
 	$(PYTEST) -m soak
 
 # It installs nothing: it takes .venv if there is one, and else the packages that $(PYTHON) has.

@@ -28,3 +28,13 @@ def gguf_file(model, type):
     pytest.importorskip("llama_cpp")
     with one_at_a_time(f"gguf {model}"):  # not by type, as the quantized files are made from the BF16 one
         return gguf_files.gguf_file(model, type)
+
+
+def converter_source():
+    """As `converter.source`, but only one worker fetches it."""
+    from wootz.bench import converter
+
+    pytest.importorskip("llama_cpp")
+    pytest.importorskip("sentencepiece")
+    with one_at_a_time("llama.cpp's converter"):
+        return converter.source()

@@ -10,18 +10,11 @@ import numpy as np
 import pytest
 from llm.families import CASES, IDS, assert_same_logits, random_model, turn_experts
 from llm.samples import edit_json, save
-from sharing import one_at_a_time
+from sharing import converter_source
 
-from wootz.bench import converter, gguf_files
+from wootz.bench import gguf_files
 
 pytestmark = pytest.mark.slow
-
-
-def converter_source():
-    pytest.importorskip("llama_cpp")
-    pytest.importorskip("sentencepiece")
-    with one_at_a_time("llama.cpp's converter"):
-        return converter.source()
 
 
 @pytest.fixture(scope="module")

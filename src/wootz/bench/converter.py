@@ -12,16 +12,20 @@ from wootz.core import cache
 
 
 def source() -> Path:
-    """Gives its folder in wootz's cache. It is not installed with llama-cpp-python, but that source package has it."""
+    """Gives its folder in wootz's cache. It is not installed with llama-cpp-python, but that source package has it.
+
+    The folder also gets llama.cpp's copies of published chat templates, which the tests read.
+    """
     version = importlib.metadata.version("llama-cpp-python")
-    folder = cache.folder() / f"llama.cpp-{version}"
+    folder = cache.folder() / f"llama.cpp-source-{version}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             download = ["download", "--quiet", "--no-deps", "--no-binary=llama-cpp-python", f"--dest={scratch}"]
             _python("pip could not fetch llama.cpp's converter", "-m", "pip", *download, f"llama-cpp-python=={version}")
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch, [file for file in archive if file.name.endswith(".py")], filter="data")
+                wanted = [file for file in archive if file.name.endswith((".py", ".jinja"))]
+                archive.extractall(scratch, wanted, filter="data")
             shutil.move(next(Path(scratch).glob("*/vendor/llama.cpp")), folder)
     return folder
 

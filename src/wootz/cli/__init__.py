@@ -15,6 +15,7 @@ from wootz.cli.chat import chat
 from wootz.cli.check import check
 from wootz.cli.generate import generate
 from wootz.cli.info import info
+from wootz.cli.serve import serve
 from wootz.cli.terminal import notice
 from wootz.core.errors import USER_ERRORS, BackendError
 
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 app.command()(info)
 app.command()(check)
 app.command()(bench)
