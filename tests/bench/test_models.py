@@ -9,7 +9,7 @@ from llm.families import random_model
 
 import wootz as wz
 from wootz.bench import gguf_files, peers
-from wootz.bench.models import breakdown, cache, loading, passes, requests, runners, speculation, speed, strain
+from wootz.bench.models import breakdown, cache, loading, passes, requests, runners, serving, speculation, speed, strain
 from wootz.bench.models.subject import CHECKPOINT, Subject
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
@@ -157,6 +157,12 @@ def test_requests_that_arrive_get_their_own_tokens_from_each_server(subject):
 
 def test_a_second_turn_is_timed_beside_the_first(source):
     assert list(requests.second_turn(Subject(source, CHECKPOINT), 300).times) == [OURS, requests.AFRESH]
+
+
+@pytest.mark.slow
+def test_serving_is_timed_beside_the_stream_and_llama_cpp_pythons_server(bf16):
+    one, many = serving.measure(bf16, PEERS, TIMER)
+    assert (list(one.times), list(many.times)) == ([OURS, serving.DIRECT], [OURS, peers.LLAMA])
 
 
 def test_an_int8_cache_is_timed_beside_a_float16_one(source):

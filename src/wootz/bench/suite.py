@@ -10,7 +10,19 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.bench import limits, ops, peers, random_experts
-from wootz.bench.models import breakdown, cache, hybrids, loading, passes, requests, speculation, speed, startup, strain
+from wootz.bench.models import (
+    breakdown,
+    cache,
+    hybrids,
+    loading,
+    passes,
+    requests,
+    serving,
+    speculation,
+    speed,
+    startup,
+    strain,
+)
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED, Subject, label
 from wootz.bench.ops import experts, gpu, recurrent
@@ -34,6 +46,7 @@ _ONLY_ON = {
     "speculation": (_LARGE, "Q4_K_M"),
     "arrivals": (_LARGE, "Q4_K_M"),
     "turn": (_LARGE, "Q4_K_M"),
+    "serve": (_LARGE, "Q4_K_M"),
     "load": (_LARGE, "Q4_K_M"),
     "quantize": (_LARGE, "BF16"),
     "breakdown": (_SMALL, "Q8_0"),
@@ -223,6 +236,8 @@ def _measure_work(subject: Subject, work: str, selection: Selection, timer: Time
             return [requests.arrivals(subject, selection.peers, timer)]
         case "turn":
             return [requests.second_turn(subject)]
+        case "serve":
+            return serving.measure(subject, selection.peers, timer)
         case "load":
             return [loading.measure(subject, selection.peers, timer)]
         case "quantize":

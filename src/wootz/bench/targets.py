@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wootz.bench import random_experts
-from wootz.bench.models import cache, hybrids, loading, passes, requests, speculation, startup, strain
+from wootz.bench.models import cache, hybrids, loading, passes, requests, serving, speculation, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED
 from wootz.bench.ops.attention import LATENT
@@ -136,6 +136,14 @@ def _engine_targets() -> Iterator[Target]:
     yield Target(text, 10, file | {"group": (requests.SECOND_TURN,)})
 
 
+def _serving_targets() -> Iterator[Target]:
+    file: dict[str, tuple[object, ...]] = {"group": (serving.GROUP,), "shape": (_LARGE,), "type": ("Q4_K_M",)}
+    text = "One stream through HTTP, 1.7B Q4_K_M, share of `model.stream`'s speed"
+    yield Target(text, 0.95, file | {"name": (serving.ONE,)}, style=SHARE)
+    text = f"{serving.CLIENTS} clients at once, 1.7B Q4_K_M, against llama-cpp-python's server"
+    yield Target(text, 2, file | {"name": (serving.MANY,)})
+
+
 def _expert_targets() -> Iterator[Target]:
     for size, title, prefill, decode in (
         (_GRANITE, "Granite 1B-A400M Q4_K_M", 3, 1.3),
@@ -188,6 +196,7 @@ def _targets() -> Iterator[Target]:
     yield from _small_model_targets()
     yield from _hybrid_targets()
     yield from _expert_targets()
+    yield from _serving_targets()
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
     for family in _FAMILIES:

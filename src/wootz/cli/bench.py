@@ -32,8 +32,8 @@ def bench(
     work: Annotated[
         Names,
         Option(
-            help="Only this: prefill, decode, long, batch, passes, cache, speculation, arrivals, turn, load, quantize, "
-            "breakdown, strain or startup."
+            help="Only this: prefill, decode, long, batch, passes, cache, speculation, arrivals, turn, serve, load, "
+            "quantize, breakdown, strain or startup."
         ),
     ] = None,
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,
