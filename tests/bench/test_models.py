@@ -152,7 +152,7 @@ def test_requests_that_arrive_get_their_own_tokens_from_each_server(subject):
         *_, drawn = server.serve([arrival._replace(new_tokens=5) for arrival in work])
         assert drawn == alone
     measurement = requests.arrivals(subject, PEERS, TIMER, requests=3)
-    assert (measurement.work, len(measurement.times)) == (32 + 64 + 96, 2 + (subject.peer == peers.LLAMA))
+    assert (measurement.work, len(measurement.times)) == (28 + 56 + 84, 2 + (subject.peer == peers.LLAMA))
 
 
 def test_a_second_turn_is_timed_beside_the_first(source):

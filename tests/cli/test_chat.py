@@ -17,6 +17,8 @@ import wootz as wz
 from wootz.cli import main
 from wootz.cli.terminal import printable
 from wootz.llm.conversation import Conversation
+from wootz.llm.engine.draft import Draft
+from wootz.llm.engine.estimates import Costs
 from wootz.llm.engine.passes import Runner
 from wootz.llm.text.tokenizer import Tokenizer
 
@@ -175,3 +177,15 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(folder):
         out, err = chat.communicate(b"far too long " * 30_000 + b"\n", timeout=120)
     assert (chat.returncode, b"Traceback" in err, b"does not fit" in err) == (0, False, True)
     assert len(out) < 20_000
+
+
+@pytest.mark.parametrize("command", ["chat", "generate"])
+def test_a_draft_guesses_and_leaves_the_answer_as_it_is(command, folder, monkeypatch, capsys):
+    answers, proposals, propose = [], [], Draft.propose
+    monkeypatch.setattr(Draft, "propose", lambda *call: proposals.append(call) or propose(*call))
+    monkeypatch.setattr(Costs, "pays", lambda *_, **__: True)  # a draft as large as the model never does
+    for flags in ([], ["--draft", str(folder)]):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+        assert main([command, "-m", str(folder), "--max-tokens", "9", "--temperature=1", "--seed=1", *flags]) == 0
+        answers.append(capsys.readouterr().out)
+    assert (answers[0], len(proposals)) == (answers[1], 7)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from gpu.samples import IDS
+from llm.families import random_model
+from llm.samples import save
 
 import wootz as wz
 from wootz.cli import main
@@ -48,6 +50,20 @@ def test_shared_pages_guesses_and_scores_give_the_answers_of_the_host(device, fo
     assert [(each.ids, each.cached_tokens) for each in ours] == [(expected[0].ids, 0), (expected[1].ids, 60)]
     np.testing.assert_allclose([each.logprobs for each in ours], [each.logprobs for each in expected], atol=1e-4)
     assert model._engine().statistics().accepted_tokens > 0
+
+
+def test_recurrent_state_is_cleared_copied_and_put_back_after_a_wrong_guess(device, tmp_path):
+    def answers(device):
+        model, options = wz.llm.load(tmp_path, device=device, **EXACT), {"max_tokens": 4, "temperature": 0}
+        first = model.complete([5, 6, 5, 6], logit_bias={5: 99}, speculate=True, logprobs=0, **options)
+        assert model._engine().statistics().guessed_tokens > model._engine().statistics().accepted_tokens
+        return first, model.complete([5, 6, 5, 6, *first.ids], logprobs=0, **options)
+
+    save(random_model("lfm2"), tmp_path)
+    for ours, expected in zip(answers(device), answers("cpu"), strict=True):
+        assert ours.ids == expected.ids
+        np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
+    assert ours.cached_tokens > 0
 
 
 def test_the_command(device, folder, capsys):

@@ -49,9 +49,9 @@ class _Wootz:
 
 
 def workload(subject: Subject, requests: int) -> list[Arrival]:
-    """One arrives before each pass, with a prompt of 8 to 40 tokens, for an answer of 32 to 96."""
+    """One arrives before each pass, with a prompt of 8 to 36 tokens, for an answer of 28 to 84."""
     rng = np.random.default_rng(0)
-    prompts, answers = (rng.permutation(np.linspace(*ends, requests, dtype=int)) for ends in ((8, 40), (32, 96)))
+    prompts, answers = (rng.permutation(np.linspace(*ends, requests, dtype=int)) for ends in ((8, 36), (28, 84)))
     return [Arrival(step, subject.prompts(1, prompts[step])[0], int(answers[step])) for step in range(requests)]
 
 

@@ -68,18 +68,18 @@ def _layout(decoder: Decoder, pages: Size, slots: Size) -> Layout:
 def shared_layout(decoder: Decoder, cache_tokens: int | None, batch: int = MAX_BATCH) -> Layout:
     """Size an engine's pools. By default they hold a whole context if memory does, and more while that is ample."""
     (page_bytes, slot_bytes), context = _unit_bytes(decoder), decoder.architecture.max_context
+    room = int(usable_memory()) - decoder.weights.least_bytes
+    ample = room // 2 if decoder.device == "cpu" else _GPU_BYTES
     if cache_tokens is not None:
         pages = retained = ceil_div(cache_tokens, PAGE)
     else:
-        ample, longest = _GPU_BYTES, context
+        longest = context
         if decoder.device == "cpu":
-            room = usable_memory() - decoder.weights.least_bytes
             longest = bisect.bisect_right(range(1, context + 1), room, key=lambda n: state_bytes(decoder, n))
-            ample = int(room) // 2
         pages = max(1, ceil_div(longest, PAGE), min(batch * ceil_div(context, PAGE), ample // page_bytes))
         retained = min(pages, _RETAINED_BYTES // page_bytes)
     snapshots = min(max(_RETAINED_BYTES // 2 // max(slot_bytes, 1), MOST_SNAPSHOTS), MAX_BATCH)
-    slots = 2 * min(batch, pages)  # a request that guesses has two
+    slots = max(2, min(2 * batch, 2 * pages, ample // 2 // max(slot_bytes, 1)))  # a request that guesses has two
     return _layout(decoder, Size(pages, retained), Size(slots, min(slots, snapshots)))
 
 
@@ -119,10 +119,7 @@ class Storage:
     def make_copies(self) -> None:
         for pool, source, target in self._cache.copies:
             for array in self.arrays[pool].values():
-                if source is None:
-                    array[target] = 0  # only the CPU has recurrent state
-                else:
-                    _copy(array[source], array[target])
+                _copy(None if source is None else array[source], array[target])
         self._cache.copies.clear()
 
     def _allocate(self, pool: Pool, size: int) -> None:
@@ -150,8 +147,9 @@ class Storage:
         self._sizes[pool] = size
 
 
-def _copy(source: Array, target: Array) -> None:
+def _copy(source: Array | None, target: Array) -> None:
+    """Copy, or without a source write zeros."""
     if isinstance(target, np.ndarray):  # `copy` takes no int8
-        target[...] = source
+        target[...] = 0 if source is None else source
     else:
-        wz.copy(source, out=target)
+        wz.copy(wz.zeros(target.shape, target.dtype, target.device) if source is None else source, out=target)
