@@ -147,6 +147,6 @@ def _prefill(program: Program, call: AttentionCall) -> None:
 
 def _decode(program: Program, call: AttentionCall) -> None:
     pairs, lanes = min(4, power_of_two(call.group)), power_of_two(ceil_div(max(call.dim, call.value_dim), 8))
-    problem = describe_split(program, call, pairs, blocks=12, tile=32, unsplit=32)
+    problem = describe_split(program, call, pairs, blocks=8, tile=32, unsplit=32)  # as many as the registers hold
     kernel = Kernel("decode", "decode", (_cache_type(call), pairs))
     program.launch(kernel, problem.blocks(), WARP, problem, lanes, call.scale, call.softcap)

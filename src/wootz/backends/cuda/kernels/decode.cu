@@ -6,7 +6,7 @@
 // The runs keep softmaxes of their own until the end.
 template <class KV, int PAIRS>
 __global__ void __launch_bounds__(WARP) decode(Attention a, i64 lanes, float scale, float cap) {
-    constexpr int AHEAD = 4;  // keys that a lane loads before it uses the first
+    constexpr int AHEAD = is<KV, Any> ? 2 : 4;  // keys that a lane loads before it uses the first
     const Job job = a.job_of(block_number(), PAIRS);
     const Sequence& s = job.sequence;
     if (!s.queries) return;
