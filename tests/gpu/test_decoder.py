@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gpu.samples import IDS
 from llm.families import random_model
-from llm.samples import save
+from llm.samples import random_ids, save
 
 import wootz as wz
 from wootz.cli import main
@@ -64,6 +64,15 @@ def test_recurrent_state_is_cleared_copied_and_put_back_after_a_wrong_guess(devi
         assert ours.ids == expected.ids
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
     assert ours.cached_tokens > 0
+
+
+def test_a_window_goes_on_from_a_prefix_without_its_first_page(device, tmp_path):
+    save(random_model("mistral", sliding_window=4), tmp_path)
+    prompt, options = random_ids(72), {"max_tokens": 2, "temperature": 0, "logprobs": 0}
+    model = wz.llm.load(tmp_path, device=device, **EXACT)
+    first, again = model.complete(prompt, **options), model.complete(prompt, **options)
+    assert (again.ids, again.cached_tokens) == (first.ids, 71)
+    np.testing.assert_allclose(again.logprobs, first.logprobs, atol=1e-4)
 
 
 def test_the_command(device, folder, capsys):

@@ -194,3 +194,13 @@ def test_the_cost_of_a_row_is_learned_while_the_speed_drifts(free_rows, pays):
         [max(rows / free_rows, 1) for rows in (2, 4, 8)], rel=0.15
     )
     assert costs.pays(0.5, sequences=1, rows=1) == pays
+
+
+def test_a_draft_that_was_slow_for_a_while_is_tried_again():
+    costs = Costs(draft_share=0.1)
+    for _ in range(200):
+        costs.note(1, 1, seconds=1, tokens=1, draft_seconds=[3])
+    assert not costs.pays(0.75, sequences=1, rows=1, draft_passes=1)
+    for _ in range(500):
+        costs.note(1, 1, seconds=1, tokens=1, draft_seconds=[])
+    assert costs.pays(0.75, sequences=1, rows=1, draft_passes=1)

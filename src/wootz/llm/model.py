@@ -241,17 +241,15 @@ class Model:
         has_text = needs_text or options.stops or isinstance(self._tokenizer_or_reason, Tokenizer)
         adjustments = options.adjustments(len(prompts), self.vocab_size, self._compiler)
         # On a GPU the bits follow the number of guesses, and so the clock. Only a draft says that this is wanted.
-        is_unasked = options.speculate is None and self._decoder.device != "cpu" and not self._draft
+        speculate = options.speculate
+        if speculate is None and self._decoder.device != "cpu" and not self._draft:
+            speculate = False
         generations = []
         for ids, drawing, own in zip(encoded, per_prompt(sampling, len(prompts)), adjustments, strict=True):
-            limit, speculate = (
-                self._limit(len(ids), options.max_tokens, longest),
-                False if is_unasked else options.speculate,
-            )
+            limit = self._limit(len(ids), options.max_tokens, longest)
             request = Request(ids, limit, drawing, own, self.eos_ids, options.logprobs, options.score_prompt, speculate)
-            generations.append(
-                Generation(request, Transcript(self._tokenizer, ids, options.stops) if has_text else None)
-            )
+            transcript = Transcript(self._tokenizer, ids, options.stops) if has_text else None
+            generations.append(Generation(request, transcript))
         return generations
 
     def _limit(self, prompt: int, max_tokens: int | None, longest: int) -> int:

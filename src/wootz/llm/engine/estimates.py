@@ -6,6 +6,7 @@ from collections.abc import Sequence
 _LEARNING = 0.2  # how far a surprise moves the logarithm of the odds
 _FADING = 0.98
 _ROW = 0.15  # a further row is taken to cost this share of a pass of one, until it is measured
+_DRIFT = 0.005  # of an estimate toward its first value, in a pass that does not measure it
 _STALL = 0.3  # a time that is further off than this logarithm is taken for a disturbance, and counts only so far
 
 
@@ -30,7 +31,8 @@ class Costs:
     """Compares passes that follow each other, since the speed drifts with the context and with the machine's load."""
 
     def __init__(self, draft_share: float | None) -> None:
-        self.draft = draft_share or 0.0  # the time of a draft's pass, as a share of one without guesses
+        # The time of a draft's pass, as a share of one without guesses.
+        self.draft = self._first_draft = draft_share or 0.0
         # How much faster than by plain decoding a token would come later. Only a draft can be counted on for that.
         self.gain = 1.0
         self._growth: dict[int, float] = {}  # by rows: the logarithm of the factor by which one more slows a pass
@@ -53,13 +55,15 @@ class Costs:
         self._last, factor = (sequences, rows, seconds), self.factor(sequences, rows)
         for each in draft_seconds:
             self.draft *= math.exp(0.1 * _clipped(math.log(each * factor / seconds / self.draft)))
+        if not draft_seconds:  # a draft that only seemed dear would never be timed again
+            self.draft += _DRIFT * (self._first_draft - self.draft)
         if self.draft:
             cost = factor + len(draft_seconds) * self.draft
             self.gain = max(1.0, self.gain + 0.05 * (tokens / sequences - self.gain * cost))
 
     def _compare(self, before: int, rows: int, change: float) -> None:
         if before == rows:  # a next row that only seemed dear would never be tried again
-            self._growth[rows] = 0.995 * self._growth_at(rows) + 0.005 * _prior_growth(rows)
+            self._growth[rows] = (1 - _DRIFT) * self._growth_at(rows) + _DRIFT * _prior_growth(rows)
             return
         between = range(min(before, rows), max(before, rows))
         error = _clipped((change if rows > before else -change) - sum(map(self._growth_at, between)))
