@@ -77,7 +77,7 @@ def shared_layout(decoder: Decoder, cache_tokens: int | None, batch: int = MAX_B
         if decoder.device == "cpu":
             longest = bisect.bisect_right(range(1, context + 1), room, key=lambda n: state_bytes(decoder, n))
         pages = max(1, ceil_div(longest, PAGE), min(batch * ceil_div(context, PAGE), ample // page_bytes))
-        retained = min(pages, _RETAINED_BYTES // page_bytes)
+        retained = min(pages, 2 * ceil_div(context, PAGE), _RETAINED_BYTES // page_bytes)
     snapshots = min(max(_RETAINED_BYTES // 2 // max(slot_bytes, 1), MOST_SNAPSHOTS), MAX_BATCH)
     slots = max(2, min(2 * batch, 2 * pages, ample // 2 // max(slot_bytes, 1)))  # a request that guesses has two
     return _layout(decoder, Size(pages, retained), Size(slots, min(slots, snapshots)))
