@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import wootz as wz
 import wootz.torch
+from wootz.dispatch import choice, state
 
 READERS = {
     "an input": lambda x: wz.mul(x, 2.0),
@@ -172,6 +173,44 @@ def test_an_inference_tensor_has_no_version_to_raise():
         replay = replayed(wz.mul(x, 2.0, out=x))
     replay()
     assert wz.add(x, 1.0, out=x).tolist() == [11] * 8
+
+
+def test_a_call_that_was_right_once_is_checked_again():
+    x, table, ids = torch.ones(2, 4), torch.ones(3, 4), torch.tensor([2])
+    for _ in range(3):
+        wz.add(x, x.clone(), out=x.clone()), wz.embedding(table, ids), wz.silu(x[:1], out=table[1:2])
+    with torch.no_grad():
+        wz.add(x, x.clone().requires_grad_(), out=x.clone())
+    with pytest.raises(ValueError, match="add: b requires grad"):
+        wz.add(x, x.clone().requires_grad_(), out=x.clone())
+    with pytest.raises(TypeError, match="needs to be a plain strided tensor"):
+        wz.add(x, torch._neg_view(x.clone()), out=x.clone())
+    assert wz.add(x, torch.arange(8.0).view(4, 2).T, out=x.clone())[0].tolist() == [1, 3, 5, 7]
+    assert wz.add(x, x.half(), out=x.clone()).sum() == 16
+    with pytest.raises(ValueError, match="embedding: ids"):
+        wz.embedding(table, ids + 1)
+    with pytest.raises(ValueError, match=r"silu: out needs .* to share no memory"):
+        wz.silu(x[:1], out=x.view(-1)[1:5].view(1, 4))
+
+
+def test_a_storage_that_shrinks_between_two_calls_is_refused():
+    x = torch.ones(3, 4)[1:]
+    wz.mul(x, 2.0), wz.mul(x, 2.0)
+    x.untyped_storage().resize_(44)
+    with pytest.raises(ValueError, match="needs a storage of 48 bytes"):
+        wz.mul(x, 2.0)
+
+
+def test_a_backend_may_keep_its_inputs():
+    kept = []
+    wz.register_backend("keeping", {"silu": lambda x: kept.append(x) or x.copy()})
+    try:
+        for value in (1.0, 2.0, 3.0):
+            wz.silu(torch.full((8,), value), backend="keeping")
+    finally:
+        del choice.BACKENDS["keeping"]
+        state.plans.clear()
+    assert [x[0] for x in kept] == [1, 2, 3]
 
 
 def test_a_lazy_clone_is_not_written_through():

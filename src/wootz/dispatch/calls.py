@@ -20,13 +20,14 @@ from wootz.core.op import OPS, Backend, Call, Op, Operands, Result, Runner
 from wootz.core.spec import WIDEST_ACCESS, Spec
 from wootz.core.tensors import borrow, is_followed, is_tensor, is_wrapper, note_writes
 from wootz.core.weight import Packed
+from wootz.dispatch import tensor_calls
 from wootz.dispatch.choice import BACKENDS, Choice, as_chain, choose, warn_of_fallback
 from wootz.dispatch.operands import LITERALS, as_operand, spec_of, write_guard
 from wootz.dispatch.state import CHAIN, INTERCEPT, Intercept, Interception, current_intercept, innermost, plans
+from wootz.dispatch.tensor_calls import tensor_types
 from wootz.dispatch.transfer import needs_staging, staged
 
 _MAX_PLANS = 4096  # a growing context makes new signatures without end
-_tensor_types: set[type] = set()  # those met so far, for which `bind` takes a short cut
 _chain_block, _intercept_block = CHAIN.get, INTERCEPT.get
 
 
@@ -52,6 +53,10 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
     """Run `op` on its inputs and outputs, in the order of `op.operands`, and return the outputs."""
     if _intercept_block().outer is not None and (intercept := current_intercept()):
         return intercept(op, arguments, options, backend, out_dtype)
+    if type(arguments[0]) is not ndarray and tensor_types:
+        bound = tensor_calls.bind(op, arguments, options, backend, out_dtype, _plan_of)
+        if bound is not None:
+            return _run_on_tensors(op, arguments, *bound)
     plan, operands, foreign = bind(op, arguments, options, backend, out_dtype, op.inputs)
     if foreign and plan.overwritten:
         _raise_versions(plan, arguments)
@@ -66,10 +71,31 @@ def run(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out
     return plan.pick_outputs(operands)
 
 
+def _plan_of(op: Op, arguments: Operands, options: tuple[Any, ...], backend: Any, out_dtype: Any) -> Plan:
+    return bind(op, arguments, options, backend, out_dtype, op.inputs)[0]
+
+
+def _run_on_tensors(op: Op, arguments: Operands, plan: Plan, operands: Any, returned: Any, _storages: object) -> Any:
+    try:
+        if plan.guard is not None:
+            plan.guard(operands)
+        if plan.check_values is not None:
+            plan.check_values(op.inputs, operands)
+    except USER_ERRORS as error:
+        raise with_prefix(op.name, error) from None
+    if plan.overwritten:
+        _raise_versions(plan, arguments)
+    try:
+        plan.run_now(operands)
+    except Exception as error:
+        raise failure(op.name, plan.backend, error) from error
+    return plan.pick_outputs(returned)
+
+
 def _raise_versions(plan: Plan, arguments: Operands) -> None:
     written = []
     for slot in plan.overwritten:
-        if type(arguments[slot]) in _tensor_types or is_tensor(arguments[slot]):
+        if type(arguments[slot]) in tensor_types or is_tensor(arguments[slot]):
             written.append(arguments[slot])
     if written:
         note_writes(written)
@@ -103,7 +129,7 @@ def bind(
                 key += operand.shape, operand.strides, operand.dtype
             elif operand is None:
                 key.append(None)
-            elif type(operand) in _tensor_types and operand.is_cpu and (has_borrowed or not is_followed()):
+            elif type(operand) in tensor_types and operand.is_cpu and (has_borrowed or not is_followed()):
                 foreign = has_borrowed = True
                 operands[slot] = operand = borrow(op.operands[slot], operand)
                 key += operand.shape, operand.strides, operand.dtype
@@ -122,7 +148,7 @@ def bind(
             plan = None
         if plan is None:
             plan = _plan(op, as_operands(op, tuple(operands)), options, chain, out_dtype, foreign)
-            _tensor_types.update(type(x) for x in arguments if is_tensor(x) and not is_wrapper(x))
+            tensor_types.update(type(x) for x in arguments if is_tensor(x) and not is_wrapper(x))
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
             plans[tuple(key)] = plan
@@ -144,7 +170,7 @@ def results(plan: Plan, arguments: Operands, operands: Operands) -> Any:
         output = operands[slot]
         if arguments[slot] is not None:
             outputs.append(arguments[slot])
-        elif type(arguments[0]) in _tensor_types and type(output) is ndarray:  # the common case, in short
+        elif type(arguments[0]) in tensor_types and type(output) is ndarray:  # the common case, in short
             outputs.append(to_torch(output))
         else:
             outputs.append(like(_first_array(arguments, operands, type(output)), output))
