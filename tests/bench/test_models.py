@@ -9,7 +9,19 @@ from llm.families import random_model
 
 import wootz as wz
 from wootz.bench import gguf_files, peers
-from wootz.bench.models import breakdown, cache, loading, passes, requests, runners, serving, speculation, speed, strain
+from wootz.bench.models import (
+    breakdown,
+    cache,
+    loading,
+    passes,
+    patched,
+    requests,
+    runners,
+    serving,
+    speculation,
+    speed,
+    strain,
+)
 from wootz.bench.models.subject import CHECKPOINT, Subject
 from wootz.bench.results import ABSENT, OURS
 from wootz.bench.timing import Timer
@@ -68,6 +80,11 @@ def test_logits_that_differ_are_refused_before_timing(subject, monkeypatch):
         [measurement] = speed.measure(subject, DECODE, PEERS, TIMER)
     assert measurement.fault.startswith(f"the logits differ from those of {subject.peer}")
     assert not measurement.times
+
+
+def test_a_patched_model_is_timed_beside_the_runner_and_itself(source):
+    [measurement] = patched.measure(source, ["patched"], TIMER)
+    assert set(measurement.times) == {OURS, patched.RUNNER, patched.UNPATCHED}
 
 
 def test_without_its_peer_a_model_runs_alone_and_says_so(source, monkeypatch):

@@ -206,6 +206,7 @@ def test_filters_choose_the_tasks():
 
     assert titles(shape=["4096x4096"], rows=[1], type=["Q6_K"]) == ["linear 4096×4096 × 1 q6_k"]
     assert titles(model=["360m"], type=["q4_0"]) == ["SmolLM2-360M Q4_0"]
+    assert titles(work=["patch"], model=["360m"]) == ["SmolLM2-360M beside the runner"]
     assert titles(work=["startup"]) == ["starting SmolLM2-135M"]
     assert {"SmolLM2-135M safetensors", "SmolLM2-360M BF16", *titles(op=["all"])} < set(titles())
     types = "BF16", "Q8_0", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M"

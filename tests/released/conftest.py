@@ -11,6 +11,7 @@ import pytest
 import wootz as wz
 
 RELEASE = "2073458e6bdc2a3e07610563aba2d1583232a1ea"
+LATER_RELEASE = "8b110cc8f57a4937dd41e8b0f6e0467087fb3e3d"
 HERE = Path(__file__).parent
 
 
@@ -32,11 +33,21 @@ def in_release(tmp_path_factory):
 
     Ops go to the reference backend, which compiles nothing and gives the results that the release defined.
     """
+    return _from_history(RELEASE, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def in_later_release(tmp_path_factory):
+    """Does the same with the release after that."""
+    return _from_history(LATER_RELEASE, tmp_path_factory)
+
+
+def _from_history(commit, tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("needs git, to read the release")
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=HERE.parents[1], capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=HERE.parents[1], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs commit {RELEASE[:7]}, which `git fetch --unshallow` brings into a shallow clone")
+        pytest.skip(f"needs commit {commit[:7]}, which `git fetch --unshallow` brings into a shallow clone")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     return _runner(folder / "src", "reference")

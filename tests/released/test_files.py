@@ -13,9 +13,9 @@ from wootz.bench.results import Run
 from wootz.cli import main
 
 
-@pytest.fixture(scope="module")
-def folder(in_release, tmp_path_factory):
-    in_release("write_files.py", folder := tmp_path_factory.mktemp("files"))
+@pytest.fixture(scope="module", params=["in_release", "in_later_release"])
+def folder(request, tmp_path_factory):
+    request.getfixturevalue(request.param)("write_files.py", folder := tmp_path_factory.mktemp("files"))
     return folder
 
 
@@ -35,6 +35,7 @@ def test_a_saved_patched_model(folder, family, quantize):
     assert model.model.layers[0].mlp.up_proj.packed.format == (quantize or "float32")
     with wz.use_backend("reference"):  # as in the release's run, activations are not rounded to 8 bits
         assert_close(model(ids, attention_mask=ids != 0).logits.numpy(), expected.numpy())
+        assert model.generate(ids, attention_mask=ids != 0, min_new_tokens=2, max_new_tokens=2).shape == (2, 14)
 
 
 def is_within(old, new):

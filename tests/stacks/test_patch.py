@@ -41,14 +41,15 @@ def test_logits(family):
     with calls.intercepted(note):
         logits = patched(torch.tensor([IDS])).logits[0].numpy()  # with grad mode on
     assert_close(logits, oracle_logits(original, IDS))
-    assert ran - {"embedding"} == {
+    assert ran == {
+        "embedding",
         "rms_norm",
         "linear",
         "rope",
         "attention",
         "gelu_mul" if "gemma" in family else "silu_mul",
     }
-    assert set(patched.wootz_left_alone) - {"model.embed_tokens"} == {"model.rotary_emb"}
+    assert set(patched.wootz_left_alone) == {"model.rotary_emb"}
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -267,25 +268,34 @@ def test_what_cannot_work_is_refused(tmp_path):
         (lambda: patched.save_pretrained(tmp_path), ValueError, "is quantized to q8_0, which a state dict cannot hold"),
         (lambda: patched.load_state_dict(original.state_dict()), ValueError, "before wootz.torch.patch"),
         (lambda: patched(inputs_embeds=torch.ones(1, 4, 64, requires_grad=True)), ValueError, "requires grad"),
-        (lambda: patched(ids, attention_mask=torch.ones(1, 1, 4, 4)), ValueError, "needs to be boolean"),
+        (lambda: patched(ids, attention_mask=torch.ones(1, 1, 4, 4).long()), ValueError, "needs to be boolean"),
+        (lambda: torch.ones(64) @ patched.lm_head.weight, ValueError, "weight is packed"),
+        (lambda: patched.lm_head.weight.data, AttributeError, "weight is packed"),
         (lambda: setattr(patched.lm_head, "weight", original.lm_head.weight), ValueError, "before wootz.torch.patch"),
-        (lambda: wz.torch.patch(random_model("gemma2", use_bidirectional_attention=True)), ValueError, "not supported"),
         (lambda: torch.jit.trace(lambda x: patched(x).logits, ids), ValueError, "cannot follow a patched model"),
         (lambda: patched.train()(ids), ValueError, "inference only"),
         (lambda: wz.torch.patch(patched), ValueError, "patched already"),
         (lambda: wz.torch.patch(torch.nn.Linear(2, 2)), TypeError, "needs to be a transformers model"),
         (lambda: wz.torch.patch(original, quantize="q3"), ValueError, "format needs to be"),
         (lambda: wz.torch.patch(copy.deepcopy(original).double()), TypeError, "got torch.float64"),
-        (
-            lambda: wz.torch.patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=0, n_embd=12))),
-            ValueError,
-            "GPT2",
-        ),
+        (lambda: wz.torch.patch(transformers.PreTrainedModel(original.config)), ValueError, "nothing in .* replaced"),
     ]:
         with pytest.raises(error, match=text):
             misuse()
     assert not list(tmp_path.glob("*.safetensors"))
     assert type(original.lm_head) is torch.nn.Linear
+
+
+@torch.no_grad()
+def test_a_mask_that_adds_to_the_scores():
+    inputs = {"input_ids": torch.tensor([IDS[:4]]), "attention_mask": torch.linspace(-3, 3, 16).view(1, 1, 4, 4)}
+    expected, logits = (model(**inputs).logits.numpy() for model in both("llama"))
+    assert_close(logits, expected)
+
+
+def test_layers_that_are_not_causal_follow_their_causal_mask():
+    original = random_model("gemma2", use_bidirectional_attention=True)
+    assert_close(oracle_logits(wz.torch.patch(copy.deepcopy(original)), IDS[:8]), oracle_logits(original, IDS[:8]))
 
 
 def test_a_graph_never_gets_another_models_weights():

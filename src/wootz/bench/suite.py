@@ -16,6 +16,7 @@ from wootz.bench.models import (
     hybrids,
     loading,
     passes,
+    patched,
     requests,
     serving,
     speculation,
@@ -25,7 +26,7 @@ from wootz.bench.models import (
 )
 from wootz.bench.models.speed import WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED, Subject, label
-from wootz.bench.ops import experts, gpu, recurrent
+from wootz.bench.ops import experts, gpu, overhead, recurrent
 from wootz.bench.ops.case import Case
 from wootz.bench.ops.measure import measure
 from wootz.bench.results import PARTS, Measurement
@@ -54,7 +55,7 @@ _ONLY_ON = {
 }
 _WITH_OPENVINO = {(_MEDIUM, "Q4_0"), *((_LARGE, type) for type in FILE_TYPES[1:])}
 _FILE_WORK = tuple(dict.fromkeys([*WORKS, *_ONLY_ON]))
-_ALL_WORK = (*_FILE_WORK, "startup")
+_ALL_WORK = (*_FILE_WORK, "startup", "patch")
 _PATIENCE = 1.0  # seconds, for an op
 
 
@@ -127,6 +128,7 @@ def tasks(selection: Selection) -> list[Task]:
     chosen = [
         *(_model_tasks(selection, timer) if of_models or not of_ops else ()),
         *(_hybrid_tasks(selection, timer) if of_models or not of_ops else ()),
+        *(_patch_tasks(selection, timer) if of_models or not of_ops else ()),
         *(_op_tasks(selection, timer) if of_ops or not of_models else ()),
     ]
     if not chosen:
@@ -175,6 +177,19 @@ def _hybrid_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
 
     if works and not selection.model and _keeps(selection.part, _HYBRID) and selection.has_type(hybrids.TYPE):
         yield from (Task(f"{name} {hybrids.TYPE}", partial(run, name)) for name in hybrids.MODELS)
+
+
+def _patch_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:
+    if not _keeps(selection.work, "patch") or (selection.model and not selection.work):
+        return
+    named = MODELS | _WITH_EXPERTS
+    parts = {_SMALL: _SMALL_MODELS, _WITH_EXPERTS["1B-A400M"]: _EXPERTS, patched.QWEN: _HYBRID}
+    types = [type for type in PATCHED if selection.has_type(type)]
+    for source in [named.get(name.upper(), name) for name in selection.model] or parts:
+        if types and _keeps(selection.part, parts.get(source, _SMALL_MODELS)):
+            yield Task(f"{label(source)} beside the runner", partial(patched.measure, source, types, timer))
+    if not (selection.model or selection.type) and _keeps(selection.part, _ROWWISE):
+        yield Task(overhead.GROUP, partial(overhead.measure, timer))
 
 
 def _model_tasks(selection: Selection, timer: Timer) -> Iterator[Task]:

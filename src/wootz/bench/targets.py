@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wootz.bench import random_experts
-from wootz.bench.models import cache, hybrids, loading, passes, requests, serving, speculation, startup, strain
+from wootz.bench.models import cache, hybrids, loading, passes, patched, requests, serving, speculation, startup, strain
 from wootz.bench.models.speed import ROUNDED, WORKS
 from wootz.bench.models.subject import CHECKPOINT, FILE_TYPES, FURTHER_TYPES, PATCHED, QUANTIZED
+from wootz.bench.ops import overhead
 from wootz.bench.ops.attention import LATENT
 from wootz.bench.ops.axes import AXES
 from wootz.bench.ops.linear import Q4_K
@@ -189,6 +190,18 @@ def _hybrid_targets() -> Iterator[Target]:
     yield Target("Each recurrent op at 1 and 512 tokens, against transformers", 5, {"group": (RECURRENT,)})
 
 
+def _patch_targets() -> Iterator[Target]:
+    text = "Decode of a patched model, in bfloat16 and with Q4_0, share of the runner's speed on the same weights"
+    yield Target(text, 0.7, {"group": (patched.GROUP,)}, _of(patched.RUNNER), SHARE)
+    for size, title in ((_GRANITE, "Granite 1B-A400M"), (patched.QWEN, "random Qwen3.5 of eight layers")):
+        for kind, options in PATCHED.items():
+            text = f"Decode of a patched {title}{' with Q4_0' if options else ''}, against unpatched, in bfloat16"
+            where: dict[str, tuple[object, ...]] = {"group": (patched.GROUP,), "shape": (size,), "type": (kind,)}
+            yield Target(text, 3, where, _of(patched.UNPATCHED))
+    text = "What an eager op takes longer on torch tensors than on NumPy arrays"
+    yield Target(text, 5, {"group": (overhead.GROUP,)}, overhead.extra_microseconds, "{:.1f} µs", at_most=True)
+
+
 def _targets() -> Iterator[Target]:
     yield from _large_model_targets()
     yield from _format_targets()
@@ -197,6 +210,7 @@ def _targets() -> Iterator[Target]:
     yield from _hybrid_targets()
     yield from _expert_targets()
     yield from _serving_targets()
+    yield from _patch_targets()
     every_op = {"group": (*_FAMILIES, "attention", "linear")}
     yield Target("Each op, shape and type, against the fastest peer", 0.95, {**every_op})
     for family in _FAMILIES:

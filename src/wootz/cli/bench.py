@@ -33,7 +33,7 @@ def bench(
         Names,
         Option(
             help="Only this: prefill, decode, long, batch, passes, cache, speculation, arrivals, turn, serve, load, "
-            "quantize, breakdown, strain or startup."
+            "quantize, breakdown, strain, startup or patch."
         ),
     ] = None,
     type: Annotated[Names, Option(help="Only this type, weight format or kind of model file.")] = None,

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 tensor_types: set[type] = set()  # those met so far that are no wrappers
 _MOST_VIEWS, _MOST_ALIKE = 4096, 8
 _LARGEST_RESULT = 1 << 20  # in bytes. NumPy asks for huge pages for large arrays, which saves more than this path
-_memory_at = (ctypes.c_char * (sys.maxsize // 2)).from_address  # one type of any length serves them all
+_memory_at: Any = (ctypes.c_char * (sys.maxsize // 2)).from_address  # one type serves arrays of any length
 _filled: list["_Views"] = []  # an entry for each view that is kept
 
 

@@ -1,135 +1,143 @@
-"""Switching one transformers model to these kernels."""
+"""Switches one transformers model to these kernels. A pickled model names what is here, so none of it may move."""
 
 import copy
 import functools
-import inspect
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 import wootz as wz
-from wootz.core.dtypes import one_of
 from wootz.core.errors import prefixed
-from wootz.torch import layers, threads
+from wootz.torch import attention, experts, layers, threads
+from wootz.torch.replay import decoding
+from wootz.torch.survey import Survey
 
 Model = TypeVar("Model")
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_MLPS = {"silu": layers.silu_mlp, "swish": layers.silu_mlp, "gelu_pytorch_tanh": layers.gelu_mlp}
-_BY_DESIGN = "does no work worth replacing"
 
 
-class Family(NamedTuple):
-    name: str  # with which the names of transformers' classes start
-    is_gemma: bool = False  # its norms add 1 to their weight, and its activation has another key
-
-
-# By `model_type`.
-FAMILIES = {
-    "llama": Family("Llama"),
-    "mistral": Family("Mistral"),
-    "qwen2": Family("Qwen2"),
-    "qwen3": Family("Qwen3"),
-    "gemma2": Family("Gemma2", is_gemma=True),
-    "gemma3_text": Family("Gemma3", is_gemma=True),
-}
-
-
-def patch(model: Model, *, quantize: str | None = None) -> Model:
-    """Switch a Llama, Mistral, Qwen2, Qwen3, Gemma 2 or Gemma 3 text model to wootz's kernels, in place, for inference.
+def patch(model: Model, *, quantize: str | None = None, replay: bool = True) -> Model:
+    """Switches a transformers model to wootz's kernels wherever they are shown to be equal, in place, for inference.
 
     Its matrices are packed, or with `quantize` rounded to a format of `wootz.quantize` (the head to 8 bits), and the
-    originals let go. Give the model its device and type first. Afterwards `model.wootz_left_alone` names the layers
-    that torch still runs, each with the reason; a warning names those that one would expect to be replaced.
+    originals let go. Give the model its device and type first. Afterwards `model.wootz_replaced` names the layers that
+    changed, and `model.wootz_left_alone` those that torch still runs, each with the reason; a warning names those that
+    one would expect to be replaced. With `replay`, a decode step is recorded once, and then runs without Python.
     """
     with prefixed("patch"):
-        _patch(model, None if quantize is None else wz.quantize(wz.zeros((0, 32), "float32"), quantize).format)
+        format = None if quantize is None else wz.quantize(wz.zeros((0, 32), "float32"), quantize).format
+        _require_patchable(model, format)
+        _patch(model, format, replay)
     return model
 
 
-def _patch(model: Any, quantize: str | None) -> None:
-    family = _family_of(model, quantize)
-    model.eval().requires_grad_(False)
-    _use_our_attention(model)
-    left_alone: dict[str, str] = {}
-    packed: dict[str, wz.Weight] = {}
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    is_tied = head is not None and getattr(head, "weight", None) is getattr(table, "weight", ...) and _is_plain(head)
-    # The head goes first, so that a tied embedding finds it packed.
-    for name, module in sorted(model.named_modules(), key=lambda item: item[1] is not head):
-        if hasattr(module, "_hf_hook") or "forward" in vars(module):
-            left_alone[name] = "has a forward of its own"
-        elif _is_plain(module) or (module is table and is_tied and "head" in packed and _is_lookup(table)):
-            # Scores and other heads are small, and as sensitive as the language model's.
-            format = quantize and ("q8_0" if ".layers." not in f".{name}" else quantize)
-            with prefixed(name):
-                weight = packed["head"] if module is table else _packed(module.weight, format)
-            packed["head" if module is head else name] = weight
-            _convert(module, layers.Embedding if module is table else layers.Linear, weight)
-        elif forward := _forward_for(module, family):
-            # Libraries read the signature, and drop the inputs that it lacks.
-            module.forward = functools.update_wrapper(functools.partial(forward, module), module.forward, (), ())
-        elif reason := _reason_to_leave(module, family):
-            left_alone[name] = reason
-    model.wootz_left_alone = left_alone
-    if quantize:
-        for part in {model, model.base_model}:
-            part.save_pretrained = functools.partial(_save_pretrained, part)
-            part.push_to_hub = functools.partial(_push_to_hub, part)
-    model.tie_weights = functools.partial(_tie_weights, model)
-    if isinstance(head, layers.Linear):
-        model.resize_token_embeddings = _refuse_to_resize
-    _report(left_alone)
-
-
-def _family_of(model: Any, quantize: str | None) -> Family:
-    """Return its family, or raise unless the model can be patched, before anything is changed."""
+def _require_patchable(model: Any, quantize: str | None) -> None:
     import transformers
 
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model needs to be a transformers model, got {type(model).__name__}")
-    if hasattr(model, "wootz_left_alone"):
+    if any(hasattr(module, "wootz_left_alone") or isinstance(module, layers.Linear) for module in model.modules()):
         raise ValueError("model is patched already")
-    if model.config.model_type not in FAMILIES or not type(model.base_model).__module__.startswith(
-        "transformers.models."
-    ):
-        raise ValueError(f"model needs to be transformers' own {one_of(list(FAMILIES))}, got {type(model).__name__}")
-    if model.config.model_type == "gemma2" and getattr(model.config, "use_bidirectional_attention", False):
-        # In transformers its masks stay causal, so the result would depend on whether a batch is padded.
-        raise ValueError("use_bidirectional_attention is not supported for Gemma 2")
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.dtype not in _TYPES:
             raise TypeError(f"{name} needs type float32, float16 or bfloat16, got {parameter.dtype}")
         if not parameter.is_cpu:
             wz.zeros(0, "float32", str(parameter.device))
-        if quantize and parameter.ndim == 2 and not parameter.detach().sum(dtype=torch.float32).isfinite():
+        if quantize and parameter.ndim >= 2 and not parameter.detach().sum(dtype=torch.float32).isfinite():
             raise ValueError(f"{name} needs to be finite to be quantized")
-    return FAMILIES[model.config.model_type]
+
+
+def _patch(model: Any, quantize: str | None, replay: bool) -> None:
+    survey = Survey(model)  # it changes nothing
+    if not survey.replaced:
+        name, reason = next(iter(survey.expected.items()), ("", "has no layer that wootz knows"))
+        raise ValueError(f"nothing in {type(model).__name__} can be replaced: {name or 'it'} {reason}")
+    model.eval().requires_grad_(False)
+    model.base_model._wootz_registration = _Registration()
+    _own_configs(model)
+    for part, name in survey.attending.items():
+        part.config._attn_implementation_internal = name
+    _pack(survey, quantize)
+    for module, forward in survey.forwards.items():
+        _override(module, "forward", forward)
+    model.wootz_replaced, model.wootz_left_alone = survey.replaced, survey.left_alone
+    if replay and model.can_generate() and "forward" not in vars(model):
+        model.wootz_decoder = decoding.Decoder()
+        _override(model, "forward", decoding.forward)
+    if survey.leaves_light_work:
+        _rest_threads(model)
+    if quantize:
+        for part in {model, model.base_model}:
+            part.save_pretrained = functools.partial(_save_pretrained, part)
+            part.push_to_hub = functools.partial(_push_to_hub, part)
+    model.tie_weights = functools.partial(_tie_weights, model)
+    if isinstance(model.get_output_embeddings(), layers.Linear):
+        model.resize_token_embeddings = _refuse_to_resize
+    _report(survey)
 
 
 class _Registration:
-    """Creating one makes our attention known to transformers, and again in any process that unpickles the model."""
+    """Creating one makes our functions known to transformers, and again in any process that unpickles the model."""
 
     def __init__(self) -> None:
-        import transformers
-        from transformers.masking_utils import sdpa_mask
-
-        transformers.AttentionInterface.register("wootz", layers.attend)
-        transformers.AttentionMaskInterface.register("wootz", sdpa_mask)  # without one, padding would be dropped
+        attention.register()
+        experts.register()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Registration, ()
 
 
-def _use_our_attention(model: Any) -> None:
-    model.base_model._wootz_registration = _Registration()
-    shared, own = model.config, copy.deepcopy(model.config)  # other models may have been built on the same one
+def _own_configs(model: Any) -> None:
+    """Gives the model copies of its configs, as other models may have been built on the same ones."""
+    import transformers
+
+    copies: dict[int, Any] = {}
     for module in model.modules():
-        if getattr(module, "config", None) is shared:
-            module.config = own
-    model.set_attn_implementation("wootz")
+        for name, value in vars(module).items():
+            if isinstance(value, transformers.PretrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
+
+
+def _pack(survey: Survey, quantize: str | None) -> None:
+    def packed(matrix: Any, format: str | None) -> wz.Weight:
+        return wz.quantize(matrix, format) if format else wz.pack(matrix)
+
+    for shared in survey.matrices:
+        format = {"body": quantize, "head": quantize and "q8_0", "router": None}[shared.role]
+        original = shared.layers[0].weight
+        with prefixed(shared.name):
+            weight = packed(original.T if shared.is_transposed else original, format)
+        for module in shared.layers:
+            is_table = isinstance(module, torch.nn.Embedding)
+            del module.weight
+            module.__class__ = layers.Embedding if is_table else layers.Linear
+            module.is_transposed = shared.is_transposed
+            module.hold(weight, original.dtype)
+            if is_table:  # follows `model.to(dtype)`, which decides the activations' type
+                module.register_buffer("like_weight", original.new_empty(0), persistent=False)
+    for name, module in survey.experts.items():
+        with prefixed(name):
+            experts.convert(module, functools.partial(packed, format=quantize))
+
+
+def _rest_threads(model: Any) -> None:
+    import transformers
+
+    inner = [child for child in model.children() if isinstance(child, transformers.PreTrainedModel)]
+    for part in inner or [model]:
+        if "forward" not in vars(part):
+            _override(part, "forward", threads.forward_alone)
+    if model.can_generate() and "generate" not in vars(model):
+        _override(model, "generate", threads.generate_alone)
+
+
+def _override(module: Any, method: str, function: Callable[..., Any]) -> None:
+    # Libraries read the signature, and drop the inputs that it lacks.
+    ours = functools.update_wrapper(functools.partial(function, module), getattr(module, method), (), ())
+    setattr(module, method, ours)
 
 
 def _tie_weights(model: Any, *arguments: Any, **options: Any) -> None:
@@ -159,63 +167,12 @@ def _refuse_to_resize(*_: Any, **__: Any) -> None:
     raise ValueError("the head is packed: resize the embeddings before wootz.torch.patch")
 
 
-def _is_lookup(table: Any) -> bool:
-    """Return whether `layers.Embedding` does all that it does."""
-    kind = type(table)
-    is_gemmas = kind.__module__.startswith("transformers.models.gemma") and hasattr(table, "embed_scale")
-    return (kind is torch.nn.Embedding or is_gemmas) and table.max_norm is None
-
-
-def _is_plain(module: Any) -> bool:
-    return type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
-
-
-def _packed(matrix: Any, format: str | None) -> wz.Weight:
-    return wz.quantize(matrix, format) if format else wz.pack(matrix)
-
-
-def _convert(module: Any, kind: type, weight: wz.Weight) -> None:
-    original = module.weight
-    del module.weight
-    module.__class__ = kind
-    module.hold(weight, original.dtype)
-    if kind is layers.Embedding:  # follows `model.to(dtype)`, which decides the activations' type
-        module.register_buffer("like_weight", original.new_empty(0), persistent=False)
-
-
-def _role(module: Any, family: Family) -> str:
-    """Return a word such as "MLP" for transformers' own class of this family, and "" for any other."""
-    kind = type(module)
-    return kind.__name__.removeprefix(family.name) if kind.__module__.startswith("transformers.models.") else ""
-
-
-def _forward_for(module: Any, family: Family) -> Callable[..., Any] | None:
-    role = _role(module, family)
-    if role == "RMSNorm":
-        return layers.gemma_norm if family.is_gemma else layers.llama_norm
-    if role in ("Model", "TextModel"):
-        return threads.forward_alone
-    if role == "MLP":
-        return _MLPS.get(getattr(module.config, "hidden_activation" if family.is_gemma else "hidden_act"))
-    if role == "Attention" and "cache" in inspect.signature(module.forward).parameters:
-        return layers.attention_block
-    return None
-
-
-def _reason_to_leave(module: Any, family: Family) -> str | None:
-    role = _role(module, family)
-    if role == "MLP":
-        return "has an activation that wootz lacks"
-    if role == "Attention":
-        return "applies its own RoPE in this release of transformers"
-    if isinstance(module, torch.nn.Embedding) or role == "RotaryEmbedding":
-        return _BY_DESIGN
-    return f"is a {type(module).__name__}" if any(True for _ in module.parameters(recurse=False)) else None
-
-
-def _report(left_alone: dict[str, str]) -> None:
-    for name, reason in left_alone.items():
-        logging.getLogger("wootz").info("patch: left %s alone, which %s", name, reason)
-    if unusual := [f"{name}, which {reason}" for name, reason in left_alone.items() if reason != _BY_DESIGN]:
+def _report(survey: Survey) -> None:
+    log = logging.getLogger("wootz")
+    for name, what in survey.replaced.items():
+        log.debug("patch: %s now runs %s", name, what)
+    for name, reason in survey.left_alone.items():
+        log.info("patch: left %s alone, which %s", name, reason)
+    if unusual := [f"{name}, which {reason}" for name, reason in survey.expected.items()]:
         others = f", and {len(unusual) - 1} more in model.wootz_left_alone" if len(unusual) > 1 else ""
         warnings.warn(f"patch: torch still runs {unusual[0]}{others}", wz.FallbackWarning, stacklevel=4)

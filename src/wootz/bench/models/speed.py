@@ -60,7 +60,8 @@ def measure(subject: Subject, work: Work, chosen: Collection[str], timer: Timer)
     if subject.type == "BF16" and not work.steps:
         ours[ROUNDED] = Wootz(wz.llm.load(subject.path, dtype="bfloat16"))
     rivals = subject.rivals(work.sequences, length) if subject.peer in present else {}
-    if fault := _disagreement(subject, ours.values(), rivals):
+    tolerance = _OF_4_BITS if subject.type == "patched-q4_0" else _TOLERANCE
+    if fault := disagreement(subject.text(_CHECKED_TOKENS), ours.values(), rivals, tolerance):
         return [replace(measurement, type=type, fault=fault) for type in ours]
 
     for runner in ours.values():
@@ -89,8 +90,9 @@ def contender(subject: Subject, runner: Generator, work: Work, budget: int) -> C
     return Contender(lambda: list(itertools.islice(steps, work.steps)), optional=True)
 
 
-def _disagreement(subject: Subject, ours: Collection[Runner], rivals: dict[str, Runner]) -> str:
-    ids, tolerance = subject.text(_CHECKED_TOKENS), _OF_4_BITS if subject.type == "patched-q4_0" else _TOLERANCE
+def disagreement(
+    ids: list[int], ours: Collection[Runner], rivals: dict[str, Runner], tolerance: float = _TOLERANCE
+) -> str:
     our_logits = [runner.logits(ids) for runner in ours]
     for name, rival in rivals.items():
         theirs = rival.logits(ids)
