@@ -22,10 +22,10 @@ class Replica:
     def __init__(self, source, threads, api_key):
         wz.set_num_threads(threads)
         name = os.path.basename(source)
-        self.app = create_app(wz.llm.load(source), name, api_key=api_key, is_local=api_key is None)
+        self.server = create_app(wz.llm.load(source), name, api_key=api_key, is_local=api_key is None)
 
     def __serve_build_asgi_app__(self):
-        return self.app
+        return self.server
 
 
 def replicas(arguments):

@@ -1,7 +1,6 @@
 """The server under lm-eval, and under Ray Serve. Each takes a minute to install, so only the soak tier has them."""
 
 import importlib.util
-import json
 import os
 import socket
 import subprocess
@@ -25,7 +24,13 @@ import sys
 import ray, ray_serve
 from ray import serve
 
-ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=2**27, _temp_dir=sys.argv[3])
+def stay_on_loopback():  # each replica would listen on all addresses, and Ray has no setting for that
+    from ray.serve._private import replica
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+options = {"runtime_env": {"worker_process_setup_hook": stay_on_loopback}, "_temp_dir": sys.argv[3]}
+ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=2**27, **options)
 serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
 serve.run(ray_serve.replicas({"model": sys.argv[1], "count": "2"}))
 print("ready", flush=True)
@@ -40,16 +45,16 @@ def test_lm_eval_gives_the_scores_of_transformers(tmp_path, monkeypatch):
     lm_eval, datasets = pytest.importorskip("lm_eval"), pytest.importorskip("datasets")
     from lm_eval.tasks import TaskManager
 
-    questions = datasets.Dataset.from_list([json.loads(line) for line in QUESTIONS.read_text("utf-8").splitlines()])
+    questions = datasets.Dataset.from_json(str(QUESTIONS), cache_dir=str(tmp_path))
     common = {"custom_dataset": lambda **_: {"test": questions}, "test_split": "test", "doc_to_text": "question"}
     choose = {"task": "choose", "output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "answer"}
     write = {"task": "write", "output_type": "generate_until", "doc_to_target": " {{ choices[answer] }}"}
     write["generation_kwargs"] = {"until": [".", ",", "\n"], "max_gen_toks": 5, "do_sample": False}
 
-    def evaluate(model, **arguments):
+    def evaluate(kind, **arguments):
         tasks = [common | choose | {"metric_list": [{"metric": "acc"}]}, common | write]
         manager = TaskManager(include_defaults=False)
-        run = lm_eval.simple_evaluate(model, arguments, tasks, batch_size=4, task_manager=manager, bootstrap_iters=0)
+        run = lm_eval.simple_evaluate(kind, arguments, tasks, batch_size=4, task_manager=manager, bootstrap_iters=0)
         scores = {
             name: run["results"][name][key] for name, key in (("choose", "acc,none"), ("write", "exact_match,none"))
         }
