@@ -59,7 +59,7 @@ def measure(subject: Subject, chosen: Collection[str], timer: Timer) -> list[Mea
                 crowds[peers.LLAMA] = Contender(theirs.crowd)
             else:
                 many.missing[peers.LLAMA] = ABSENT
-        many.times = replace(timer, rounds=min(timer.rounds, 2)).race(crowds)  # the peer's turn is long
+        many.times = replace(timer, rounds=1).race(crowds)  # the peer's turn takes 20 seconds
     return [one, many]
 
 
