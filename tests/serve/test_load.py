@@ -13,6 +13,7 @@ import pytest
 from llm import samples
 from serve.running import CHAT, COMPLETIONS, ENDLESS, HELLO, SECONDS, command, serving, wait_for
 
+from wootz.bench.models.serving import _listens
 from wootz.cli import main
 from wootz.llm.engine.engine import Engine
 from wootz.serve import exchange
@@ -84,6 +85,19 @@ def test_sigterm_lets_a_request_end_and_nothing_is_logged(tiny_folder):
         usage = list(stream)[-1].usage
         assert usage.completion_tokens == 4 * (samples.TINY["max_position_embeddings"] - usage.prompt_tokens)
         assert (process.wait(SECONDS), process.stdout.read()) == (0, "")
+
+
+def test_a_second_ctrl_c_ends_the_running_requests_too(tiny_folder):
+    with command("--model", tiny_folder, "--kv-dtype", "float32") as (process, server), server.connect() as connection:
+        connection.request("POST", CHAT, "{", {"Content-Length": "2"})
+        wait_for(lambda: server.metric("wootz_queue"))
+        process.send_signal(signal.SIGINT)
+        wait_for(lambda: not _listens(server.port))
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(ConnectionError):
+            connection.getresponse()
+        assert (process.wait(SECONDS), process.stdout.read()) == (130, "")
 
 
 def _visit(server, number):

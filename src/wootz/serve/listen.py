@@ -1,8 +1,10 @@
 """Runs the application under uvicorn, on a socket that is taken before the model loads."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
+from types import FrameType
 from typing import Any, NamedTuple
 
 import uvicorn
@@ -37,10 +39,20 @@ def url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if listener.family == socket.AF_INET6 else f"http://{host}:{port}/v1"
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C hangs up on the clients. uvicorn would cancel their tasks, and print a traceback for each."""
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            self.force_exit = False
+            for connection in list(self.server_state.connections):
+                asyncio.get_running_loop().call_soon_threadsafe(connection.transport.abort)
+
+
 def server(app: FastAPI) -> uvicorn.Server:
     """It logs only faults: no request, and so no prompt or key."""
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", lifespan="on", server_header=False)
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
