@@ -109,7 +109,8 @@ def _most_warps(x: Spec, weight: matrix.Reader, band: int, on_tensor_cores: bool
 
 def _warps(blocks: int, steps: int, most: int, processors: int) -> int:
     """Chooses so many that all blocks run at once. If they cannot, short ones keep the last from running alone."""
-    wanted = max(most // ceil_div(blocks, processors), min(4, steps // 8), 1)
+    fitting = most // ceil_div(blocks, processors)
+    wanted = fitting if fitting > 1 else max(1, min(4, steps // 8))
     return ceil_div(steps, ceil_div(steps, wanted))
 
 
