@@ -16,16 +16,6 @@ NAMES = [name for name, case in CASES.items() if not case.wrapper] + ["in qwen3_
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_match_transformers(device, name, tmp_path):
     model, ids = random_model(name), IDS[:36]
-    if any("experts" in tensor for tensor in model.state_dict()):
-        with pytest.raises(wz.UnsupportedError, match=r'has experts, so it needs device="cpu": .* expert_linear'):
-            wz.llm.load(save(model, tmp_path), device=device)
-        return
-    if any("conv" in tensor for tensor in model.state_dict() if "vis" not in tensor):
-        with pytest.raises(
-            wz.UnsupportedError, match=r'has recurrent layers, so it needs device="cpu": .* causal_conv1d'
-        ):
-            wz.llm.load(save(model, tmp_path), device=device)
-        return
     sequence = wz.llm.load(save(model, tmp_path), device=device, dtype="float32", kv_dtype="float32").sequence()
     logits = np.array([sequence.feed(ids[:34]), sequence.feed(ids[34:35]), sequence.feed(ids[35:])])
     expected = oracle_logits(model, ids)[33:]
