@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from gpu.samples import IDS, assert_right, normal, there
+from gpu.samples import IDS, assert_right, normal, run, there
 
 import wootz as wz
 from wootz.cli import main
@@ -117,8 +117,12 @@ def test_an_array_past_a_limit_gets_a_clear_error(limit):
         wz.silu(wz.zeros(1 << 19, "float32", "webgpu"))
     with pytest.raises(wz.UnsupportedError, match="webgpu binds less than 1 MiB"):
         wz.silu(np.zeros(1 << 19, np.float32), backend="webgpu")
-    with pytest.raises(wz.UnsupportedError, match="heads of at most 768 channels"):
-        wz.attention(*[wz.zeros((1, 1, 1, 772), "float32", "webgpu")] * 3)
+    with pytest.raises(wz.UnsupportedError, match="takes at most 240"):
+        run(wz.causal_conv1d, normal((1, 4)), normal((4, 241)), normal((1, 240, 4)))
+    with pytest.raises(wz.UnsupportedError, match="sums at most 2048 channels"):
+        run(
+            wz.ssm_scan, normal((1, 1, 1)), normal((1, 1)), normal(1), *normal((2, 1, 1, 2049)), normal((1, 1, 1, 2049))
+        )
     limit(binding_bytes=1 << 27)
     with pytest.raises(wz.UnsupportedError, match="would end a loop this long too early"):
         wz.sample(wz.zeros(1 << 20, "float32", "webgpu"))
@@ -147,6 +151,14 @@ for call in (lambda: wz.silu(x, out=x), lambda: wz.to_numpy(x), lambda: wz.zeros
         print("the WebGPU device is lost" in str(error))
 """
     assert run_python(script).split() == ["True"] * 3
+
+
+def test_heads_too_wide_for_workgroup_memory():
+    assert_right(wz.attention, normal((1, 3, 2, 1030)), *normal((2, 1, 70, 1, 1030), seed=1), causal=True)
+
+
+def test_attention_without_value_channels_has_an_lse():
+    assert_right(wz.attention, *normal((2, 1, 3, 2, 8)), normal((1, 3, 2, 0)), return_lse=True)
 
 
 def test_long_contexts_and_rows():
@@ -247,7 +259,8 @@ def test_a_weight_without_columns_gives_the_bias():
     assert_right(wz.linear, normal((3, 0)), wz.pack(normal((5, 0))), normal(5))
 
 
-def test_a_chain_passes_on_host_arrays_that_the_adapter_declines():
+def test_a_chain_passes_on_host_arrays_that_the_adapter_declines(limit):
+    limit(binding_bytes=4096)
     q = normal((1, 2, 1, 1024))
     assert wz.explain("attention", q, q, q, backend=["webgpu", "cpu"]).backend == "cpu"
     assert_matches("attention", wz.attention(q, q, q, backend=["webgpu", "cpu"]), q, q, q)

@@ -7,13 +7,13 @@ from wootz.backends.sizes import count_rows, power_of_two
 from wootz.backends.webgpu.kernels.cache import run_of
 from wootz.backends.webgpu.program import Program, View, vectors_in
 from wootz.core.dtypes import float32
-from wootz.core.errors import UnsupportedError
 from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 
 _THREADS = 64
 _QUERY_VECTORS = 512  # of all of a job's pairs, in workgroup memory
-_MOST_VECTORS = 192  # of one pair, when a job has only four
+_MOST_VECTORS = 192  # of one pair, when a job has only four; wider queries are read where they lie
+_UNROLLED = 4  # loads that a thread has under way when it decodes; with more pairs, arithmetic hides their latency
 _GROUPS = 256  # that fill a GPU
 _LEAST_SPLIT = 128  # keys
 _MOST_SPLITS = 64  # of a sequence's keys
@@ -30,8 +30,6 @@ def paged_attention(program: Program, **arguments: Any) -> None:
 
 def _plan(program: Program, call: AttentionCall) -> None:
     vectors, value_vectors, window = vectors_in(call.q), vectors_in(call.v), min(call.window, _WIDEST_WINDOW)
-    if vectors > _MOST_VECTORS:
-        raise UnsupportedError(f"takes heads of at most {4 * _MOST_VECTORS} channels")
     usual_queries = ceil_div(call.queries, max(1, call.sequences)) if call.q_lens else call.queries
     pairs = max(4, min(16, power_of_two(usual_queries * call.group), _QUERY_VECTORS // power_of_two(vectors)))
     jobs = call.batch * ceil_div(call.queries * call.group, pairs) + (call.sequences if call.q_lens else 0)
@@ -77,7 +75,8 @@ def _plan(program: Program, call: AttentionCall) -> None:
     folds = splits > 1 or call.sinks is not None or call.lse is not None
     options = {
         "pairs": pairs,
-        "query_vectors": 4 * _MOST_VECTORS if pairs == 4 else _QUERY_VECTORS,
+        "query_vectors": 0 if vectors > _MOST_VECTORS else 4 * _MOST_VECTORS if pairs == 4 else _QUERY_VECTORS,
+        "unrolled": _UNROLLED if pairs == 4 else 1,
         "is_split": folds,
         "k_run": run_of(call.k, call.k_scales),
         "v_run": run_of(call.v, call.v_scales),

@@ -10,7 +10,9 @@
 const PAIRS = {{ pairs }}u;
 const UNSEEN = -1f;  // as a weight
 
+#if query_vectors
 var<workgroup> queries: array<vec4<f32>, {{ query_vectors }}>;
+#endif
 var<workgroup> weights: array<array<vec4<f32>, THREADS>, {{ pairs // 4 }}>;
 var<workgroup> value_rows: array<vec2<u32>, THREADS>;
 
@@ -107,10 +109,12 @@ fn run(group: u32) {
     let job = find(group / p.slices / p.splits / p.kv_heads);
     if job.queries == 0u { return; }
     let outer = {{ "0u" if "starts" in given else "job.sequence" }};
+    #if query_vectors
     for (var item = thread; item < PAIRS * p.vectors; item += THREADS) {
         let own = pairs_from(job, kv_head, item % PAIRS);
         queries[item] = load_q(at(p.q, outer, job.first_token + own.tokens.x, own.heads.x), item / PAIRS);
     }
+    #endif
 
     #for f in fours
     let pairs{{ f }} = pairs_from(job, kv_head, {{ 4 * f }}u);
@@ -137,11 +141,25 @@ fn run(group: u32) {
         #for f in fours
         var scores{{ f }} = select(not_a_number(), vec4(0f), page < p.pages);
         #endfor
-        for (var i = 0u; i < p.vectors; i++) {
-            let channels = k_vector(k, i);
-            #for f in fours
-            let q{{ f }} = i * PAIRS + {{ 4 * f }}u;
-            scores{{ f }} += channels * mat4x4(queries[q{{ f }}], queries[q{{ f }} + 1u], queries[q{{ f }} + 2u], queries[q{{ f }} + 3u]);
+        for (var first = 0u; first < p.vectors; first += {{ unrolled }}u) {
+            #for n in range(unrolled)
+            let channels{{ n }} = k_vector(k, min(first + {{ n }}u, p.vectors - 1u));
+            #endfor
+            #for n in range(unrolled)
+            if first + {{ n }}u < p.vectors {
+                let i = first + {{ n }}u;
+                #for f in fours
+                scores{{ f }} += channels{{ n }} * mat4x4(
+                    #for r in range(4)
+                    #if query_vectors
+                    queries[i * PAIRS + {{ 4 * f + r }}u],
+                    #else
+                    load_q(at(p.q, outer, job.first_token + pairs{{ f }}.tokens[{{ r }}], pairs{{ f }}.heads[{{ r }}]), i),
+                    #endif
+                    #endfor
+                );
+                #endfor
+            }
             #endfor
         }
 
@@ -165,13 +183,22 @@ fn run(group: u32) {
         #endfor
         workgroupBarrier();
 
-        for (var j = thread / p.lanes; j < min(THREADS, u32(end - base)); j += THREADS / p.lanes) {
-            let values = v_vector(value_rows[j], min(vector, p.value_vectors - 1u));
-            #for f in fours
-            let w{{ f }} = weights[{{ f }}][j];
-            #for r in range(4)
-            sums{{ f }}[{{ r }}] += select(w{{ f }}[{{ r }}] * values, vec4(0f), bits_of(w{{ f }})[{{ r }}] == bitcast<u32>(UNSEEN));
+        let count = min(THREADS, u32(end - base));
+        let step = THREADS / p.lanes;
+        for (var j = thread / p.lanes; j < count; j += {{ unrolled }}u * step) {
+            #for n in range(unrolled)
+            let values{{ n }} = v_vector(value_rows[min(j + {{ n }}u * step, count - 1u)], min(vector, p.value_vectors - 1u));
             #endfor
+            #for n in range(unrolled)
+            if j + {{ n }}u * step < count {
+                #for f in fours
+                let w{{ f }} = weights[{{ f }}][j + {{ n }}u * step];
+                let is_unseen{{ f }} = bits_of(w{{ f }}) == vec4(bitcast<u32>(UNSEEN));
+                #for r in range(4)
+                sums{{ f }}[{{ r }}] += select(w{{ f }}[{{ r }}] * values{{ n }}, vec4(0f), is_unseen{{ f }}[{{ r }}]);
+                #endfor
+                #endfor
+            }
             #endfor
         }
     }

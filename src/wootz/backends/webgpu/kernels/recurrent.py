@@ -10,6 +10,9 @@ from wootz.core.sizes import ceil_div
 from wootz.core.spec import Spec
 
 _THREADS = 64
+# WGSL promises a thread 8 KiB of variables.
+_MOST_TAPS = 240
+_MOST_DEPTH = 2048
 
 
 def causal_conv1d(
@@ -23,6 +26,8 @@ def causal_conv1d(
     **indices: Spec | None,
 ) -> None:
     (tokens, channels), taps, slices = x.shape, weight.shape[1], ceil_div(vectors_in(x), _THREADS)
+    if taps > _MOST_TAPS:
+        raise UnsupportedError(f"keeps the taps in a thread's variables, and so takes at most {_MOST_TAPS}")
     arguments = _spans(program, tokens, state, **indices)
     arguments |= {"x": program.vectors(x), "weight": program.numbers(weight), "bias": bias and program.vectors(bias)}
     arguments |= {"channels": channels, "vectors": vectors_in(x), "slices": slices}
@@ -51,6 +56,8 @@ def ssm_scan(program: Program, x: Spec, dt: Spec, a: Spec, b: Spec, c: Spec, d: 
 
 def _shared(program: Program, q: Spec, k: Spec, v: Spec) -> dict[str, Any]:
     """Returns the arguments that both shaders take."""
+    if k.shape[-1] > _MOST_DEPTH:
+        raise UnsupportedError(f"keeps a state in its threads' variables, and so sums at most {_MOST_DEPTH} channels")
     tokens, heads, _ = v.shape
     return {
         "q": program.vectors(q, merges_axes=False),

@@ -22,12 +22,13 @@ fn weight(rank: Rank) -> f32 {
     return exp_of_negative(vec4((logit_of(rank.x) - logit_of(best.x)) / temperature)).x;
 }
 
-// Of the ranks from `lowest` up: the last of the fewest best whose number, or weight, reaches `amount`.
+// Of the ranks from `lowest` up: the last of the fewest best whose number, or weight, reaches `count` or `amount`.
 // This bisects instead of sorting. Each thread keeps a list of its ids still in question, so passes get cheaper.
-fn cut(lowest: Rank, amount: f32, weighs: bool) -> Rank {
+fn cut(lowest: Rank, count: u32, amount: f32, weighs: bool) -> Rank {
     var low = lowest;
     var high = best;
     var wanted = amount;
+    var wanted_count = count;
     var end = p.size;
     for (var turn = 0u; is_below(low, high); turn++) {
         // Halving the logits' range drops more ids than halving the keys', so the first turns try that.
@@ -35,6 +36,7 @@ fn cut(lowest: Rank, amount: f32, weighs: bool) -> Rank {
         if turn >= 8u || pivot.x <= low.x || pivot.x > high.x { pivot.x = high.x - (high.x - low.x) / 2u; }
         if low.x == high.x { pivot.y = high.y - (high.y - low.y) / 2u; }
         var above = 0f;
+        var count_above = 0u;
         var lowest_above = Rank();  // as its complement
         var highest_below = Rank();
         var kept = thread;
@@ -48,17 +50,18 @@ fn cut(lowest: Rank, amount: f32, weighs: bool) -> Rank {
                 highest_below = higher(highest_below, rank);
             } else {
                 lowest_above = higher(lowest_above, ~rank);
-                if weighs { above += weight(rank); } else { above += 1f; }
+                if weighs { above += weight(rank); } else { count_above++; }
             }
         }
         end = kept;
-        above = sum_of(vec4(above)).x;
+        if weighs { above = sum_of(vec4(above)).x; } else { count_above = count_of(vec4(count_above)).x; }
         let ends = highest(lowest_above, highest_below);
-        if above >= wanted {
+        if select(count_above >= wanted_count, above >= wanted, weighs) {
             low = ~ends.xy;
         } else {
             high = ends.zw;
             wanted -= above;
+            wanted_count -= count_above;
         }
     }
     return low;
@@ -181,11 +184,11 @@ fn run(group: u32) {
 
     var low = ~ends.zw;
     let top_k = u32(as_index(given_top_k, p.top_k));
-    if 0u < top_k && top_k < p.size { low = cut(low, f32(top_k), false); }
+    if 0u < top_k && top_k < p.size { low = cut(low, top_k, 0f, false); }
     if given_top_p < 1f {
         var weight_sum = 0f;
         for (var id = thread; id < p.size; id += THREADS) { weight_sum += kept_weight(id, low, 0f); }
-        low = cut(low, given_top_p * sum_of(vec4(weight_sum)).x, true);
+        low = cut(low, 0u, given_top_p * sum_of(vec4(weight_sum)).x, true);
     }
     let u = random(given_seed, given_step, number * p.seed_is_shared);
     answer(number, draw(low, min(given_min_p, 1f), u));

@@ -7,7 +7,6 @@ from wootz.backends.sizes import count_rows
 from wootz.backends.webgpu.kernels.rowwise import threads_for
 from wootz.backends.webgpu.program import KINDS, Program, View, part, vectors_in
 from wootz.core.dtypes import INDICES, int32, int64
-from wootz.core.errors import UnsupportedError
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec, merge_axes
 
@@ -25,8 +24,6 @@ def argmax(program: Program, logits: Spec, out: Spec) -> None:
 
 def sample(program: Program, logits: Spec, history: Spec | None, out: Spec, **options: Spec | None) -> None:
     rows, size, threads = count_rows(logits), logits.shape[-1], threads_for(vectors_in(logits))
-    if size > 2**24:
-        raise UnsupportedError("counts ids in float32, and so at most 2**24")
     # An adapter may bind only eight arrays, so the options first move into one.
     gathered, ids = program.scratch((*out.shape, len(options)), int64), program.scratch(out.shape, int32)
     arguments: dict[str, Any] = {

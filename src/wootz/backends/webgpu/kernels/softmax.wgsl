@@ -18,7 +18,7 @@ fn run(group: u32) {
     }
     let sum = vec4(total(sum_of(sums)));
     for (var i = thread; i < p.vectors; i += THREADS) {
-        let shifted = load_x(x, i) - row_max;
+        let shifted = settled(load_x(x, i) - row_max);
         let y = {{ "shifted - log(sum)" if logarithmic else "exp_of_negative(shifted) / sum" }};
         store_out(out, i, unless_nan(sum, y));
     }
