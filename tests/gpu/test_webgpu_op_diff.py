@@ -14,6 +14,14 @@ SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks
 ALIKE_IN_EVERY_TYPE = {"silu_mul", "rope", "embedding", "linear", "softmax", "log_softmax", "argmax", "sample"}
 # And these run the shader of `silu_mul` with another formula.
 ELEMENTWISE = {"add", "mul", "silu", "gelu", "gelu_mul", "softcap", "sigmoid", "sigmoid_mul", "softplus", "relu"}
+# These read and write their types as the others do. So they run in float32 and on the baseline, where bindings are
+# scarce, and all else of them is left to `make soak`.
+ONLY_ON_THE_BASELINE = {"route", "expert_linear", "weighted_sum", "layer_norm", "merge_attention"}
+ONLY_ON_THE_BASELINE |= {"causal_conv1d", "gated_delta_rule", "ssm_scan"}
+
+
+def ops(soaked):
+    return [pytest.param(op, marks=[pytest.mark.soak] if op in soaked else []) for op in sorted(BACKENDS["webgpu"].ops)]
 
 
 @pytest.fixture
@@ -32,18 +40,15 @@ def assert_conforms(op, options, capsys):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("op", sorted(BACKENDS["webgpu"].ops))
+@pytest.mark.parametrize("op", ops(soaked=ONLY_ON_THE_BASELINE))
 def test_with_all_that_the_adapter_has(op, size, capsys):
     assert_conforms(op, size, capsys)
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize(
-    "op",
-    [pytest.param(op, marks=[pytest.mark.soak] if op in ELEMENTWISE else []) for op in sorted(BACKENDS["webgpu"].ops)],
-)
+@pytest.mark.parametrize("op", ops(soaked=ELEMENTWISE))
 def test_without_optional_features_and_with_the_default_limits(baseline, op, size, capsys):
-    types = ["--dtype", "float32"] if "--small" in size and op in ALIKE_IN_EVERY_TYPE else []
+    types = ["--dtype", "float32"] if "--small" in size and op in ALIKE_IN_EVERY_TYPE | ONLY_ON_THE_BASELINE else []
     assert_conforms(op, [*size, *types], capsys)
 
 
