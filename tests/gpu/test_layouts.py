@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from wootz.backends.cuda.tiles import pack_tiles
-from wootz.backends.gpu.layouts import pack_coded
+from wootz.backends.webgpu.coded import pack_coded
 from wootz.core.weight import unpacked
 from wootz.testing.cases.weights import FORMATS, FURTHER_FORMATS, coded, fitted
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wootz.backends.gpu.layouts import BYTE, CodedRows, DenseRows, as_array, pack_coded
+from wootz.backends.gpu.layouts import BYTE, DenseRows, as_array
 from wootz.backends.sizes import count_rows
+from wootz.backends.webgpu.coded import CodedRows, pack_coded
 from wootz.backends.webgpu.program import Program, View, part, vectors_in
 from wootz.core.arrays import HostArray
 from wootz.core.dtypes import DType, float32
