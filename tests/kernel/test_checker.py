@@ -138,6 +138,12 @@ def test_a_stated_bound_replaces_the_estimate():
     assert (passes(1e-4), passes(1e-7)) == (True, False)
 
 
+def test_a_stated_bound_of_nan_is_refused_unless_an_input_has_one():
+    with pytest.raises(ValueError, match="bound needs to give a number wherever out is finite"):
+        wz.testing.check(GELU, in_float32(np.abs), case="ranks", bound=lambda x: np.where(x < 0, np.nan, 1e-4 * x))
+    assert wz.testing.check(GELU, in_float32(gelu_by_exp), case="nan", bound=lambda x: 1e-4 * np.abs(x)).passed
+
+
 def test_options_sizes_and_values_shape_the_cases():
     seen = set()
 

@@ -41,6 +41,14 @@ MISTAKES = [
     (kernel_of("out[r].store(i, wk.zeros(wk.Shape(1, 8)))  # here"), "a Shape has to be a constant.*"),
     (kernel_of("out[r].store(i, x[r].integer(i))  # here"), "floats are read with `load` or `number`"),
     (kernel_of("assert i < 5  # here", STORE), "a routine cannot raise or assert: the planner can"),
+    (kernel_of("try:", f"    {STORE}", "except Exception:  # here", "    pass"), "a routine cannot catch exceptions"),
+    (
+        kernel_of("return x[r].load(i)").replace("@wk.routine", "@wk.routine  # here"),
+        "a routine needs to return a value on every path, or on none",
+    ),
+    (kernel_of("yield i  # here", STORE), "a routine cannot yield"),
+    (kernel_of("for row in x:  # here", f"    {STORE}"), "a loop needs a range or a tuple, got Rows"),
+    (kernel_of("out[r].store(i, 1j)  # here"), "a kernel passes on only numbers, .*, got complex128"),
     (kernel_of("print(i)  # here", STORE), "a routine cannot print.*"),
     (kernel_of("out[r].store(i, np.zeros(4)[0])  # here"), "a routine cannot allocate.*"),
     ("TABLE = np.ones(4)\n" + kernel_of("out[r].store(i, TABLE[r])  # here"), "a routine cannot use a NumPy array.*"),
@@ -166,7 +174,7 @@ def test_the_debug_mode_lets_a_tile_hang_over_the_edges():
 def test_a_graph_keeps_the_debug_mode_of_its_capture():
     with wk.debug(), wz.capture() as graph:
         Notebook(STRAYING)["mine"](wz.copy(X), which=1, by=3)
-    with pytest.raises(wz.BackendError, match="<cell 2>:9: takes row 3 of x"):
+    with pytest.raises(wk.KernelError, match=r"^replay: mine: <cell 2>:9: takes row 3 of x"):
         graph.replay()
 
 

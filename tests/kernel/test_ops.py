@@ -196,6 +196,28 @@ def test_integers_yield_to_floats_and_functions_take_any_number():
     assert mapped(function, [0, 1]).tolist() == [3.75, 4.875]
 
 
+@wk.traced
+def _signed(v, sign):
+    return v if sign == "plus" else -v
+
+
+_BYTE = np.uint8(200)
+
+
+@wk.routine
+def _with_constants(v, i):
+    return _signed(v, "plus") * 3 + _signed(v, "minus") + _BYTE + wk.fma(i + 1, 2, 3)
+
+
+def test_a_routine_passes_on_strings_and_unsigned_numbers_and_fma_takes_integers():
+    assert mapped(_with_constants, [0, 1]).tolist() == [205, 207]
+
+
+def test_a_complex_result_is_refused():
+    with pytest.raises(wz.BackendError, match="needs to return real numbers for out"):
+        wk.op(x="N", out="N")(lambda x: np.fft.fft(x))(X[0], backend="reference")
+
+
 def test_the_benchmark_times_both_after_holding_them_to_the_definition():
     def peer(table, ids, x, shift=0):
         y = x + table[ids]
@@ -203,7 +225,11 @@ def test_the_benchmark_times_both_after_holding_them_to_the_definition():
 
     comparison = wz.bench.compare(lookup, peer, TABLE, [0, 1], X)
     assert comparison.speedup == comparison.peer_seconds / comparison.seconds > 0
-    with pytest.raises(ValueError, match="the peer needs to give the results of the definition"):
+    with pytest.raises(ValueError, match=r"the peer needs to give the results of .*, and is off by 2\.45"):
         wz.bench.compare(lookup, lambda *arrays: peer(*arrays, shift=1), TABLE, [0, 1], X)
+    with pytest.raises(ValueError, match="has NaN or infinities in other places"):
+        wz.bench.compare(lookup, lambda *arrays: peer(*arrays, shift=np.nan), TABLE, [0, 1], X)
+    with pytest.raises(ValueError, match=r"gives shapes \[\(2, 3\)\] in place of \[\(2, 3\), \(2,\)\]"):
+        wz.bench.compare(lookup, lambda *arrays: peer(*arrays)[0], TABLE, [0, 1], X)
     with pytest.raises(TypeError, match="op needs to be made by"):
         wz.bench.compare(wz.relu, np.abs, X)

@@ -48,9 +48,8 @@ def compare(op: Callable[..., Any], peer: Callable[..., Any], /, *args: Any, **k
     without_outputs = {name: value for name, value in kwargs.items() if name not in declared.outputs}
     for name, call in calls.items():
         expected = _as_arrays(op(*args, **without_outputs, backend="reference"))  # anew, as a call may work in place
-        got = _as_arrays(call())
-        if len(got) != len(expected) or not all(map(_is_close, got, expected)):
-            raise ValueError(f"compare: {name} needs to give the results of the definition, and gives others")
+        if difference := _difference(_as_arrays(call()), expected):
+            raise ValueError(f"compare: {name} needs to give the results of the definition, and {difference}")
     ours, theirs = Timer().race({name: Contender(call) for name, call in calls.items()}).values()
     return Comparison(declared.name, ours.median, theirs.median)
 
@@ -60,7 +59,15 @@ def _as_arrays(result: Any) -> list[HostArray]:
     return [(np.asarray(part) if np.isscalar(part) else to_numpy(part)).astype(np.float64) for part in parts]
 
 
-def _is_close(got: HostArray, expected: HostArray) -> bool:
-    if got.shape != expected.shape or not np.array_equal(finite := np.isfinite(expected), np.isfinite(got)):
-        return False
-    return bool(np.linalg.norm(got[finite] - expected[finite]) <= _TOLERANCE * np.linalg.norm(expected[finite]))
+def _difference(results: list[HostArray], exact: list[HostArray]) -> str | None:
+    shapes, wanted = ([array.shape for array in arrays] for arrays in (results, exact))
+    if shapes != wanted:
+        return f"gives shapes {shapes} in place of {wanted}"
+    for got, expected in zip(results, exact, strict=True):
+        finite = np.isfinite(expected)
+        if np.isfinite(got[~finite]).any() or not np.isfinite(got[finite]).all():
+            return "has NaN or infinities in other places"
+        error, size = np.linalg.norm(got[finite] - expected[finite]), np.linalg.norm(expected[finite])
+        if error > _TOLERANCE * size:
+            return f"is off by {error:.3g} in a norm of {size:.3g}"
+    return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from wootz.core.arrays import HostArray
 from wootz.core.device import DeviceArray, share_memory
+from wootz.core.errors import KernelError
 from wootz.core.exchange import AnyArray, as_array, kept
 from wootz.core.op import Backend, Op, Operands, Runner
 from wootz.dispatch.anchors import Anchors
@@ -38,6 +39,8 @@ class Graph:
         for backend, run in self._runs:
             try:
                 run()
+            except KernelError as error:
+                raise KernelError(f"replay: {error}") from None
             except Exception as error:
                 raise failure("replay", backend, error) from error
 

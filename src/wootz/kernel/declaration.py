@@ -158,6 +158,8 @@ class _Declaration:
         for (name, output), value in zip(self.outputs.items(), values, strict=True):
             if not isinstance(value, np.ndarray | np.generic | float):
                 raise TypeError(f"the definition needs to return an array for {name}, got {type(value).__name__}")
+            if np.iscomplexobj(value):
+                raise TypeError(f"the definition needs to return real numbers for {name}, got complex ones")
             if np.shape(value) != (shape := operand.output_shape(output, extents, arguments)):
                 raise ValueError(f"the definition needs to return shape {shape} for {name}, got {np.shape(value)}")
         results = tuple(np.asarray(value, float64) for value in values)

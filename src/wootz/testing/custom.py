@@ -74,6 +74,10 @@ def _stated(bound: Callable[..., Any], problem: Problem) -> list[Bound]:
     errors = (errors,) if len(exact) == 1 else errors
     if not isinstance(errors, tuple | list) or len(errors) != len(exact) or any(error is None for error in errors):
         raise TypeError(f"check: bound needs to return an error for each of ({', '.join(exact)})")
+    if all(np.isfinite(wide(problem[name])).all() for name in floats):
+        for (name, values), error in zip(exact.items(), errors, strict=True):
+            if (np.isnan(error) & np.isfinite(values)).any():  # which any result would pass
+                raise ValueError(f"check: bound needs to give a number wherever {name} is finite, got NaN")
     return [
         Bound.around(values, np.abs(error) + problem.tiny) for values, error in zip(exact.values(), errors, strict=True)
     ]

@@ -42,8 +42,8 @@ class CpuBackend(PlanningBackend):
         from wootz.backends.cpu.program import Recording
         from wootz.backends.cpu.program import Runner as NativeRunner
 
-        if not all(isinstance(run, NativeRunner) for run, _ in steps):  # the debug mode checks each call in Python
-            return super().record(steps)
+        if not all(isinstance(run, NativeRunner) for run, _ in steps):
+            return shelter.import_module(f"{__name__}.custom.runner").record(steps)
         return Recording(steps)
 
     def pack(self, matrix: HostArray | Quantized | Stored) -> tuple[Layout, HostArray]:

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,18 +12,20 @@ from wootz.backends.cpu import program
 from wootz.backends.cpu.custom import faults, views
 from wootz.backends.cpu.custom.reads import Reads
 from wootz.backends.cpu.isa import LANES
-from wootz.backends.cpu.jit import native
+from wootz.backends.cpu.jit import native, problems
 from wootz.backends.cpu.jit.routines import Routine
+from wootz.backends.cpu.jit.tile import Tile
 from wootz.backends.cpu.jit.tracing import Traced, Tree
 from wootz.backends.cpu.program import Argument, Kernel, variable
 from wootz.backends.cpu.simd.arrays import type_code
 from wootz.backends.cpu.simd.basics import Shape
+from wootz.backends.cpu.simd.memory import Words
 from wootz.core.dtypes import INDICES, float32, int64
 from wootz.core.op import Call
 from wootz.core.sizes import round_up
 from wootz.core.spec import Spec, merge_axes
 
-MAX_ARRAYS = program.MAX_OPERANDS - 1  # the debug mode's report is one more
+MAX_ARRAYS = program.MAX_OPERANDS - 1  # the report of problems is one more
 _in_keys: dict[int, object] = {}  # objects whose addresses are in keys stay alive, so that no other gets the address
 
 
@@ -67,7 +68,8 @@ class Program:
     def __init__(self, call: Call, is_debugging: bool) -> None:
         self._call, self._program = call, program.Program(self._entry)
         self._launched: list[tuple[Kernel, Tree]] = []
-        self._report = Spec.dense((faults.REPORT_WORDS,), int64, len(call.specs)) if is_debugging else None
+        self._report = Spec.dense((faults.REPORT_WORDS,), int64, len(call.specs))
+        self._is_debugging = is_debugging
 
     def scratch(self, *shape: int) -> View:
         """Reserves a row `(width)` or rows `(count, width)` of float32, of which each thread has its own."""
@@ -137,7 +139,7 @@ class Program:
         return f"the {view.memory.kind}" if view.memory else self._call.op.operands[view.spec.slot]
 
     def _guard(self, view: View) -> faults.Guard | None:
-        if self._report is None:
+        if not self._is_debugging:
             return None
         return faults.Guard(program.pointer(self._report, int64).address, self._name(view))
 
@@ -146,13 +148,16 @@ class Program:
         self._launched.append((kernel, tree))
         _in_keys.update((id(value), value) for value in reads.unknown)
 
-        def afresh(*words: Any) -> None:
-            if bridge := sys.modules.get("wootz.backends.cpu.jit.bridge"):
-                bridge.forget_users_code()
-            body(*words)
+        def afresh(arguments: Tile, first: Tile, last: Tile, frame: Tile, *memory: Tile) -> None:
+            from wootz.backends.cpu.jit import bridge  # Numba loads only when there is something to compile
 
-        variant = f"{reads.digest} {reads.places}" if self._report else reads.digest
-        return native.address_of("custom", variant, afresh, 6, is_kept=reads.is_portable and not self._report)
+            bridge.forget_users_code()
+            report = Words(Words(frame)[self._report.slot])
+            with problems.with_places(self._is_debugging):
+                faults.run_reporting(body, (arguments, first, last, frame, *memory), report)
+
+        variant = f"{reads.digest} {self._report.slot} {reads.places if self._is_debugging else ''}"
+        return native.address_of("custom", variant, afresh, 6, is_kept=reads.is_portable and not self._is_debugging)
 
 
 def _fenced(spec: Spec, address: Argument, is_fast: bool) -> views.FencedRow:

@@ -1,6 +1,7 @@
 """A custom op's runner plans its call again whenever the user's code, or a constant that it reads, has changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,22 @@ from wootz.backends.cpu.custom.reads import Reads
 from wootz.backends.cpu.jit import mistakes
 from wootz.backends.cpu.jit.places import Place
 from wootz.core.custom import CustomOp
+from wootz.core.errors import KernelError
 from wootz.core.op import Call, Operands, Runner
+
+
+@dataclass(frozen=True, slots=True)
+class _Reporting:
+    """A custom op's program takes a report as its last operand."""
+
+    op: str
+    run: program.Runner
+
+    def __call__(self, operands: Operands) -> None:
+        report = np.zeros(faults.REPORT_WORDS, np.int64)
+        self.run((*operands, report))
+        if report[faults.SITE]:
+            raise KernelError(faults.describe(report))
 
 
 class _Planned(NamedTuple):
@@ -49,13 +65,24 @@ def _plan(call: Call, planner: Callable[..., None], is_debugging: bool) -> _Plan
         raise
     except Exception as error:
         raise mistakes.explained(error, Place.of(planner.__code__)) from None
-    return _Planned(planner, Reads(planner, *launches._launched), _reporting(run) if is_debugging else run)
+    return _Planned(planner, Reads(planner, *launches._launched), _Reporting(call.op.name, run))
 
 
-def _reporting(run: program.Runner) -> Runner:
-    def checked(operands: Operands) -> None:
-        report = np.zeros(faults.REPORT_WORDS, np.int64)
-        run((*operands, report))
-        faults.raise_if_any(report)
+def record(steps: Sequence[tuple[program.Runner | _Reporting, Operands]]) -> Callable[[], None]:
+    """Records steps among which are custom ops. One native call runs them all, and then their reports are read."""
+    names = [run.op for run, _ in steps if isinstance(run, _Reporting)]
+    reports = np.zeros((len(names), faults.REPORT_WORDS), np.int64)
+    unused = iter(reports)
+    recording = program.Recording(
+        [(run.run, (*given, next(unused))) if isinstance(run, _Reporting) else (run, given) for run, given in steps]
+    )
 
-    return checked
+    def replay() -> None:
+        recording()
+        if np.count_nonzero(reports):
+            first = reports.any(1).argmax()
+            message = f"{names[first]}: {faults.describe(reports[first])}"
+            reports.fill(0)
+            raise KernelError(message)
+
+    return replay

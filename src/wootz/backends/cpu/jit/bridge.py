@@ -27,7 +27,7 @@ from numba.core.typing.templates import (
 from numba.core.typing.typeof import typeof_impl
 from numba.extending import register_model
 
-from wootz.backends.cpu.jit import mistakes
+from wootz.backends.cpu.jit import mistakes, problems, strict
 from wootz.backends.cpu.jit.places import Place, is_library
 from wootz.backends.cpu.jit.tile import BOOL, F32, F64, I64, Tile, as_tile, describe
 from wootz.backends.cpu.jit.tracing import Method, Record, Traced, Tree, emit, emitting, flatten
@@ -94,7 +94,12 @@ def _from_numba(kind: Any, value: Any) -> Any:
         return tuple(_from_numba(item, emit().extract_value(value, i)) for i, item in enumerate(kind))
     if isinstance(kind, TreeType):
         return kind.tree.build(emit().extract_value(value, i) for i in range(len(value.type)))
-    return Tile(value)
+    if isinstance(kind, types.StringLiteral):
+        return kind.literal_value
+    if not isinstance(kind, types.Integer | types.Float | types.Boolean):
+        raise TypeError(f"a kernel passes on only numbers, tiles, rows, tuples and constants, got {kind}")
+    is_unsigned = isinstance(kind, types.Integer) and not kind.signed
+    return Tile(value).astype(I64, signed=False) if is_unsigned else Tile(value)
 
 
 def _apply(function: Callable[..., Any], builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -189,12 +194,12 @@ class _Collector(CodeLibrary):  # type: ignore[misc]
     finalize = get_function = get_llvm_str = get_asm_str = None
 
 
-def _compile(routine: Traced, kinds: tuple[Any, ...]) -> Any:
+def _compile(routine: Traced, kinds: tuple[Any, ...], pipeline: type = compiler.Compiler) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline, flags.error_model = True, "numpy"
     library, contexts = _Collector(repr(routine)), (cpu_target.typing_context, cpu_target.target_context)
-    compiled = compiler.compile_extra(*contexts, routine.function, kinds, None, flags, {}, library=library)
+    compiled = compiler.compile_extra(*contexts, routine.function, kinds, None, flags, {}, library, pipeline)
     SOURCES[compiled.fndesc.mangled_name] = library.sources
     return compiled
 
@@ -210,8 +215,10 @@ def _compile_users(routine: Traced, kinds: tuple[Any, ...]) -> Any:
         raise TypeError(f"{routine.function.__name__} cannot call itself")
     _under_way.add((routine, kinds))
     try:
-        compiled = _compile(routine, kinds)
+        compiled = _compile(routine, kinds, strict.Pipeline)
         _refuse_arrays(compiled.type_annotation)
+        if isinstance(compiled.signature.return_type, types.Optional):
+            raise TypeError("a routine needs to return a value on every path, or on none")
         return compiled
     except Exception as error:  # here, or else Numba would wrap it once more in each routine on the way out
         raise mistakes.explained(error, Place.of(code)) from None
@@ -240,5 +247,7 @@ def call(routine: Traced, arguments: Sequence[Any]) -> Any:
     is_ours = is_library(routine.function.__code__.co_filename)
     compiled = (_compile_ours if is_ours else _compile_users)(routine, kinds)
     context, signature = cpu_target.target_context, compiled.signature
-    _, result = context.call_internal_no_propagate(emit(), compiled.fndesc, signature, values)
+    status, result = context.call_internal_no_propagate(emit(), compiled.fndesc, signature, values)
+    if not is_ours:
+        problems.return_if(status.is_error, status.code)
     return _from_numba(signature.return_type, result)

@@ -20,6 +20,7 @@ _REWORDINGS = {
     r"Cannot unify (.+?) and (.+?) for '(\w+)": r"\3 needs one type, and gets both \1 and \2",
     r"Can't unify return type": "a routine needs to return one type",
     r"NRT required|>>> (zeros|ones|empty|full|array|arange)\(": "a routine cannot allocate: use `scratch` or `temp`",
+    r"Invalid use of getiter with parameters \((.*)\)": r"a loop needs a range or a tuple, got \1",
     r">>> bool\(Tile": _NO_TRUTH,
     r">>> (\w+)\((.*)\)": r"\1 does not take (\2)",
 }
@@ -49,10 +50,14 @@ def _reworded(text: str) -> str:
 
 
 def refuse_python(code: CodeType) -> None:
-    """Raises on the statements that Numba would compile, but that need the interpreter to run."""
+    """Raises on the statements that Numba would compile, but that would not run as they do in Python."""
     for step in dis.get_instructions(code):
         if step.opname == "RAISE_VARARGS":
             problem = "a routine cannot raise or assert: the planner can"
+        elif step.opname in ("CHECK_EXC_MATCH", "POP_EXCEPT"):
+            problem = "a routine cannot catch exceptions"
+        elif step.opname == "YIELD_VALUE":
+            problem = "a routine cannot yield"
         elif (step.opname, step.argval) == ("LOAD_GLOBAL", "print"):
             problem = "a routine cannot print: store the value in an output"
         else:

@@ -50,7 +50,7 @@ def innermost(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
             continue
         if module in _NUMBA_PASSES:
             at = getattr(frame.f_locals.get("self"), "loc", None)
-            place = Place(at.filename, at.line) if at and at.line else place
+            place = Place(at.filename, at.line) if at and at != -1 and at.line else place  # -1 before the first line
         if not is_library(place.file):
             return place
     return None

@@ -1,12 +1,15 @@
 """A tile is the run-time value of traced code: a small matrix held in registers."""
 
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from wootz.backends.cpu.jit.places import is_library
+from wootz.backends.cpu.jit.problems import Problem, return_if, status_of
 from wootz.backends.cpu.jit.tracing import Leaf, emit
 
 Element = Any  # one of the LLVM types below
@@ -61,6 +64,23 @@ def _arithmetic(on_integers: str, on_floats: str = "", swapped: bool = False) ->
         if a.is_float and not on_floats:
             raise TypeError(f"this operator needs integers or comparisons, got {a}")
         return Tile(*map(getattr(emit(), on_floats if a.is_float else on_integers), a.parts, b.parts))
+
+    return operator
+
+
+def _partial(instruction: str) -> Callable[..., "Tile"]:
+    """Makes an operator that is wrong, or traps, on some integers. A user's code is tested for those as it runs."""
+
+    def operator(self: "Tile", other: Any) -> "Tile":
+        a, b = broadcast(self, other)
+        if not a.is_float and not is_library(sys._getframe(1).f_code.co_filename):
+            if instruction in ("shl", "lshr"):
+                refuse((b < 0) | (b >= bits_of(b.element)), Problem.SHIFT)
+            else:
+                refuse(b == 0, Problem.ZERO_DIVISOR)
+            if instruction != "shl":
+                refuse((a | b) < 0, Problem.NEGATIVE_OPERAND)
+        return _arithmetic(instruction)(a, b)
 
     return operator
 
@@ -164,8 +184,8 @@ class Tile(Leaf):
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
     __mul__, __rmul__ = _arithmetic("mul", "fmul"), _arithmetic("mul", "fmul", swapped=True)
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swapped=True)
-    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __floordiv__, __mod__ = _partial("udiv"), _partial("urem")
+    __lshift__, __rshift__ = _partial("shl"), _partial("lshr")
     __and__ = __rand__ = _arithmetic("and_")
     __or__ = __ror__ = _arithmetic("or_")
     __xor__ = _arithmetic("xor")
@@ -204,6 +224,12 @@ def _needs_float(value: Any, integer: Element) -> bool:
     if isinstance(value, float | np.floating):
         return integer == BOOL or not (float(value).is_integer() and abs(value) < 2 ** (bits_of(integer) - 1))
     return isinstance(value, Tile) and value.is_float
+
+
+def refuse(condition: Tile, problem: Problem) -> None:
+    """Has the routine return with this problem if the condition holds in any element."""
+    for mask in condition.view(ir.IntType(condition.width)).parts:
+        return_if(emit().icmp_unsigned("!=", mask, mask.type(0)), status_of(problem))
 
 
 def stack(tiles: Sequence[Tile]) -> Tile:

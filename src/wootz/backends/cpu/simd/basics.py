@@ -83,7 +83,10 @@ def elementwise(name: str, *values: Tile | Float) -> Tile:
 @traced
 def fma(a: Tile | Float, b: Tile | Float, c: Tile | Float) -> Tile:
     """Computes `a * b + c` with one rounding, or on the portable path with two."""
-    return a * b + c if TARGET.path == "portable" else elementwise("fma", a, b, c)
+    if TARGET.path == "portable":
+        return a * b + c
+    a, b, c = broadcast(a, b, c)
+    return elementwise("fma", a, b, c) if a.is_float else a * b + c
 
 
 @traced
