@@ -1,4 +1,4 @@
-// rms_norm, add_rms_norm and layer_norm. A workgroup has a row. A thread keeps its first four vectors in registers, and
+// rms_norm, add_rms_norm and layer_norm. A workgroup has a row. A thread keeps up to four vectors in registers, and
 // finds any others in the cache.
 //
 // Fast math may fold any test for an overflow that has happened. So none happens: the row is first scaled by a power of
@@ -8,17 +8,19 @@
 
 #set source = "sum" if "sum" in given else "x"
 #macro each_vector()
-    #for n in range(4)
+    #for n in range(kept)
     if thread + {{ n }}u * THREADS < p.vectors {
         let i = thread + {{ n }}u * THREADS;
         let values = kept{{ n }};
         {{ caller() }}
     }
     #endfor
-    for (var i = thread + 4u * THREADS; i < p.vectors; i += THREADS) {
+    #if has_more
+    for (var i = thread + {{ kept }}u * THREADS; i < p.vectors; i += THREADS) {
         let values = load_{{ source }}({{ source }}, i);
         {{ caller() }}
     }
+    #endif
 #endmacro
 
 fn power_of_two(exponent: i32) -> f32 { return bitcast<f32>((exponent + 127) << 23u); }
@@ -36,13 +38,15 @@ fn run(group: u32) {
     let {{ source }} = row(p.{{ source }}, group);
     let out = row(p.out, group);
     // No store comes between these loads, so they are all under way at once.
-    #for n in range(4)
+    #for n in range(kept)
     var kept{{ n }} = vec4(0f);
     if thread + {{ n }}u * THREADS < p.vectors { kept{{ n }} = summed(group, thread + {{ n }}u * THREADS); }
     #endfor
     #if "sum" in given
-    for (var i = thread + 4u * THREADS; i < p.vectors; i += THREADS) { store_sum(sum, i, summed(group, i)); }
-    #for n in range(4)
+    #if has_more
+    for (var i = thread + {{ kept }}u * THREADS; i < p.vectors; i += THREADS) { store_sum(sum, i, summed(group, i)); }
+    #endif
+    #for n in range(kept)
     if thread + {{ n }}u * THREADS < p.vectors { store_sum(sum, thread + {{ n }}u * THREADS, kept{{ n }}); }
     #endfor
     #endif
@@ -78,7 +82,7 @@ fn run(group: u32) {
         #if "weight" in given and centers
         y *= load_weight(p.weight.base, i);
         #elif "weight" in given
-        y = rounded(y, p.round_normed) * (load_weight(p.weight.base, i) + p.weight_offset);
+        y = {{ "rounded(y, p.round_normed)" if "round_normed" in given else "y" }} * (load_weight(p.weight.base, i) + p.weight_offset);
         #endif
         store_out(out, i, y{{ " + load_bias(p.bias.base, i)" if "bias" in given else "" }});
     #endcall
