@@ -130,20 +130,20 @@ def _visit(server, number):
 
 
 @pytest.mark.slow
-def test_2000_requests_from_64_clients_leave_nothing_behind(tiny_folder):
+def test_3000_requests_from_64_clients_leave_nothing_behind(tiny_folder):
     outcomes, megabytes = collections.Counter(), []
     options = "--model", tiny_folder, "--kv-dtype", "float32", "--cache-tokens", 4096
     # Each new size of a batch adds plans of calls. Up to their usual bound, that would hide a leak for 5,000 requests.
     setup = "from wootz.dispatch import calls; calls._MAX_PLANS //= 16"
     with command(*options, setup=setup) as (process, server), ThreadPoolExecutor(64) as pool:
-        for first in range(0, 2000, 500):
+        for first in range(0, 3000, 500):
             outcomes.update(pool.map(_visit, [server] * 500, range(first, first + 500)))
             server.wait_until_idle()
             megabytes.append(server.metric("process_resident_memory_bytes") / 2**20)
         print(f"MiB after each 500 requests: {[round(size, 1) for size in megabytes]}")
-        assert outcomes == {("whole", 200): 1600, ("malformed", 400): 200, ("hung up", None): 200}
+        assert outcomes == {("whole", 200): 2400, ("malformed", 400): 300, ("hung up", None): 300}
         assert server.metric("wootz_requests_total", status="500") == 0
         assert server.metric("wootz_pages_free") + server.metric("wootz_pages_cached") == 4096 // 64
-        assert megabytes[-1] - megabytes[1] < 4
+        assert megabytes[-1] - megabytes[-3] < 4  # memory takes the first 2,000 to settle
         process.terminate()
         assert (process.wait(SECONDS), process.stdout.read()) == (0, "")

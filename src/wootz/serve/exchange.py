@@ -7,11 +7,11 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import anyio
 from fastapi import Request, Response
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
@@ -25,6 +25,7 @@ from wootz.serve.plan import Plan
 from wootz.serve.protocol import JsonObject
 
 KEEP_ALIVE = 10.0  # seconds of silence, after which a stream gets a comment, so that no client or proxy gives up
+_WORKERS = 4  # threads that parse and tokenize. More would only share the GIL, and each keeps memory of its own.
 _HUNG_UP = 499  # as nginx counts such a request
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -32,6 +33,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _log = logging.getLogger("wootz.serve")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Served:
     service: Service
     queue: limits.Queue
     metrics: Metrics
+    workers: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_WORKERS))
+
+    async def in_thread(self, work: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+        return await anyio.to_thread.run_sync(functools.partial(work, *arguments, **options), limiter=self.workers)
 
 
 class Exchange(Response):
@@ -75,7 +81,7 @@ class Exchange(Response):
 
     async def _answer(self, body: bytes) -> None:
         served = self._served
-        plan = await run_in_threadpool(self._planner, served.model, body)
+        plan = await served.in_thread(self._planner, served.model, body)
         limits.require_choices(len(plan.jobs), served.queue.size)
         head = {"id": plan.kind.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": served.name}
         with served.queue.places(len(plan.jobs) - 1), contextlib.closing(_Run(served, plan, self._start)) as run:
@@ -127,9 +133,10 @@ class _Run:
 
     async def submit(self) -> None:
         notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._news.set)
+        served = self._served
         for job in self._plan.jobs:
             with blaming_the_request():
-                generation = await run_in_threadpool(self._served.service.submit, job.ids, notify=notify, **job.options)
+                generation = await served.in_thread(served.service.submit, job.ids, notify=notify, **job.options)
             self._generations.append(generation)
 
     async def next_entries(self) -> list[JsonObject]:
