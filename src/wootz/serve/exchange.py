@@ -70,6 +70,7 @@ class Exchange(Response):
         except Exception as error:
             if not isinstance(error, ApiError):
                 _log.exception("a request failed")
+            error.__traceback__ = error.__context__ = None  # their cycles would keep the body until a full collection
             refusal = error if isinstance(error, ApiError) else failure()
             self._status = refusal.status
             if self._is_streaming:
