@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import wootz as wz
-from wootz.backends.cuda import planning
+from wootz.backends.cuda import fusion, planning
 from wootz.backends.cuda.kernels.transfer import fills
 from wootz.backends.cuda.program import Launch, Traits
 from wootz.backends.cuda.tiles import pack_tiles
@@ -107,8 +107,17 @@ def other_calls():
     wz.paged_attention(q, odd, odd, [[0, 1]], [1], [1]), wz.paged_attention(q[:1], odd, odd, [[0, 1]], [1])
 
 
+def _joined(architecture):
+    heads, table, cache = empty((1, 40, 128)), empty((512, 64), "float32"), empty((64, 64, 8, 128))
+
+    def calls():
+        wz.rope(heads, table, table, [0]), wz.write_kv(heads[:, :8], heads[:, :8], cache, cache.copy(), [0])
+
+    return fusion.joined(*(fusion.Node(launch, [0] * 16, []) for launch in launches_of(calls, architecture))).launch
+
+
 def catalogue(architecture):
     """By kernel: a launch of it, and whether it is hot."""
     others = [*launches_of(other_calls, architecture), *(launch for *_, launch in fills(4096))]
-    hot = launches_of(hot_calls, architecture)
+    hot = [*launches_of(hot_calls, architecture), _joined(architecture)]
     return {launch.kernel: (launch, is_hot) for is_hot, some in enumerate((others, hot)) for launch in some}

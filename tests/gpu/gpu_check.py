@@ -24,7 +24,18 @@ from wootz.testing.runner import Selection
 
 HERE = Path(__file__).parent
 TESTS = {
-    "cuda": ["graphs", "decoder", "streams", "arrays", "kernels", "cuda", "tensor_cores"],
+    "cuda": [
+        "graphs",
+        "decoder",
+        "streams",
+        "arrays",
+        "kernels",
+        "cuda",
+        "fusion",
+        "tensor_cores",
+        "attention",
+        "products",
+    ],
     "webgpu": ["graphs", "decoder", "arrays", "kernels"],
 }
 STAGES = ("first", "tests", "checker", "benchmark")

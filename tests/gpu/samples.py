@@ -44,7 +44,7 @@ class Foreign:
         return Foreign(array)
 
 
-def save_decoder(folder):
+def save_decoder(folder, layers=2):
     """A tiny one, with random weights."""
     rng = np.random.default_rng(0)
     layer = {
@@ -54,14 +54,14 @@ def save_decoder(folder):
         **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (MLP, WIDTH)),
         "mlp.down_proj": (WIDTH, MLP),
     }
-    shapes = {f"model.layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()}
+    shapes = {f"model.layers.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
     shapes |= {"model.norm": (WIDTH,), **dict.fromkeys(("model.embed_tokens", "lm_head"), (VOCABULARY, WIDTH))}
     tensors = {
         f"{name}.weight": rng.normal(len(shape) == 1, 0.1, shape).astype("bfloat16") for name, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors")
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": MLP, "max_position_embeddings": 256}
-    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "eos_token_id": 0}
     (folder / "config.json").write_text(json.dumps(config | sizes | counts))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}))

@@ -7,8 +7,8 @@ from typing import Any
 
 from wootz.backends.cuda.device import CudaDevice
 from wootz.backends.cuda.driver import checked, cu, is_capturing
+from wootz.backends.cuda.fusion import Node, fused
 from wootz.backends.cuda.launches import Loaded, Sender, addresses_of
-from wootz.backends.cuda.program import Launch
 from wootz.backends.cuda.streams import announce
 from wootz.backends.gpu.layouts import BYTE
 from wootz.backends.gpu.temporaries import Settings, on_device
@@ -27,15 +27,16 @@ class Recording:
         counters = device.zeros((max(run.program.counter_bytes for run, _ in steps),), BYTE)
         self._send = Sender(self._settings.size, device)
 
-        self._launches: list[tuple[Loaded, list[int]]] = []
-        loaded: dict[int, Loaded] = {}  # layers share their plans
+        nodes = []
         for (run, operands), place in zip(steps, self._settings.starts, strict=True):
-            temporaries = counters._address, self._settings_at + place, self._memory._address
-            addresses = addresses_of(on_device(operands), *temporaries)
-            for launch in run.program.steps[True]:
-                assert isinstance(launch, Launch)
-                loaded[id(launch)] = loaded.get(id(launch)) or Loaded(launch, device)
-                self._launches.append((loaded[id(launch)], addresses))
+            own, launches = on_device(operands), run.program.steps[True]
+            addresses = addresses_of(own, counters._address, self._settings_at + place, self._memory._address)
+            only = [array for array in own if array is not None and len(launches) == 1]
+            nodes += [Node(launch, addresses, only) for launch in launches]
+        nodes = list(fused(nodes))
+        distinct = {id(node.launch): node.launch for node in nodes}  # layers share their plans
+        loaded = {key: Loaded(launch, device) for key, launch in distinct.items()}
+        self._launches = [(loaded[id(node.launch)], node.addresses) for node in nodes]
         arrays = {id(x._owner): x for _, operands in steps for x in on_device(operands) if x is not None}
         self._arrays = [*arrays.values(), self._memory, counters]
         self._lent: dict[int, list[Any]] = {}  # by the streams that it has run on

@@ -1,4 +1,5 @@
 // write_kv. A block has a token.
+#include "rope.cuh"
 #include "teams.cuh"
 
 // New keys or values, and where they go.
@@ -33,9 +34,7 @@ inline void quantize(const Written& w, i64 token, i64 heads, i64 page, i64 offse
 
 // Only `Any` writes int8.
 template <class X, class C, int V>
-__global__ void __launch_bounds__(256) write_kv(
-    Written k, Written v, Row slots, i64 tokens, i64 heads, i64 pages, i64 page_size
-) {
+void write_token(const Written& k, const Written& v, Row slots, i64 tokens, i64 heads, i64 pages, i64 page_size) {
     const i64 token = block_number();
     if (token >= tokens) return;
     const i64 slot = slots.index(token);
@@ -59,4 +58,24 @@ __global__ void __launch_bounds__(256) write_kv(
         k.cache.at(page, offset, head).store<C, V>(i, dim, key);
         v.cache.at(page, offset, head).store<C, V>(i, value_dim, value);
     }
+}
+
+template <class X, class C, int V>
+__global__ void __launch_bounds__(256) write_kv(
+    Written k, Written v, Row slots, i64 tokens, i64 heads, i64 pages, i64 page_size
+) {
+    write_token<X, C, V>(k, v, slots, tokens, heads, pages, page_size);
+}
+
+// A rope and the write_kv after it, which fusion.py joins. The arguments are the former's and then the latter's.
+template <class RX, class RT, class RO, int RV, bool INTERLEAVED, class X, class C, int V>
+__global__ void __launch_bounds__(512, 1) rope_and_write_kv(
+    Rotation rotation, Written k, Written v, Row slots, i64 tokens, i64 heads, i64 pages, i64 page_size
+) {
+    if (block_number() >= tokens) return;
+    const i64 items = rotation.heads / tokens * ceil_div(rotation.dim, 2 * RV);
+    for (i64 item = threadIdx.x; item < items; item += blockDim.x)
+        rotate<RX, RT, RO, RV, INTERLEAVED>(rotation, block_number() * items + item);
+    __syncthreads();
+    write_token<X, C, V>(k, v, slots, tokens, heads, pages, page_size);
 }
