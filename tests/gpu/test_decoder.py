@@ -30,6 +30,18 @@ def test_logits_match_the_reference(device, folder, options, share):
         np.testing.assert_allclose(logits, truth, rtol=0, atol=share * np.abs(expected).max(), strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "share"), [("float32", 2e-3), ("float16", 2e-2)])
+def test_an_int8_cache_gives_the_logits_of_the_host(device, folder, dtype, share):
+    def logits(device, dtype):
+        sequence = wz.llm.load(folder, device=device, dtype=dtype, kv_dtype="int8").sequence()
+        sequence.feed(IDS[:30])
+        fork = sequence.fork()  # which copies a page
+        return [fork.feed([token]) for token in IDS[30:33]]
+
+    expected = logits("cpu", "float32")
+    np.testing.assert_allclose(logits(device, dtype), expected, rtol=0, atol=share * np.abs(expected).max())
+
+
 def test_a_batch_draws_the_same_text_as_on_the_host(device, folder):
     prompts = ["w5 w9 w1", "w7", " ".join(f"w{number}" for number in IDS[:30])]
     options = {"max_tokens": 6, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.3, "seed": 3}

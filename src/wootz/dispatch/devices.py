@@ -26,8 +26,7 @@ def zeros(shape: int | Sequence[int], dtype: Any, device: str = "cpu") -> Array:
             raise TypeError(f"shape needs to hold integers, got {shape!r}") from None
         if any(size < 0 for size in sizes):
             raise ValueError(f"shape needs sizes of at least 0, got {sizes}")
-        gpu, dtypes = named(device), (*FLOATS, *INDICES, boolean)
-        return (gpu or arrays).zeros(sizes, as_dtype("dtype", dtype, dtypes if gpu else (*dtypes, int8)))
+        return (named(device) or arrays).zeros(sizes, as_dtype("dtype", dtype, (*FLOATS, *INDICES, boolean, int8)))
 
 
 def to_device(array_or_weight: Any, device: str) -> Any:

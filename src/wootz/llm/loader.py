@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import wootz as wz
 from wootz.core.dtypes import STORAGE, DType, as_dtype, bfloat16, float16, float32, int8
-from wootz.core.errors import UnsupportedError, prefixed
+from wootz.core.errors import prefixed
 from wootz.llm.blocks.architecture import Architecture
 from wootz.llm.blocks.decoder import Decoder, ModelWeights
-from wootz.llm.blocks.latent_attention import LatentAttention
 from wootz.llm.blocks.tensors import Projection
 from wootz.llm.engine.state import require_pool_fit
 from wootz.llm.loading.checkpoint import Checkpoint, open_checkpoint
@@ -48,7 +47,7 @@ def load(
     Weights keep their stored type, unless `quantize` names a format of `wootz.quantize`; the embedding and
     the head then get 8 bits. Activations have `dtype` and the KV cache `kv_dtype`: by default float32 and
     float16, but on CUDA both bfloat16 for bfloat16 weights and for Gemma, and else float16. `max_context`
-    may shorten the model's own context, or lengthen it as far as its YaRN reaches. On the CPU, `kv_dtype` may be int8.
+    may shorten the model's own context, or lengthen it as far as its YaRN reaches. `kv_dtype` may also be int8.
 
     `draft` is a smaller model with the same vocabulary, loaded with the same options, that guesses ahead.
     With `activations="exact"`, products with quantized weights do not round their input to 8 bits. `cache_tokens`
@@ -66,10 +65,8 @@ def load(
             raise TypeError(f"draft needs to be a hub name or a path, got {draft!r:.60}")
         # On an empty matrix, a wrong device or format fails before a long download.
         empty = wz.zeros((0, 32), float32, device)
-        if kv_dtype == int8 and device != "cpu":
-            raise UnsupportedError(f"kv_dtype int8 needs device 'cpu', got {device!r}")
         quantize = None if quantize is None else wz.quantize(empty, quantize).format
-    settings = _Settings(device, quantize, dtype, kv_dtype, is_exact)
+    settings = _Settings(empty.device, quantize, dtype, kv_dtype, is_exact)
     checkpoint, drafter = open_checkpoint(source), None
     if max_context is not None:
         require_room("load: max_context", max_context, longest_context(checkpoint.architecture))
@@ -90,8 +87,10 @@ def _decoder(source: Source, checkpoint: Checkpoint, context: int, settings: _Se
     device, quantize, dtype, kv_dtype, is_exact = settings
     architecture = replace(checkpoint.architecture, max_context=context)
     with prefixed(os.fspath(source)):
-        if kv_dtype == int8 and isinstance(architecture.layers[0].branches[0].block, LatentAttention):
-            raise UnsupportedError("has latent attention, which needs a kv_dtype of floats, got int8")
+        if kv_dtype == int8:
+            for layer in architecture.layers:
+                for branch in layer.branches:
+                    branch.block.prepare_int8_cache(device)
         weights = load_weights(architecture, checkpoint.tensors, device, quantize, is_exact)
     return Decoder(architecture, weights, *_types(architecture, weights, device, dtype, kv_dtype), device)
 

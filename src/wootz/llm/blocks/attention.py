@@ -69,6 +69,9 @@ class Attention(Block):
         paged = Paged(self.kv_heads, self.head_dim, self.window)
         return dict.fromkeys(("keys", "values"), paged) if self.kv_from is None else {}
 
+    def prepare_int8_cache(self, device: str) -> None:
+        _hadamard(self.head_dim, device)
+
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
         projected, gates = self._project(x, weights, run), self.o.columns if self.gate else 0
         state = state if self.kv_from is None else run.states[self.kv_from]
@@ -137,17 +140,18 @@ class Attention(Block):
 
     def _mixed(self, name: str, heads: Array, run: Pass) -> Array:
         """Spread each channel over all, or a key's few large ones would take most of the 8 bits. No score changes."""
-        out = self._heads(run.buffer(f"mixed {name}", heads.shape[1] * self.head_dim, float32))
-        return wz.linear(heads, _hadamard(self.head_dim), out=out)
+        dtype = float32 if heads.device == "cpu" else None  # tensor cores take queries of 16 bits
+        out = self._heads(run.buffer(f"mixed {name}", heads.shape[1] * self.head_dim, dtype))
+        return wz.linear(heads, _hadamard(self.head_dim, heads.device), out=out)
 
     def _heads(self, rows: Array) -> Array:
         return rows.reshape(len(rows), rows.shape[1] // self.head_dim, self.head_dim)
 
 
 @functools.cache
-def _hadamard(size: int) -> wz.Weight:
+def _hadamard(size: int, device: str) -> wz.Weight:
     """Make an orthogonal matrix with Hadamard matrices along its diagonal, each as large as `size` allows."""
     matrix = np.ones((1, 1))
     while size % (2 * len(matrix)) == 0:
         matrix = np.kron([[1, 1], [1, -1]], matrix) * 0.5**0.5
-    return wz.pack(np.kron(np.eye(size // len(matrix)), matrix).astype(float32))
+    return wz.pack(wz.to_device(np.kron(np.eye(size // len(matrix)), matrix).astype(float32), device))

@@ -1,7 +1,7 @@
 """What a block is, and what the engine gives it for a pass."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import wootz as wz
 from wootz.core.arrays import Array
@@ -107,13 +107,15 @@ class Pass:
 class Block(Protocol):
     """A step of a model. It holds only settings, so layers can share one."""
 
-    ops: ClassVar[tuple[str, ...]] = ()  # the recurrent ops that it calls, which a backend may lack
-
     def tensors(self) -> Iterable[Declaration]: ...
 
     def state(self) -> Mapping[str, StateKind]:
         """Declare what it writes for each sequence and reads again in later passes."""
         return {}
+
+    def prepare_int8_cache(self, device: str) -> None:
+        """Make what it needs for an int8 cache, which it could not within a captured pass, or refuse one."""
+        return None
 
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
         """Compute the update `[T, C]` from `x[T, C]`, with its own layer's weights and state."""

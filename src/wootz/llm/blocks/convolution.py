@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import wootz as wz
 from wootz.core.arrays import Array
@@ -34,7 +34,6 @@ class Convolution(NamedTuple):
 class GatedConvolution(Block):
     """Computes `out(after * convolution(before * x))`, where one product gives both gates and x."""
 
-    ops: ClassVar[tuple[str, ...]] = ("causal_conv1d",)
     width: int
     taps: int
     has_bias: bool = False

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from wootz.llm.blocks.tensors import Declaration, Linear, Weights, matrix
 class DeltaNet(Block):
     """Files order its rows in several ways. It follows each, since a quantized matrix cannot be reordered."""
 
-    ops: ClassVar[tuple[str, ...]] = ("causal_conv1d", "gated_delta_rule")
     width: int
     key_heads: int
     key_dim: int

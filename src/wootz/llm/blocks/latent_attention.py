@@ -12,6 +12,7 @@ import numpy as np
 
 import wootz as wz
 from wootz.core.arrays import Array, HostArray
+from wootz.core.errors import UnsupportedError
 from wootz.llm.blocks.block import Block, Paged, Pass, State, StateKind
 from wootz.llm.blocks.norm import Norm
 from wootz.llm.blocks.positions import Rope
@@ -70,6 +71,9 @@ class LatentAttention(Block):
 
     def state(self) -> Mapping[str, StateKind]:
         return {"latents": Paged(1, self.kv_rank + self.rope.dim)}
+
+    def prepare_int8_cache(self, device: str) -> None:
+        raise UnsupportedError("has latent attention, which needs a kv_dtype of floats, got int8")
 
     def __call__(self, x: Array, weights: Weights, state: State, run: Pass) -> Array:
         cache, rank, plain = state["latents"], self.kv_rank, self.plain_dim

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import wootz as wz
 from wootz.core.arrays import Array
@@ -14,7 +13,6 @@ from wootz.llm.blocks.tensors import Declaration, Floats, Linear, Weights, matri
 
 @dataclass(frozen=True)
 class Mamba(Block):
-    ops: ClassVar[tuple[str, ...]] = ("causal_conv1d", "ssm_scan")
     width: int
     inner_width: int
     decay: Decay  # which counts the heads

@@ -148,8 +148,8 @@ class Storage:
 
 
 def _copy(source: Array | None, target: Array) -> None:
-    """Copy, or without a source write zeros."""
-    if isinstance(target, np.ndarray):  # `copy` takes no int8
+    """Copy, or without a source write zeros. The op `copy` would take no int8."""
+    if isinstance(target, np.ndarray):
         target[...] = 0 if source is None else source
     else:
-        wz.copy(wz.zeros(target.shape, target.dtype, target.device) if source is None else source, out=target)
+        target._device.copy(wz.zeros(target.shape, target.dtype, target.device) if source is None else source, target)

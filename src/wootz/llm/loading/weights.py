@@ -9,14 +9,12 @@ import numpy as np
 
 import wootz as wz
 from wootz.core.arrays import Array
-from wootz.core.device import kind_of
 from wootz.core.dtypes import float32
-from wootz.core.errors import UnsupportedError, prefixed
+from wootz.core.errors import prefixed
 from wootz.core.memory import require_memory
 from wootz.core.quantized import joined
 from wootz.core.stored import FileArray, Stored
 from wootz.core.weight import shaped
-from wootz.dispatch.choice import BACKENDS
 from wootz.dispatch.devices import named
 from wootz.dispatch.transfer import pack_on
 from wootz.llm.blocks.architecture import Architecture
@@ -44,8 +42,6 @@ def load_weights(
     least_bytes = _least_bytes(tensors, quantize)
     if device == "cpu":
         require_memory("the model", least_bytes)
-    else:
-        _require_ops(architecture, device)
     loader = _Loader(device, quantize, architecture.max_context, least_bytes if device == "cpu" else 0, is_exact)
     # The largest go first, while there is room for their temporaries.
     outer = loader.load(architecture.tensors(), tensors.outer)
@@ -146,17 +142,6 @@ def _least_bytes(tensors: Tensors, quantize: str | None) -> int:
     most = rounding.FORMATS[quantize][0].bits if quantize else 32
     stored = {tensor.name: tensor for roles in (tensors.outer, *tensors.layers) for tensor in roles.values()}
     return sum(math.prod(tensor.shape) * min(bits(tensor.type), most) for tensor in stored.values()) // 8
-
-
-def _require_ops(architecture: Architecture, device: str) -> None:
-    """Refuse a model with experts or recurrent layers on a device that cannot run them, before any weight is read."""
-    backend = BACKENDS[kind_of(device)]
-    has_experts = any(isinstance(tensor, ExpertLinear) for layer in architecture.layers for tensor in layer.tensors())
-    if has_experts and (reason := backend.lacks("expert_linear")):
-        raise UnsupportedError(f'has experts, so it needs device="cpu": {backend.name} {reason}')
-    for op in sorted({op for layer in architecture.layers for branch in layer.branches for op in branch.block.ops}):
-        if reason := backend.lacks(op):
-            raise UnsupportedError(f'has recurrent layers, so it needs device="cpu": {backend.name} {reason}')
 
 
 def _matrix(parts: list[Tensor], format: str | None, device: str) -> wz.Weight:
