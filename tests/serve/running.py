@@ -5,10 +5,12 @@ import http.client
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -82,7 +84,9 @@ def command(*arguments, api_key=None, setup=""):
     program = f"{setup}\nimport runpy; runpy.run_module('wootz', run_name='__main__')"
     words = [sys.executable, "-c", program, "serve", "--port", "0", *map(str, arguments)]
     environment = os.environ | {"WOOTZ_API_KEY": api_key or ""}
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as run:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(words, **pipes, env=environment, preexec_fn=heed_ctrl_c) as run:
         try:
             lines = []
             while not (found := re.search(r"http://127\.0\.0\.1:(\d+)/v1", "".join(lines))):
