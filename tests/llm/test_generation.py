@@ -4,6 +4,7 @@ import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from llm.samples import TEXTS, edit_json, letters, reciting_llama, save, tiny_tokenizer
 
@@ -151,6 +152,7 @@ def test_an_empty_batch(model):
         ("A", {"logit_bias": {"1": 2}}, TypeError, "a key of logit_bias needs to be an integer"),
         ("A", {"logit_bias": {-1: 2}}, ValueError, "logit_bias needs ids from 0 to 399"),
         ("A", {"logit_bias": {1: math.nan}}, ValueError, "a value of logit_bias needs to be finite"),
+        ("A", {"logit_bias": {1: np.ones(2)}}, TypeError, "a value of logit_bias needs to be a number"),
         ("A", {"logit_bias": dict.fromkeys(range(400), -math.inf)}, ValueError, "needs to leave a token"),
         ("A", {"presence_penalty": math.inf}, ValueError, "presence_penalty needs to be finite"),
         ("A", {"frequency_penalty": "1"}, TypeError, "frequency_penalty needs to be a number"),

@@ -1,6 +1,7 @@
 """The options of a request, and their checks."""
 
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -90,7 +91,11 @@ def _as_bias(logit_bias: Any, vocab_size: int) -> tuple[HostArray, HostArray]:
     ids = [require.integer("a key of logit_bias", token) for token in logit_bias]
     if wrong := [token for token in ids if not 0 <= token < vocab_size]:
         raise ValueError(f"logit_bias needs ids from 0 to {vocab_size - 1}, the model's vocabulary, got {wrong[0]}")
-    values = [v if v == -math.inf else require.number("a value of logit_bias", v) for v in logit_bias.values()]
+    values = [v if _is_ban(v) else require.number("a value of logit_bias", v) for v in logit_bias.values()]
     if values.count(-math.inf) == vocab_size:
         raise ValueError("logit_bias needs to leave a token to draw, got -inf for all")
     return np.array(ids, int64), np.array(values, float32)
+
+
+def _is_ban(bias: Any) -> bool:
+    return isinstance(bias, numbers.Real) and bias == -math.inf
