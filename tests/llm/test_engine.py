@@ -2,8 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import os
 import queue
+import signal
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,10 +19,12 @@ from llm.samples import random_ids, save
 from numpy.testing import assert_array_equal
 
 import wootz as wz
+from wootz.llm.engine.engine import Engine
 from wootz.llm.engine.passes import Runner
 from wootz.llm.engine.request import Request
 from wootz.llm.engine.scoring import score
-from wootz.llm.engine.state import PAGE
+from wootz.llm.engine.state import PAGE, Storage
+from wootz.llm.engine.turns import Turns
 from wootz.llm.options import Options
 from wootz.llm.service import Service
 
@@ -198,6 +204,47 @@ def test_a_stream_that_is_not_read_holds_up_nobody_and_a_dropped_one_frees_its_p
     assert_no_page_is_used(drafted)
 
 
+def test_a_stream_that_is_not_read_leaves_the_draft_to_others(folders):
+    model = wz.llm.load(folders["dense"][0], draft=folders["dense"][1], cache_tokens=4 * PAGE)
+    options = {"max_tokens": 80, "seed": 1, "speculate": True, "logit_bias": {2: -np.inf}}
+    next(stream := model.stream(IDS[:100], **options))
+    model._engine().run(until=lambda: stream._generation.request.is_idle)
+    before = model._engine().statistics().guessed_tokens
+    model.generate(IDS[100:270], **options)
+    assert model._engine().statistics().guessed_tokens - before >= 30
+
+
+def test_streams_that_are_read_in_turns_seldom_set_each_other_back(llama_folder):
+    model, options = wz.llm.load(llama_folder, cache_tokens=8 * PAGE), {"max_tokens": 150, "logit_bias": {2: -np.inf}}
+    streams = [model.stream(IDS[start : start + 300], seed=1, **options) for start in (0, 300)]
+    assert len(list(zip(*streams, strict=False))) > 64
+    assert 0 < model._engine().statistics().preemptions <= 6
+
+
+def test_threads_take_turns_in_the_order_of_their_arrival():
+    turns, order, is_in_line = Turns(), [], threading.Event()
+
+    def is_served():
+        is_in_line.set()
+        return "other" in order
+
+    with ThreadPoolExecutor(1) as pool:
+        turns.once(lambda: pool.submit(turns.repeat, lambda: order.append("other"), is_served) and is_in_line.wait())
+        turns.once(lambda: order.append("own"))
+    assert order == ["other", "own"]
+
+
+def test_a_stream_is_prepared_between_the_steps_of_another_thread(model):
+    model, is_running, is_prepared = copy.copy(model), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(model._engine().run, until=lambda: is_running.set() or is_prepared.is_set())
+        is_running.wait()
+        try:
+            assert pool.submit(model.stream([5]).prepare).exception(timeout=60) is None
+        finally:
+            is_prepared.set()
+
+
 def test_threads_share_passes(model, passes):
     model, options = copy.copy(model), {"max_tokens": 200, "seed": 0, "speculate": False, "logit_bias": {2: -np.inf}}
     streams = [model.stream([token], **options) for token in range(4)]
@@ -227,10 +274,87 @@ def test_a_pass_that_fails_harms_only_the_request_that_made_it_fail(drafted, mon
     assert_no_page_is_used(drafted)
 
 
+def test_a_pool_that_cannot_grow_fails_one_request_and_the_other_ends(model, monkeypatch):
+    def refuse(_):
+        raise MemoryError
+
+    expected = model.complete(IDS[:700], **GREEDY).ids
+    monkeypatch.setattr("wootz.llm.engine.state._RETAINED_BYTES", 10 * 2**15)  # arrays begin with 20 pages
+    monkeypatch.setattr(Storage, "grow", refuse)
+    small = copy.copy(model)
+    first, second = small._start([IDS[:700], IDS[::-1]], Options(6), {"temperature": 0})
+    small._engine().submit(first.request), small._engine().submit(second.request)
+    for _ in range(30):
+        small._engine().step()
+    assert [token.id for token in first.read()] == expected
+    with pytest.raises(MemoryError):
+        second.read()
+
+
+def test_a_service_outlives_a_restart_that_fails(model, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    news, expected = queue.SimpleQueue(), model.complete([5], **GREEDY).ids
+    with Service(copy.copy(model)) as service:
+        with monkeypatch.context() as patch:
+            patch.setattr(Storage, "make_copies", refuse)
+            patch.setattr(Engine, "_restart", refuse)
+            with pytest.raises(MemoryError):
+                read_all(service.submit([5], notify=lambda: news.put(None)), news)
+        tokens = read_all(service.submit([5], notify=lambda: news.put(None), **GREEDY), news)
+    assert [token.id for token in tokens] == expected
+
+
+def test_a_request_that_has_failed_does_not_keep_its_model_alive(model, monkeypatch):
+    monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
+    model = copy.copy(model)
+    with pytest.raises(ZeroDivisionError):
+        model.generate([5])
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.parametrize("place", ["passes.Runner.forward", "rows.score"])
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["plain", "as a backend's error"])
+def test_the_error_of_a_signal_goes_to_the_thread_that_it_interrupts(place, is_wrapped, model, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    def interrupted(*_):
+        monkeypatch.undo()
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except TimeoutError as error:
+            if is_wrapped:
+                raise wz.BackendError("failed") from error
+            raise
+
+    model = copy.copy(model)
+    [other] = model._start([[5]], Options(6, logprobs=0), {"temperature": 0})
+    model._engine().submit(other.request)
+    monkeypatch.setattr(f"wootz.llm.engine.{place}", interrupted)
+    handler = signal.signal(signal.SIGTERM, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            model.generate([6], **GREEDY)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert_no_page_is_used(model)
+    assert [token.id for token in other.read()] == model.complete([5], **GREEDY).ids
+
+
+def test_nothing_is_generated_inside_a_capture(model):
+    for generate in (model.generate, lambda *prompt, **options: next(model.stream(*prompt, **options))):
+        with pytest.raises(RuntimeError, match="not allowed inside capture"), wz.capture():
+            generate(IDS[:30], max_tokens=1)
+
+
 @pytest.mark.parametrize(
     "within",
     [
-        ["llm.engine.turns", "llm.engine.engine.Engine._take"],
+        ["llm.engine.turns", "llm.engine.rows.take"],
         pytest.param(["llm.engine", "llm.generation"], marks=pytest.mark.slow),
     ],
     ids=["turns and tokens", "all"],

@@ -46,7 +46,7 @@ class Generation:
         self.request, self._transcript = request, transcript
         self.prompt_tokens, self.new_tokens = request.prompt_tokens, 0
         self.finish_reason: FinishReason | None = None
-        weakref.finalize(self, setattr, request, "is_cancelled", True).atexit = False
+        request.reader = weakref.ref(self)
 
     @property
     def prompt_ids(self) -> list[int]:

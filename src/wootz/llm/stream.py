@@ -57,8 +57,9 @@ class Stream:
         generation, request, start = self._generation, self._generation.request, time.perf_counter()
         if self.finish_reason or request.is_cancelled:
             raise StopIteration
-        request.horizon = self.prompt_tokens + self.new_tokens + _AHEAD
         if not generation.has_news:
+            # Only now: going on after each piece, it would take pages back from others for every token.
+            request.horizon = self.prompt_tokens + self.new_tokens + _AHEAD
             (engine := self._bound_engine()).submit(request)
             engine.run(until=lambda: generation.has_news)
         [token] = generation.read(most=1)

@@ -5,16 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import wootz as wz
-from wootz.core.arrays import Array
 from wootz.llm.blocks.decoder import Decoder
 from wootz.llm.engine.draft import Draft
 from wootz.llm.engine.guesses import MOST_GUESSES, Guesser
-from wootz.llm.engine.passes import MOST_REPLAYED, Runner, Span
+from wootz.llm.engine.passes import MOST_REPLAYED, Runner
 from wootz.llm.engine.request import Request
-from wootz.llm.engine.sampler import GREEDY, Draw, draw_one
+from wootz.llm.engine.rows import draw_at, draws_of, span_of, take
 from wootz.llm.engine.scheduler import Piece, Scheduler
-from wootz.llm.engine.scoring import score
+from wootz.llm.engine.signals import raised_by_handler
 from wootz.llm.engine.state import CHUNK, MAX_BATCH, shared_layout
 from wootz.llm.engine.turns import Turns
 
@@ -52,7 +50,7 @@ class Engine:
         self._decoder, self._draft, self._cache_tokens, self._batch = decoder, draft, cache_tokens, batch
         self._is_shared, self._turns = is_shared, Turns()
         self._queues: dict[int, dict[Request, None]] = {}  # by process, so that a forked child starts with none
-        self._suspects: list[Request] = []  # of a step that failed. Each runs alone, to tell whose fault it was.
+        self._suspects: dict[Request, int] = {}  # of a step that failed, with their lengths then
         self._steps = self._preemptions = self._guessed = self._accepted = 0
         self._restart()
 
@@ -73,7 +71,7 @@ class Engine:
 
     def statistics(self) -> Statistics:
         """Count without waiting for a step in progress. A request that has ended has its pages until the next step."""
-        pools, running = self._runner.cache.pools.values(), self._scheduler.seated
+        pools, running = self._runner.cache.pools.values(), len(self._scheduler.seated)
         used, cached = sum(pool.used for pool in pools), sum(pool.cached for pool in pools)
         pages = used, cached, sum(pool.capacity for pool in pools) - used - cached
         totals = self._steps, self._preemptions, self._guessed, self._accepted
@@ -81,7 +79,7 @@ class Engine:
 
     def prepare(self, requests: Sequence[Request]) -> None:
         """Load or compile the kernels that these requests are sure to need, by recording passes that do not run."""
-        first, draws = requests[0], [self._draw(request, len(request.ids) - 1, []) for request in requests]
+        first, draws = requests[0], [draw_at(request, len(request.ids) - 1, []) for request in requests]
         prompts = [length := min(len(first.ids), CHUNK)] * min(len(requests), CHUNK // length)
         will_guess = len(requests) == 1 and (first.speculate or (first.speculate is None and self._draft))
 
@@ -122,12 +120,12 @@ class Engine:
             if pieces:
                 self._run(pieces)
         except Exception as error:
-            if len(involved) == 1:
-                involved[0].error = error
-            else:
-                self._suspects = involved
+            self._blame(involved, error)
         if ended := [request for request in queue.copy() if request.is_over]:
-            self._keep(self._live())  # before any reader hears of it
+            try:
+                self._keep(self._live())  # before any reader hears of it
+            except Exception as error:  # of a restart, which the next step tries again
+                self._blame([], error)
         for request in [*(request for request in involved if request.new_tokens), *ended]:
             request.tell_reader()
         for request in ended:  # only now, so that an interrupt leaves no reader untold
@@ -136,20 +134,27 @@ class Engine:
     def _live(self) -> dict[Request, None]:
         return {request: None for request in self._queue.copy() if not request.is_over}
 
+    def _blame(self, requests: list[Request], error: Exception) -> None:
+        if interrupt := raised_by_handler(error):  # like Ctrl-C, it is for this thread and no fault of a request
+            raise interrupt from None
+        if len(requests) == 1:
+            requests[0].error = error
+        else:
+            self._suspects = {request: len(request.ids) for request in requests}
+
     def _next_suspect(self, live: dict[Request, None]) -> list[Request]:
-        while self._suspects:
-            if (suspect := self._suspects.pop(0)) in live:
-                return [suspect]
-        return []
+        """Each runs alone until it fails or draws a token, so even a fault that needs several lets them get on."""
+        self._suspects = {own: n for own, n in self._suspects.items() if own in live and len(own.ids) == n}
+        return list(self._suspects)[:1]
 
     def _keep(self, live: dict[Request, None]) -> None:
         """Release the pages of all other requests."""
         if not self._runner.is_sound:
             self._restart()
-        self._guesser.keep(live)
         self._runner.is_sound = False
         self._scheduler.keep(live)
         self._runner.is_sound = True
+        self._guesser.keep(self._scheduler.seated)  # whoever is set back gives up the draft's pages too
 
     def _plan(self, live: dict[Request, None], queue: list[Request]) -> list[Piece]:
         self._keep(live)
@@ -163,23 +168,17 @@ class Engine:
         return pieces
 
     def _run(self, pieces: list[Piece]) -> None:
-        spans, draws = [], []
-        for request, table, start, ids, guesses in pieces:
-            wanted = max(0, start + len(ids) - max(start, request.first_wanted))
-            if wanted and request.new_tokens and len(ids) <= MOST_REPLAYED:
-                wanted = len(ids)  # which makes it a graph, when recurrent state catches up after a wrong guess
-            spans.append(span := Span(table, start, ids, wanted))
-            guessed = ids[len(ids) - guesses :]
-            draws += [self._draw(request, position, guessed) for position in range(span.end - wanted, span.end)]
+        spans = list(map(span_of, pieces))
+        draws = [draw for piece, span in zip(pieces, spans, strict=True) for draw in draws_of(piece, span.wanted)]
         logits, tokens, seconds = self._runner.run(spans, draws)
 
         row = taken = 0
         for piece, span in zip(pieces, spans, strict=True):
             before = len(piece.request.ids)
             try:
-                self._take(piece, logits, tokens, range(row, row + span.wanted))
+                take(piece, logits, tokens, range(row, row + span.wanted))
             except Exception as error:
-                piece.request.error = error
+                self._blame([piece.request], error)
             self._scheduler.settle(piece)
             row += span.wanted
             taken += len(piece.request.ids) - before
@@ -189,33 +188,3 @@ class Engine:
         if seconds and any(piece.request.speculate is not False for piece in pieces):
             self._guesser.note_pass(len(pieces), row, seconds, taken)
         self._steps += 1
-
-    def _draw(self, request: Request, position: int, guesses: list[int]) -> Draw:
-        """Give the draw from a position's logits, as it would be if these guesses were right. Some rows need none."""
-        if request.adjustments or position < len(request.ids) - 1:
-            return Draw(GREEDY)
-        history = (request.ids + guesses)[: position + 1] if request.drawing.repetition_penalty != 1 else ()
-        return Draw(request.drawing, request.step_after(position), history)
-
-    def _take(self, piece: Piece, logits: Array, tokens: list[int], rows: range) -> None:
-        """Give a request the scores and the tokens of its rows, up to and including the first that was not guessed."""
-        request = piece.request
-        for row, position in zip(rows, range(piece.end - len(rows), piece.end), strict=True):
-            if request.is_over:
-                break
-            if position < request.first_wanted:
-                continue
-            needs_row = request.adjustments or request.logprobs is not None
-            values, token = wz.to_numpy(logits[row]) if needs_row else None, tokens[row]
-            if request.is_scoring:
-                assert values is not None
-                request.prompt_scores.append(score(values, request.ids[position + 1], request.logprobs or 0))
-                continue
-            if values is not None and request.adjustments:
-                adjusted = request.adjustments.applied(values, request.ids[request.prompt_tokens :])
-                token = draw_one(adjusted, Draw(request.drawing, request.step_after(position), request.ids))
-            if values is not None and request.logprobs is not None:
-                request.scores[request.new_tokens :] = [score(values, token, request.logprobs)]
-            request.ids.append(token)
-            if position + 1 < piece.end and token != piece.ids[position + 1 - piece.start]:
-                break

@@ -216,6 +216,5 @@ def _power_of_two(count: int) -> int:
 
 
 def _as_list(tokens: Array | None) -> list[int]:
-    if tokens is None:
-        return []
-    return (tokens if isinstance(tokens, np.ndarray) else wz.to_numpy(tokens)).tolist()
+    """Even on the host it asks `to_numpy`, which refuses the zeros that a caller's capture would give."""
+    return [] if tokens is None else wz.to_numpy(tokens).tolist()

@@ -1,6 +1,7 @@
 """A request as the engine sees it: token ids, how to draw more of them, and when to stop."""
 
 import sys
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from wootz.llm.engine.scoring import Adjustments, Score
 
 @dataclass(eq=False)
 class Request:
-    """Its reader sets `horizon` and `is_cancelled`, and the engine all else that changes.
+    """Its reader sets `reader`, `horizon` and `is_cancelled`, and the engine all else that changes.
 
     Where it stands follows from the lengths of its lists, so no interrupt can leave it between two states.
     """
@@ -25,6 +26,7 @@ class Request:
     speculate: bool | None = False
     first_step: int = 0  # that of the first draw
     notify: Callable[[], object] | None = None
+    reader: weakref.ref[object] | None = None  # dropping it cancels the request
     horizon: int = sys.maxsize  # with so many ids, it idles until its reader catches up
 
     def __post_init__(self) -> None:
@@ -50,7 +52,7 @@ class Request:
 
     @property
     def is_over(self) -> bool:
-        if self.is_cancelled or self.error:
+        if self.is_cancelled or self.error or (self.reader and not self.reader()):
             return True
         has_ended = len(self.ids) == self.limit or (self.new_tokens > 0 and self.ids[-1] in self.eos_ids)
         return has_ended and not self.is_scoring

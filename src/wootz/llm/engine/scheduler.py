@@ -43,8 +43,8 @@ class Scheduler:
         self.preemptions = 0
 
     @property
-    def seated(self) -> int:
-        return len(self._seats)
+    def seated(self) -> Collection[Request]:
+        return self._seats.keys()
 
     def is_decoding(self, request: Request) -> bool:
         """Tell whether a request has drawn a token, and needs only that one fed."""

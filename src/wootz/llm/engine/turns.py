@@ -4,48 +4,58 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
+
+
+class _Place(NamedTuple):
+    news: queue.SimpleQueue[None]
+    has_own_work: bool  # which no other thread will do for it
+
+    def wake(self) -> None:
+        if self.news.empty():
+            self.news.put(None)
 
 
 class Turns:
-    """Unlike a lock, it lets a thread go on as soon as another has done what it waits for.
+    """Threads stand in line, and the first works. Unlike with a lock, any leaves once another has done what it needs.
 
-    All is kept by process id, so a forked child never waits for a thread that it lacks.
+    Each process has a line of its own, so a forked child never waits for a thread that it lacks.
     """
 
     def __init__(self) -> None:
-        self._holders: dict[int, int] = {}
-        self._waiters: dict[int, dict[int, queue.SimpleQueue[None]]] = {}
+        self._lines: dict[int, dict[int, _Place]] = {}
 
     def repeat(self, work: Callable[[], object], until: Callable[[], object]) -> None:
         """Call `work` again and again, or wait while another thread has the turn, until the condition holds."""
-        process, thread = os.getpid(), threading.get_ident()
-        if self._holders.get(process) == thread:
-            raise RuntimeError("a model cannot be used from within one of its own steps")
-        try:
-            news = self._waiters.setdefault(process, {})[thread] = queue.SimpleQueue()
-            while not until():
-                if self._holders.setdefault(process, thread) == thread:
-                    work()
-                    self._wake_others(process, thread)
-                else:
-                    news.get()
-            self._leave(process, thread)
-        except BaseException:  # a `finally` could itself be where the first interrupt falls
-            self._leave(process, thread)
-            raise
+        self._stand_in_line(work, until, has_own_work=False)
 
     def once(self, work: Callable[[], object]) -> None:
+        """Call `work` on this thread, after at most one turn of each that came before."""
         done: list[object] = []
-        self.repeat(lambda: done.append(work()), until=lambda: done)
+        self._stand_in_line(lambda: done.append(work()), lambda: done, has_own_work=True)
 
-    def _leave(self, process: int, thread: int) -> None:
-        self._waiters.get(process, {}).pop(thread, None)
-        if self._holders.get(process) == thread:
-            del self._holders[process]
-        if process not in self._holders:
-            self._wake_others(process, thread)
+    def _stand_in_line(self, work: Callable[[], object], until: Callable[[], object], has_own_work: bool) -> None:
+        line, thread = self._lines.setdefault(os.getpid(), {}), threading.get_ident()
+        if thread in line:
+            raise RuntimeError("a model cannot be used from within one of its own steps")
+        try:
+            own = line[thread] = _Place(queue.SimpleQueue(), has_own_work)
+            while not until():
+                if next(iter(line.copy())) != thread:
+                    own.news.get()
+                    continue
+                work()
+                if any(place.has_own_work for place in line.copy().values()):
+                    line[thread] = line.pop(thread)
+                for place in line.copy().values():
+                    place.wake()
+            _leave(line, thread)
+        except BaseException:  # a `finally` could itself be where the first interrupt falls
+            _leave(line, thread)
+            raise
 
-    def _wake_others(self, process: int, thread: int) -> None:
-        for other, news in self._waiters.get(process, {}).copy().items():
-            if other != thread:
-                news.put(None)
+
+def _leave(line: dict[int, _Place], thread: int) -> None:
+    line.pop(thread, None)
+    if first := next(iter(line.copy().values()), None):
+        first.wake()
