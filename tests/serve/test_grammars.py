@@ -1,7 +1,7 @@
 """The grammar of an answer allows what a family's models write, and nothing that breaks the request."""
 
 import pytest
-from serve.families import FAMILIES, JSON, TOOLS, WEATHER, allows
+from serve.families import FAMILIES, JSON, TOOLS, WEATHER, allows, read
 
 from wootz.llm.text.reply_formats import ReplyFormat
 from wootz.llm.text.reply_grammar import reply_grammar
@@ -68,6 +68,25 @@ def test_an_argument_may_refer_to_the_whole_schema(name, answer):
     format = ReplyFormat.of(FAMILIES[name].clues)
     assert allows(format, answer, tools=tools, must_call=True)
     assert not allows(format, answer.replace("1", "true"), tools=tools, must_call=True)
+
+
+@each_family
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/weather", "$defs": {"weather": WEATHER}},
+        {"anyOf": [{"properties": {"zip": {"type": "integer"}}, "required": ["zip"]}, WEATHER]},
+        {"properties": WEATHER["properties"], "anyOf": [{"required": ["city"]}, {"required": ["days"]}]},
+    ],
+    ids=["reference", "alternatives", "either is required"],
+)
+def test_the_parameters_may_point_to_other_schemas(name, schema):
+    format, (_, answer, calls, _) = ReplyFormat.of(FAMILIES[name].clues), FAMILIES[name]
+    tools = [Tool("weather", {"type": "object", **schema}), TOOLS[1]]
+    assert allows(format, answer, tools=tools, must_call=True)
+    assert not allows(format, answer.replace("2", "2.5"), tools=tools, must_call=True)
+    assert read(format, [answer], tools)[2] == calls
+    assert read(format, [answer.replace("Oslo", "7")], tools)[2][0][1]["city"] == "7"
 
 
 @pytest.mark.parametrize(

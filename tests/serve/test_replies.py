@@ -24,7 +24,7 @@ def test_an_answer_is_read_whole_and_letter_by_letter(name):
 @pytest.mark.parametrize(
     ("name", "answer", "expected"),
     [
-        ("qwen3", f"Let me see.\n<tool_call>{CALL}</tool_call>\nDone.", ("", "Let me see.Done.", (OSLO,))),
+        ("qwen3", f"Let me see.\n<tool_call>{CALL}</tool_call>\nDone.", ("", "Let me see.\nDone.", (OSLO,))),
         ("qwen3", f"<tool_call>\n{CALL}", ("", "", (OSLO,))),
         ("qwen3", f'<tool_call>{{"name": "weather", "arguments": {json.dumps(JSON)}}}</tool_call>', ("", "", (OSLO,))),
         ("qwen3", f"<tool_call>?</tool_call> <tool_call>{CALL}</tool_call>", ("", "<tool_call>?</tool_call>", (OSLO,))),
@@ -45,6 +45,12 @@ def test_an_answer_is_read_whole_and_letter_by_letter(name):
             "to=functions.now<|message|>{}",
             ("", "I will look.", (NOW,)),
         ),
+        (
+            "gpt-oss",
+            "<|channel|>commentary<|message|>Well.<|end|><|start|>assistant<|channel|>final<|message|>Rain.",
+            ("", "Well.\nRain.", ()),
+        ),
+        ("qwen3", "<think>One.</think><think>Two.</think>Yes.", ("One.\nTwo.", "Yes.", ())),
     ],
 )
 def test_other_ways_in_which_models_write(name, answer, expected):
@@ -74,6 +80,14 @@ def test_other_ways_in_which_models_write(name, answer, expected):
 )
 def test_what_does_not_parse_is_content(name, answer):
     assert read(FORMATS[name], [answer]) == read(FORMATS[name], answer) == ("", answer, ())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_answer_that_is_cut_off_gives_only_whole_calls(name):
+    _, answer, expected, _ = FAMILIES[name]
+    for end in range(len(answer)):
+        calls = read(FORMATS[name], [answer[:end]])[2]
+        assert calls == expected[: len(calls)]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

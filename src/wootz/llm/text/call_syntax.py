@@ -22,6 +22,10 @@ class OpenStringError(ValueError):
 
 
 class Syntax(Protocol):
+    @property
+    def shows_its_end(self) -> bool:
+        """Whether a whole call can be told from part of one, without the mark that closes it."""
+
     def read(self, text: str, tools: Tools) -> tuple[Calls, str]:
         """Gives the calls that the text starts with, and the text after them. Anything else is a ValueError."""
 
@@ -34,6 +38,7 @@ class JsonObject:
     """Calls look like `{"name": "weather", "arguments": {"city": "Oslo"}}`, alone or in a list."""
 
     key: str = "arguments"
+    shows_its_end = True
 
     def read(self, text: str, tools: Tools) -> tuple[Calls, str]:
         value, rest = _leading_json(text)
@@ -60,6 +65,7 @@ class NameThenJson:
 
     usual: str  # what stands between the two
     pattern: str  # all that may stand there
+    shows_its_end = True
 
     def read(self, text: str, tools: Tools) -> tuple[Calls, str]:
         head = _match(rf"\s*({_NAME})(?:{self.pattern})", text)
@@ -82,26 +88,34 @@ class Tagged:
     value_end: str
     tail: str = ""
 
+    @property
+    def shows_its_end(self) -> bool:
+        return bool(self.tail)
+
     def read(self, text: str, tools: Tools) -> tuple[Calls, str]:
         head = _match(r"\s*" + _loosely(self.head, _NAME), text)
         if head[1] not in tools:
             raise ValueError("not a tool")
-        tool, arguments, rest = tools[head[1]], {}, text[head.end() :]
-        schemas = {name: schema for name, schema, _ in tool.properties(tool.parameters)}
+        tool, arguments, rest = tools[head[1]]._replace(is_strict=False), {}, text[head.end() :]
+        listed = [entry for branch in tool.branches(tool.parameters) for entry in tool.properties(branch)]
         while key := re.match(r"\s*" + _loosely(self.key, "[^<>]+"), rest):
             value, end, rest = rest[key.end() :].partition(self.value_end.strip())
             if not end:
                 raise OpenStringError
             if self.key.endswith("\n"):
                 value = value.removeprefix("\n").removesuffix("\n")
-            arguments[key[1]] = _typed(value, tool._replace(is_strict=False).branches(schemas.get(key[1])))
+            schemas = [schema for name, schema, _ in listed if name == key[1]]
+            arguments[key[1]] = _typed(value, tool.branches({"anyOf": schemas}))
         _match(rf"{_loosely(self.tail)}\Z", rest.strip())
         return [(tool.name, arguments)], ""
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        tool.require_only(tool.parameters, "properties", "required", "additionalProperties")
+        return one_of(self._call(lark, tool, branch) for branch in tool.branches(tool.parameters))
+
+    def _call(self, lark: Lark, tool: Tool, parameters: Schema) -> str:
+        tool.require_only(parameters, "properties", "required", "additionalProperties")
         words = [lark.literal(self.head.format(tool.name))]
-        for name, schema, is_required in tool.properties(tool.parameters):
+        for name, schema, is_required in tool.properties(parameters):
             pair = f"{lark.literal(self.key.format(name))} {self._value(lark, tool, schema)}"
             words.append(pair if is_required else f"({pair})?")
         return " ".join([*words, lark.literal(self.tail)])
@@ -126,6 +140,7 @@ class BareKeys:
     """Calls look like `call:weather{city:<|"|>Oslo<|"|>,days:2}`: keys have no quotes, and strings no escapes."""
 
     quote: str
+    shows_its_end = True
 
     def read(self, text: str, tools: Tools) -> tuple[Calls, str]:
         head = _match(rf"\s*call:({_NAME})", text)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ class Grammars:
         # A warning says that a part of it would be ignored, which a Lark grammar has asked for itself.
         warnings = matcher.get_grammar_warnings() if is_strict else []
         if problems := [matcher.get_error()] if matcher.is_error() else warnings:
-            raise ValueError(f"{name} is not supported: {_first_line(problems[0])}")
+            raise ValueError(f"{name} is not supported: {_cause(problems[0])}")
         return Grammar(matcher, self._vocab_size)
 
 
@@ -74,7 +75,7 @@ class Grammar:
         matcher.consume_tokens(list(drawn[taken:]))
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            raise ValueError(f"the grammar failed after {len(drawn)} new tokens: {_first_line(matcher.get_error())}")
+            raise ValueError(f"the grammar failed after {len(drawn)} new tokens: {_cause(matcher.get_error())}")
         self._progress = matcher, len(drawn)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
 
@@ -88,5 +89,7 @@ def _try_in_sandbox(name: str, grammar: str) -> None:
         raise ValueError(f"{name} is too large to compile: {error}") from None
 
 
-def _first_line(message: str) -> str:
-    return message.partition("\n")[0][:200]
+def _cause(message: str) -> str:
+    """Leaves out the lines that quote the grammar, and the place in it, as no user has seen that."""
+    lines = [re.sub(r"^at \d+\(\d+\): ", "", message.partition("\n")[0]), *re.findall(r"(?m)^error: (.*)", message)]
+    return " ".join(lines)[:200]

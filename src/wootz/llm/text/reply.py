@@ -20,7 +20,7 @@ class ReplyReader:
     """Gives the same parts however the text is cut into pieces.
 
     A call is given whole, once it has parsed, so that one which does not parse can still be given as content.
-    Only the marks are dropped, and the white space around them.
+    Only the marks are dropped, and the white space around them. A newline joins the text on their two sides.
     """
 
     def __init__(self, format: ReplyFormat, tools: Sequence[Tool] = ()) -> None:
@@ -33,7 +33,8 @@ class ReplyReader:
         self._text = ""  # not yet read
         self._space = ""  # white space that is dropped if a mark follows it
         self._follows_mark = format.starts_in_thought
-        self._has_content = self._has_ended = False
+        self._kinds: set[str] = set()  # of the text so far
+        self._has_ended = False
         self._opening, self._searched = "", 0  # of the call that is being read
 
     def add(self, text: str, *, is_last: bool = False) -> list[Part]:
@@ -57,7 +58,7 @@ class ReplyReader:
             self._state = self._in_content
 
     def _in_content(self) -> Iterator[Part]:
-        if not self._has_content and (start := self._text.lstrip()):
+        if "content" not in self._kinds and (start := self._text.lstrip()):
             # Later on, these are ordinary text.
             thought = self._thinking.opening if self._thinking else ""
             if thought and start.startswith(thought):
@@ -83,7 +84,7 @@ class ReplyReader:
         while mark or self._has_ended:
             body = self._text[:at]
             try:
-                calls, rest = self._read(self._calls, body)
+                calls, rest = self._read(self._calls, body, is_closed=bool(mark))
             except (ValueError, RecursionError) as error:
                 if mark and isinstance(error, OpenStringError):
                     self._searched = at + len(mark)
@@ -100,7 +101,9 @@ class ReplyReader:
             return
         self._searched = max(self._searched, len(self._text) - max(map(len, ends)))
 
-    def _read(self, format: CallFormat, body: str) -> tuple[list[Call], str]:
+    def _read(self, format: CallFormat, body: str, is_closed: bool) -> tuple[list[Call], str]:
+        if not (is_closed or format.syntax.shows_its_end):
+            raise ValueError("more arguments may have been cut off")
         calls, rest = format.syntax.read(body, self._tools)
         if not calls or not all(type(name) is str and name in self._tools and type(it) is dict for name, it in calls):
             raise ValueError("not a call of a tool")
@@ -121,9 +124,9 @@ class ReplyReader:
         said = text.rstrip() if self._thinking or self._calls else text
         self._space = text[len(said) :]
         if said:
+            yield Text(kind, f"\n{said}" if self._follows_mark and kind in self._kinds else said)
             self._follows_mark = False
-            self._has_content |= kind == "content"
-            yield Text(kind, said)
+            self._kinds.add(kind)
 
     def _drop_space(self) -> None:
         self._space, self._follows_mark = "", True

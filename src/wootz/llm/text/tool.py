@@ -37,7 +37,7 @@ class Tool(NamedTuple):
         part = part if isinstance(part, Mapping) else {}
         if inner := self._inner(part):
             for each in inner:
-                yield from self._branches(each, depth - 1)
+                yield from self._branches(self._joined(part, each), depth - 1)
         elif "const" in part:
             yield part
         elif part.get("enum") and isinstance(part["enum"], list):
@@ -64,13 +64,26 @@ class Tool(NamedTuple):
                 return inner
         return None
 
+    def _joined(self, outer: Schema, inner: Any) -> Schema:
+        """An alternative also has the type and the properties that stand beside it."""
+        inner = inner if isinstance(inner, Mapping) else {}
+        joined = {"type": outer["type"], **inner} if "type" in outer else {**inner}
+        if outer.keys() & {"properties", "required"}:
+            (listed, required), (more, more_required) = self._members(outer), self._members(inner)
+            joined |= {"properties": {**listed, **more}, "required": required + more_required}
+        return joined
+
     def properties(self, schema: Schema) -> Iterator[tuple[str, Any, bool]]:
         """Yields the name and the schema of each of an object's properties, and whether it is required."""
+        listed, required = self._members(schema)
+        for name in dict.fromkeys([*listed, *required]):
+            yield name, listed.get(name, {}), name in required
+
+    def _members(self, schema: Schema) -> tuple[Schema, list[str]]:
         listed, required = schema.get("properties", {}), schema.get("required", [])
         if not (isinstance(listed, Mapping) and isinstance(required, list) and all(type(n) is str for n in required)):
             raise ValueError(f"tool {self.name!r} needs an object as 'properties' and a list of names as 'required'")
-        for name in dict.fromkeys([*listed, *required]):
-            yield name, listed.get(name, {}), name in required
+        return listed, required
 
     def require_only(self, schema: Schema, *keywords: str) -> None:
         if self.is_strict and (others := schema.keys() - _ANNOTATIONS - set(keywords)):
