@@ -66,8 +66,8 @@ def wait_for(condition):
 
 
 @contextlib.contextmanager
-def serving(model, **options):
-    server = listen.server(create_app(model, "tiny", **options))
+def serving(model, name="tiny", **options):
+    server = listen.server(create_app(model, name, **options))
     with listen.Address.of("127.0.0.1", 0).listen() as listener:
         port, thread = listener.getsockname()[1], threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -76,13 +76,13 @@ def serving(model, **options):
         finally:
             server.should_exit = True
             thread.join(SECONDS)
+        assert not thread.is_alive()
 
 
 @contextlib.contextmanager
-def command(*arguments, api_key=None, setup=""):
+def command(*arguments, api_key=None):
     """Gives the process of `wootz serve`, whose further output is on its stdout, and its server."""
-    program = f"{setup}\nimport runpy; runpy.run_module('wootz', run_name='__main__')"
-    words = [sys.executable, "-c", program, "serve", "--port", "0", *map(str, arguments)]
+    words = [sys.executable, "-m", "wootz", "serve", "--port", "0", *map(str, arguments)]
     environment = os.environ | {"WOOTZ_API_KEY": api_key or ""}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it

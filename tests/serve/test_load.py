@@ -1,6 +1,7 @@
 """Clients that hang up, a full queue, many clients at once, and the command's start and end."""
 
 import collections
+import contextlib
 import json
 import random
 import signal
@@ -15,8 +16,9 @@ from serve.running import CHAT, COMPLETIONS, ENDLESS, HELLO, SECONDS, command, s
 
 from wootz.bench.models.serving import _listens
 from wootz.cli import main
+from wootz.dispatch.calls import _MAX_PLANS
 from wootz.llm.engine.engine import Engine
-from wootz.serve import exchange
+from wootz.serve import exchange, limits
 
 
 @pytest.fixture
@@ -40,6 +42,16 @@ def test_a_client_that_hangs_up_stops_its_request_within_a_step(server, permits,
     permits.release(10**6)
     server.wait_until_idle()
     assert server.metric("wootz_steps_total") <= steps + 4
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_reads_no_more_does_not_hold_up_the_end(tiny, monkeypatch, capsys, stream):
+    monkeypatch.setattr(limits, "PATIENCE", 0.5)
+    with contextlib.ExitStack() as outlasting, serving(tiny, "a name that fills the buffers" * 2**19) as server:
+        connection = outlasting.enter_context(server.connect())
+        connection.request("POST", CHAT, json.dumps({"messages": HELLO, "max_tokens": 1, "stream": stream}))
+        assert connection.sock.recv(12) == b"HTTP/1.1 200"
+    assert capsys.readouterr().err == ""
 
 
 def test_a_full_queue_is_a_429_and_a_waiting_stream_is_kept_alive(tiny, request, monkeypatch):
@@ -79,6 +91,8 @@ def test_sigterm_lets_a_request_end_and_nothing_is_logged(tiny_folder):
         assert server.send("/v1/models", None, {"Authorization": ""})[0] == 401
         assert [card.id for card in server.client.models.list()] == [tiny_folder.name]
         assert server.send(CHAT, {"messages": "a secret"})[0] == 400
+        as_java_does = {"Connection": "Upgrade", "Upgrade": "h2c"}
+        assert server.send(CHAT, {"messages": HELLO, "max_tokens": 1}, as_java_does)[0] == 200
         stream = server.complete("a secret", n=4, stream=True, stream_options={"include_usage": True}, **ENDLESS)
         next(stream)
         process.send_signal(signal.SIGTERM)
@@ -131,19 +145,21 @@ def _visit(server, number):
 
 @pytest.mark.slow
 def test_3000_requests_from_64_clients_leave_nothing_behind(tiny_folder):
-    outcomes, megabytes = collections.Counter(), []
+    outcomes, megabytes, plans = collections.Counter(), [], []
     options = "--model", tiny_folder, "--kv-dtype", "float32", "--cache-tokens", 4096
-    # Each new size of a batch adds plans of calls. Up to their usual bound, that would hide a leak for 5,000 requests.
-    setup = "from wootz.dispatch import calls; calls._MAX_PLANS //= 16"
-    with command(*options, setup=setup) as (process, server), ThreadPoolExecutor(64) as pool:
+    with command(*options) as (process, server), ThreadPoolExecutor(64) as pool:
         for first in range(0, 3000, 500):
             outcomes.update(pool.map(_visit, [server] * 500, range(first, first + 500)))
             server.wait_until_idle()
             megabytes.append(server.metric("process_resident_memory_bytes") / 2**20)
-        print(f"MiB after each 500 requests: {[round(size, 1) for size in megabytes]}")
+            kept = int(server.metric("wootz_plans"))
+            plans.append(kept if kept >= max(plans, default=0) else _MAX_PLANS)  # at that bound they start over
+        print(f"After each 500 requests: {[round(size, 1) for size in megabytes]} MiB, {plans} plans")
         assert outcomes == {("whole", 200): 2400, ("malformed", 400): 300, ("hung up", None): 300}
         assert server.metric("wootz_requests_total", status="500") == 0
         assert server.metric("wootz_pages_free") + server.metric("wootz_pages_cached") == 4096 // 64
-        assert megabytes[-1] - megabytes[-3] < 4  # memory takes the first 2,000 to settle
+        # Each new shape of a batch adds plans, of 5 KiB as the docs say. Nothing else may grow.
+        rest = [size - count * 5 / 1024 for size, count in zip(megabytes, plans, strict=True)]
+        assert min(rest[-2:]) - max(rest[:2]) < 4  # two at each end, as the allocator gives memory back in bursts
         process.terminate()
         assert (process.wait(SECONDS), process.stdout.read()) == (0, "")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 
 import openai
@@ -49,8 +50,10 @@ FOR_BOTH = [
     ({"response_format": {"type": "json_schema"}}, "json_schema"),
     (schema({"type": "unheard of"}), "unheard of"),
     (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+    (schema({"type": "string", "pattern": "(?=a)"}), "look-around"),
     (schema(CHAIN), "too large to compile"),
     ({"unknown": nested(limits.MAX_NESTING)}, "nested"),
+    ({"unknown": [[]] * limits.MAX_CONTAINERS}, "arrays and objects"),
 ]
 FOR_CHAT = [
     ({"messages": []}, "messages"),
@@ -187,9 +190,16 @@ def test_a_key_guards_all_but_health(tiny):
             server.client.with_options(api_key="other").models.list()
     with serving(tiny, is_local=False) as server:
         assert server.send("/v1/models", None, {"Host": "a.example"})[0] == 200
-        assert server.send("/v1/models", None, {"Host": "a.example", "Origin": "http://b.example"})[0] == 403
+        for page in ("http://b.example", "http://a.example"):  # the second has pointed its name at the server
+            assert server.send(CHAT, VALID[CHAT], {"Host": "a.example", "Origin": page})[0] == 403
     with pytest.raises(ValueError, match="api_key needs at least one character"):
         create_app(tiny, "tiny", api_key="")
+
+
+def test_a_name_and_a_key_need_not_be_unicode(tiny):
+    with serving(tiny, os.fsdecode(b"caf\xe9"), api_key=os.fsdecode(b"cl\xe9")) as server:
+        _, cards = server.send("/v1/models", None, {"Authorization": b"Bearer cl\xe9"})
+    assert json.loads(cards)["data"][0]["id"] == "caf?"
 
 
 def test_a_fault_of_ours_is_a_500_whose_cause_is_only_logged(server, monkeypatch, caplog):

@@ -31,6 +31,7 @@ def create_app(
     if api_key is not None and not api_key.strip():
         raise ValueError("api_key needs at least one character, or to be None")
     queue = Queue(require.integer("max_queue", max_queue, minimum=1))
+    name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "wootz"}
     card["max_model_len"] = model.max_context  # where clients look for it, after vLLM
     _warm_up(model)

@@ -17,6 +17,7 @@ from wootz.serve.protocol import ChatRequest, Function, JsonObject
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "description", "title", "$defs", "$schema"}
 _PROMPT_END = 16  # tokens, enough to hold a mark of thinking
 
 
@@ -57,15 +58,7 @@ def _as_tool(function: Function) -> Tool:
     schema = {"type": "object"} | function.parameters
     if schema["type"] != "object":
         raise ApiError(400, f"the parameters of tool {function.name!r} need to be of type object", "tools")
-    if "properties" in schema and schema.keys() <= {
-        "type",
-        "properties",
-        "required",
-        "description",
-        "title",
-        "$defs",
-        "$schema",
-    }:
+    if "properties" in schema and schema.keys() <= _PLAIN_KEYWORDS:
         schema["additionalProperties"] = False  # a function takes no arguments but those that it lists
     return Tool(function.name, schema, function.strict)
 
@@ -95,6 +88,7 @@ def _grammar(model: Model, request: ChatRequest, format: ReplyFormat, tools: lis
     limits_calls = len(tools) < len(request.tools) or not request.parallel_tool_calls
     if not (wanted or must_call or any(tool.is_strict or limits_calls for tool in tools)):
         return None
+    names_one = must_call and request.tool_choice.tools is not None and len(tools) == 1
     with blaming_the_request("tools" if tools else "response_format"):
         return reply_grammar(
             format,
@@ -103,8 +97,7 @@ def _grammar(model: Model, request: ChatRequest, format: ReplyFormat, tools: lis
             is_strict=wanted is None or wanted.strict,
             tools=tools,
             must_call=must_call,
-            is_parallel=request.parallel_tool_calls
-            and not (must_call and request.tool_choice.tools and len(tools) == 1),
+            is_parallel=request.parallel_tool_calls and not names_one,
         )
 
 

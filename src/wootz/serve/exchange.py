@@ -57,7 +57,7 @@ class Exchange(Response):
     def __init__(self, served: Served, planner: Callable[[Model, bytes], Plan]) -> None:
         super().__init__()
         self._served, self._planner = served, planner
-        self._start, self._status, self._is_streaming = time.monotonic(), _HUNG_UP, False
+        self._start, self._status, self._has_begun = time.monotonic(), _HUNG_UP, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -65,7 +65,7 @@ class Exchange(Response):
             with self._served.queue.places(1):  # before the body, which bounds the memory that bodies take
                 body = await _read_body(Request(scope, receive))
                 await _until_hang_up(receive, functools.partial(self._answer, body))
-        except (ClientDisconnect, TimeoutError):
+        except ClientDisconnect:
             pass
         except Exception as error:
             if not isinstance(error, ApiError):
@@ -73,7 +73,7 @@ class Exchange(Response):
             error.__traceback__ = error.__context__ = None  # their cycles would keep the body until a full collection
             refusal = error if isinstance(error, ApiError) else failure()
             self._status = refusal.status
-            if self._is_streaming:
+            if self._has_begun:
                 await send({"type": "http.response.body", "body": _event(refusal.body).encode()})
             else:
                 await refusal.response()(scope, receive, send)
@@ -100,7 +100,7 @@ class Exchange(Response):
         with_usage = plan.request.stream_options.include_usage
         head = head | {"object": plan.kind.chunk} | ({"usage": None} if with_usage else {})
         await self._begin(_STREAM_HEADERS)
-        self._is_streaming, last = True, time.monotonic()
+        last = time.monotonic()
         while not run.has_ended:
             text = "".join(_event(head | {"choices": [entry]}) for entry in await run.next_entries())
             if text or time.monotonic() - last >= KEEP_ALIVE:
@@ -111,11 +111,14 @@ class Exchange(Response):
 
     async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_begun = True
 
     async def _write(self, text: str, *, is_last: bool = False) -> None:
         message: Message = {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
-        async with asyncio.timeout(limits.PATIENCE):
+        with anyio.move_on_after(limits.PATIENCE) as wait:
             await self._send(message)
+        if wait.cancelled_caught:
+            raise ApiError(408, f"each piece of the answer needs to be read within {limits.PATIENCE:g} seconds")
         if is_last:
             self._status = 200
 

@@ -17,12 +17,12 @@ class Guard:
     """Keeps out web pages, and clients without the key.
 
     A browser lets any page post to any address, but names the page in `Origin`. A page can also point its own name
-    at the loopback address, and then that name is in `Host`.
+    at the server's address, and then that name is in `Host`.
     """
 
     def __init__(self, app: ASGIApp, api_key: str | None, is_local: bool) -> None:
         self._app, self._is_local = app, is_local
-        self._digest = None if api_key is None else _digest(api_key.encode())
+        self._digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
@@ -34,7 +34,8 @@ class Guard:
         if self._is_local and not _is_loopback(host):
             return ApiError(403, "this server takes only localhost or a loopback address as Host")
         is_open = self._is_local or self._digest is None
-        if is_open and any(origin.lower() != f"http://{host}" for origin in headers.getlist("origin")):
+        own = f"http://{host}" if _is_loopback(host) else None
+        if is_open and any(origin.lower() != own for origin in headers.getlist("origin")):
             return ApiError(403, "this server takes no request from a web page, and this one has a foreign Origin")
         if self._digest is not None and scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -7,6 +7,7 @@ from wootz.serve.errors import ApiError
 
 MAX_BODY = 2**23  # bytes
 MAX_NESTING = 64  # of JSON's arrays and objects
+MAX_CONTAINERS = 2**16  # arrays and objects in a body. Each message, part or call takes time to check and render.
 MAX_CHOICES = 128  # in a request: `n` times its prompts
 MAX_TOOLS = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024

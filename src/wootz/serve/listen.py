@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import uvicorn
 from fastapi import FastAPI
 
+from wootz.serve import limits
+
 
 class Address(NamedTuple):
     family: socket.AddressFamily
@@ -28,9 +30,10 @@ class Address(NamedTuple):
     def listen(self) -> socket.socket:
         """Clients that come while the model loads wait for it."""
         listener = socket.create_server(self.place, family=self.family)
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-        )  # connections inherit it: a token is sent at once
+        # Connections inherit these. A token is sent at once, and a client that reads no more cannot hold up SIGTERM.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * limits.PATIENCE))
         return listener
 
 
@@ -50,9 +53,9 @@ class _Server(uvicorn.Server):
 
 
 def server(app: FastAPI) -> uvicorn.Server:
-    """It logs only faults: no request, and so no prompt or key."""
-    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", lifespan="on", server_header=False)
-    return _Server(config)
+    """It logs only its own faults: no request, and so no prompt or key."""
+    # uvicorn's other parser, httptools, drops the body of a request that offers an upgrade, as Java's clients do.
+    return _Server(uvicorn.Config(app, http="h11", ws="none", lifespan="on", log_level="error", server_header=False))
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:

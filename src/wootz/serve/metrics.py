@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from wootz.dispatch.state import plans
 from wootz.llm.service import Service
 from wootz.serve.limits import Queue
 
@@ -50,6 +51,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         statistics = self._service.statistics()
         yield GaugeMetricFamily("wootz_queue", "Places that are taken in the queue", self._queue.taken)
+        yield GaugeMetricFamily("wootz_plans", "Plans of op calls that are kept", len(plans))
         for name, text in _GAUGES.items():
             yield GaugeMetricFamily(f"wootz_{name}", text, getattr(statistics, name))
         for name, text in _TOTALS.items():

@@ -241,12 +241,14 @@ def parse_json(text: str | bytes) -> Any:
         value = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(f"is not valid JSON, nested at most {limits.MAX_NESTING} deep: {error}") from None
-    level = [value]
+    level, count = [value], 0
     for _ in range(limits.MAX_NESTING + 1):
         if any(type(each) is float and math.isinf(each) for each in level):
             raise ValueError("has a number that is too large")
         containers = [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]
         if not containers:
             return value
+        if (count := count + len(containers)) > limits.MAX_CONTAINERS:
+            raise ValueError(f"has more than {limits.MAX_CONTAINERS} arrays and objects")
         level = [item for container in containers for item in container]
     raise ValueError(f"is nested more than {limits.MAX_NESTING} deep")
