@@ -53,6 +53,7 @@ def test_the_text_is_the_models(server, tiny, options):
 def test_answers_have_the_sdks_types_to_the_letter(server, tiny):
     fields = {"max_tokens": 3, "n": 2, **ENDLESS}
     chat = fields | {"messages": HELLO, "logprobs": True, "top_logprobs": 2}
+    server.send(CHAT, chat)  # so that both answers below find the prompt cached
     whole = ChatCompletion.model_validate_json(server.send(CHAT, chat)[1], strict=True)
     Completion.model_validate_json(server.send(COMPLETIONS, fields | {"prompt": "a", "logprobs": 1})[1], strict=True)
     prompt = len(tiny.encode(HELLO))
