@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 
 import numpy as np
@@ -150,6 +151,15 @@ def test_exact_activations_give_the_logits_of_products_that_do_not_round(llama_f
 def test_bad_options_of_load(options, error, text, llama_folder):
     with pytest.raises(error, match=f"^load: {text}"):
         wz.llm.load(llama_folder, **options)
+
+
+def test_the_pool_of_a_draft_has_to_fit_too(llama_folder):
+    def mebibytes(**options):
+        with pytest.raises(MemoryError) as refusal:
+            wz.llm.load(llama_folder, cache_tokens=2**40, **options)
+        return float(re.search(r"needs ([\d,.]+)", str(refusal.value))[1].replace(",", ""))
+
+    assert mebibytes(draft=llama_folder) == pytest.approx(2 * mebibytes(), rel=0.01)
 
 
 def test_a_draft_with_another_vocabulary_is_refused(llama_folder, folder, tmp_path):

@@ -158,6 +158,12 @@ def test_a_seed_gives_one_answer_under_any_load(tiny_folder):
         assert crowded == list(map(answer, range(16)))
 
 
+def test_what_could_never_fit_the_pool_is_too_long_a_context(tiny_folder):
+    with serving(wz.llm.load(tiny_folder, kv_dtype="float32", cache_tokens=64)) as server:
+        status, body = server.send(COMPLETIONS, {"prompt": [5] * 60, "max_tokens": 5})
+    assert (status, json.loads(body)["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_models_health_and_metrics(server):
     [card] = server.client.models.list()
     assert (card.id, server.client.models.retrieve("tiny")) == ("tiny", card)

@@ -79,7 +79,7 @@ def load(
     decoder = _decoder(source, checkpoint, context, settings)
     if cache_tokens is not None:
         with prefixed("load: cache_tokens"):
-            require_pool_fit(decoder, cache_tokens)
+            require_pool_fit([decoder, drafter] if drafter else [decoder], cache_tokens)
     return Model(decoder, checkpoint.tokenizer, checkpoint.eos_ids, drafter, cache_tokens)
 
 

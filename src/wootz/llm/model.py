@@ -257,8 +257,8 @@ class Model:
         limit = max(longest, prompt + 1) if max_tokens is None else min(prompt + max_tokens, self.max_context)
         require_fit(self._decoder, limit, logits=0)
         if limit > longest:
-            got = f"{prompt} and {limit - prompt}"
-            raise ValueError(f"the prompt and max_tokens need to fit in the {longest} cache_tokens together, got {got}")
+            needs = f"the prompt and max_tokens need to fit in the {longest} cache_tokens together"
+            raise TooLongError(f"{needs}, got {prompt} and {limit - prompt}")
         return limit
 
     def _encode(self, prompt: Any, room: int | None, variables: Variables) -> list[int]:
@@ -268,7 +268,7 @@ class Model:
             raise ValueError("tools and chat_template_kwargs need a list of messages as the prompt, got token ids")
         ids = as_ids(prompt, self.vocab_size)
         if room is not None and len(ids) > room:
-            raise TooLongError(room, len(ids))
+            raise TooLongError.for_context(room, len(ids))
         return ids
 
     def _engine(self) -> Engine:

@@ -83,10 +83,11 @@ def shared_layout(decoder: Decoder, cache_tokens: int | None, batch: int = MAX_B
     return _layout(decoder, Size(pages, retained), Size(slots, min(slots, snapshots)))
 
 
-def require_pool_fit(decoder: Decoder, cache_tokens: int) -> None:
-    if decoder.device == "cpu":
-        needed = decoder.weights.least_bytes + ceil_div(cache_tokens, PAGE) * _unit_bytes(decoder)[0]
-        require_memory(f"the model with {cache_tokens:,} tokens in its cache", needed)
+def require_pool_fit(decoders: list[Decoder], cache_tokens: int) -> None:
+    """Refuse pools of this size for a model and any draft, if the host's memory cannot hold them."""
+    pages, on_host = ceil_div(cache_tokens, PAGE), [decoder for decoder in decoders if decoder.device == "cpu"]
+    needed = sum(decoder.weights.least_bytes + pages * _unit_bytes(decoder)[0] for decoder in on_host)
+    require_memory(f"the model with {cache_tokens:,} tokens in its cache", needed)
 
 
 def own_layout(decoder: Decoder, tokens: int) -> Layout:

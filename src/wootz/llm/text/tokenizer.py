@@ -23,9 +23,10 @@ _PLACEHOLDERS = {
 class TooLongError(ValueError):
     """A prompt leaves no room for an answer."""
 
-    def __init__(self, max_tokens: int, got: int | str) -> None:
+    @classmethod
+    def for_context(cls, max_tokens: int, got: int | str) -> "TooLongError":
         room = f"1 to {max_tokens} tokens, to leave room in the context of {max_tokens + 1}"
-        super().__init__(f"prompt needs {room}, got {got}")
+        return cls(f"prompt needs {room}, got {got}")
 
 
 class Origin(NamedTuple):
@@ -82,7 +83,8 @@ class Tokenizer:
             # A chat template writes the start of text itself.
             ids = [] if is_far_too_long else self._ids(text, is_framed=isinstance(prompt, str))
         if max_tokens is not None and (is_far_too_long or len(ids) > max_tokens):
-            raise TooLongError(max_tokens, f"more, in {len(text)} characters" if is_far_too_long else len(ids))
+            got = f"more, in {len(text)} characters" if is_far_too_long else len(ids)
+            raise TooLongError.for_context(max_tokens, got)
         if placeholder := next((self._placeholders[index] for index in ids if index in self._placeholders), None):
             raise ValueError(f"{TEXT_ONLY}, got {placeholder}, which stands for {_PLACEHOLDERS[placeholder]}")
         with naming(self._origin.codec_file):
