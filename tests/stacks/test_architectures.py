@@ -1,5 +1,6 @@
 """`wootz.torch.patch` across transformers' causal architectures, each against itself unpatched."""
 
+import pickle
 import re
 import warnings
 
@@ -21,8 +22,7 @@ OTHERS = [
     *("olmo", "olmo2", "olmoe", "opt", "persimmon", "phi", "phimoe", "qwen2_moe", "rwkv", "stablelm", "starcoder2"),
     "xglm",
 ]
-# In each step, transformers expands the whole cache of the first two, and builds the third's mask from its length.
-EAGER = ("deepseek_v3", "glm4_moe_lite", "in gemma4_unified")
+EAGER = ("deepseek_v3", "glm4_moe_lite")  # in each step, transformers expands their whole cache
 
 
 def patched_quietly(model, **options):
@@ -108,6 +108,19 @@ def test_packed_experts_refuse_what_needs_their_values(implementation):
     model.set_experts_implementation(implementation)
     with pytest.raises(ValueError, match="these experts are packed"):
         model(torch.tensor([[5, 6]]))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5", "gemma4 small"])
+def test_an_unpickled_model_runs_the_same_ops(name):
+    model = wz.torch.patch(families.random_model(name))
+    np.testing.assert_array_equal(logits_of_one(pickle.loads(pickle.dumps(model))), logits_of_one(model))
+
+
+def test_a_model_can_be_built_from_a_patched_ones_config():
+    original = families.random_model("mixtral")
+    model = type(original)(wz.torch.patch(families.random_model("mixtral")).config).eval()
+    model.load_state_dict(original.state_dict())
+    assert_close(logits_of_one(model), logits_of_one(original))
 
 
 @pytest.mark.slow

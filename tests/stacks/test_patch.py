@@ -16,6 +16,7 @@ import transformers
 from interrupts import interrupt_each_line
 from llm.samples import assert_close, oracle_logits, random_ids, tiny_tokenizer
 from stacks.families import CONFIGS, WINDOW, random_model
+from transformers.models.llama import modeling_llama as llama
 
 import wootz as wz
 from wootz.dispatch import calls
@@ -211,6 +212,59 @@ def test_a_hook_on_the_activation_runs(family, hook):
     original, patched = both(family)
     for model in (original, patched):
         getattr(model.model.layers[0].mlp.act_fn, hook)(lambda _, inputs, *__: -inputs[0])
+    assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
+
+
+def test_a_hook_on_every_module_sees_the_activation():
+    original, patched = both("llama")
+    kind = type(original.model.layers[0].mlp.act_fn)
+    with torch.nn.modules.module.register_module_forward_hook(lambda x, _, out: -out if type(x) is kind else out):
+        assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
+
+
+def _negated(module, query, key, *others, attend=llama.eager_attention_forward, **options):
+    return attend(module, query, -key, *others, **options)
+
+
+def _register_attention(model, monkeypatch):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "negated", _negated)
+    model.set_attn_implementation("negated")
+
+
+def _knock_out(_, arguments, options):
+    return arguments, options | {"attention_mask": options["attention_mask"] - 1e9 * (torch.arange(len(IDS)) == 1)}
+
+
+class _AddsItsMask(llama.LlamaAttention):
+    def forward(self, hidden_states, attention_mask, **_):
+        scores = hidden_states @ hidden_states.mT / 64
+        return (scores if attention_mask is None else scores + attention_mask[:, 0]).softmax(-1) @ hidden_states, None
+
+
+@pytest.mark.parametrize(
+    "customize",
+    [
+        _register_attention,
+        lambda _, monkeypatch: monkeypatch.setattr(llama, "eager_attention_forward", _negated),
+        lambda model, _: model.model.layers[1].self_attn.register_forward_pre_hook(_knock_out, with_kwargs=True),
+        lambda model, _: setattr(model.model.layers[1].self_attn, "__class__", _AddsItsMask),
+    ],
+    ids=["registered", "put into the file", "a hook", "a class"],
+)
+def test_attention_that_the_user_has_a_hand_in_is_kept(customize, monkeypatch):
+    model = random_model("llama")
+    model.set_attn_implementation("eager")
+    customize(model, monkeypatch)
+    expected = oracle_logits(model, IDS)
+    with pytest.warns(wz.FallbackWarning, match="self_attn"):
+        wz.torch.patch(model)
+    assert_close(oracle_logits(model, IDS), expected)
+
+
+def test_a_class_with_another_forward_is_kept(monkeypatch):
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: (x @ layer.weight.T).tanh())
+    with pytest.warns(wz.FallbackWarning, match="has had its class's forward replaced"):
+        original, patched = both("llama")
     assert_close(oracle_logits(patched, IDS), oracle_logits(original, IDS))
 
 

@@ -8,9 +8,12 @@ import pytest
 import torch
 from llm.families import IDS, random_model
 from llm.samples import assert_close
+from torch.nn.utils import prune
+from transformers.cache_utils import DynamicLayer
+from transformers.models.llama import modeling_llama as llama
 
 import wootz as wz
-from wootz.torch.replay import mirror, tape
+from wootz.torch.replay import mirror, tape, watch
 from wootz.torch.replay.stand_ins import NotReplayable
 
 each_kind_of_cache = pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5"])
@@ -94,6 +97,37 @@ def test_an_edit_of_the_cache_counts():
     assert compare("llama", program).replays == 3
 
 
+def _negating(update):
+    return lambda keys, values, *others, **options: update(keys, -values, *others, **options)
+
+
+EDITS = {
+    "shared keys": lambda cache: cache.layers[1].keys.share_memory_(),
+    "a shared state": lambda cache: cache.layers[0].recurrent_states[0].share_memory_(),
+    "data": lambda cache: setattr(cache.layers[1].values, "data", -cache.layers[1].values),
+    "its update": lambda cache: setattr(cache, "update", _negating(cache.update)),
+    "a layer's update": lambda cache: setattr(cache.layers[1], "update", _negating(cache.layers[1].update)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_a_change_to_the_cache_that_keeps_its_tensors_counts(edit):
+    def program(model):
+        cache = prefill(model)
+        logits = decode(model, cache, 5)
+        edit(cache)
+        return logits + decode(model, cache, 6, 7) + tensors_of(cache)
+
+    assert compare("qwen3_5", program).replays
+
+
+def test_a_cache_of_another_kind_is_left_to_the_model():
+    model, cache = wz.torch.patch(random_model("llama")), object()
+    with pytest.raises(AttributeError):
+        decode(model, cache, 5, attention_mask=torch.ones(1, 1))
+    assert model.wootz_decoder.obstacle == "its cache is not a plain DynamicCache"
+
+
 def test_the_next_sequence_takes_the_recording_over_and_holds_nothing_of_the_last(monkeypatch):
     model = wz.torch.patch(random_model("llama"))
     decode(model, prefill(model, 30), 5)
@@ -118,18 +152,90 @@ CHANGES = {
     "a bias": lambda model: setattr(model.model.layers[0].mlp.up_proj, "bias", None),
     "a forward": lambda model: setattr(model.model.norm, "forward", torch.tanh),
     "attention": lambda model: model.set_attn_implementation("sdpa"),
+    "an activation": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU().eval()),
+    "its forward": lambda model: setattr(model.model.layers[0].mlp.act_fn, "forward", torch.relu),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_between_two_steps_counts(change):
+@pytest.mark.parametrize("version", [watch._version, watch._contents], ids=["torch's versions", "ours"])
+def test_a_change_between_two_steps_counts(change, version, monkeypatch):
+    monkeypatch.setattr(watch, "_version", version)
+    assert compare("llama", changing(change)).replays
+
+
+def changing(change):
     def program(model):
-        cache = prefill(model)
+        cache = prefill(model, 4)
         logits = decode(model, cache, 5)
         change(model)
         return logits + decode(model, cache, 6, 7)
 
+    return program
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mixtral", lambda model: setattr(model.layers[0].mlp.experts, "act_fn", torch.nn.ReLU().eval())),
+        ("qwen3", lambda model: setattr(model.embed_tokens, "max_norm", 0.1)),
+        ("gemma4 small", lambda model: prune.l1_unstructured(model.norm, "weight", 0.5)),
+        ("gemma3_text", lambda model: model.config.layer_types.reverse()),
+    ],
+)
+def test_a_change_to_other_families_counts(name, change):
+    assert compare(name, changing(lambda model: change(model.model))).replays
+
+
+@pytest.mark.parametrize("counter", [None, lambda _: 1, len], ids=["none", "stuck", "blind to a new value"])
+def test_torchs_versions_are_used_only_if_they_work(counter, monkeypatch):
+    monkeypatch.setattr(torch._C._dynamo.guards, "dict_version", counter)
+    assert watch._versioning() is watch._contents
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "code"),
+    [
+        (llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
+        (llama, "rotate_half", torch.neg),
+        (llama.LlamaMLP, "forward", lambda _, x: x),
+        (DynamicLayer, "update", lambda layer, k, v, *_, update=DynamicLayer.update, **__: update(layer, k, -v)),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_code_put_into_transformers_counts_from_the_next_sequence(owner, name, code):
+    def program(model):
+        logits = decode(model, prefill(model), 5)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(owner, name, code)
+            logits += decode(model, prefill(model), 5)
+        return logits + decode(model, prefill(model), 5)
+
+    assert compare("llama", program).replays >= 2
+
+
+@pytest.mark.filterwarnings("ignore::wootz.FallbackWarning")
+def test_a_forward_from_a_notebook_whose_tensors_change(monkeypatch):
+    notebook = {"__name__": "__main__"}
+    monkeypatch.setattr(llama.LlamaMLP, "forward", eval("lambda _, x: x * scale", notebook))
+
+    def program(model):
+        notebook["scale"] = torch.ones(64)
+        cache, logits = prefill(model), []
+        for scale in (2, 3):
+            notebook["scale"] = torch.full((64,), scale)
+            logits += decode(model, cache, 5)
+        return logits
+
     compare("llama", program)
+
+
+def test_a_compiled_layer_is_not_recorded():
+    model = wz.torch.patch(random_model("llama"))
+    cache, norm = prefill(model), model.model.norm
+    norm._compiled_call_impl = norm._call_impl  # as `norm.compile()` sets it, whose kernels no tape would see
+    decode(model, cache, 5)
+    assert model.wootz_decoder.obstacle == "model.norm runs code that is not transformers'"
 
 
 def test_it_says_why_a_step_ran_eagerly_and_replays_again_afterwards():
@@ -170,9 +276,19 @@ def test_embeddings_tuples_and_inference_mode():
         cache, x = prefill(model), torch.linspace(-1, 1, 64).view(1, 1, 64)
         with torch.inference_mode():
             logits = [model(inputs_embeds=x * scale, cache=cache, return_dict=False)[0] for scale in (1, -2)]
-        return logits + decode(model, cache, 5)
+        return [*logits, model(torch.tensor([IDS[:2]]), cache=cache).logits, *decode(model, cache, 5)]
 
     assert compare("qwen3_5", program).replays == 3
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_5"])
+def test_each_step_of_a_padded_beam_search(name):
+    def program(model):
+        ids, options = torch.tensor([IDS[:9], [0] * 3 + IDS[9:15]]), {"num_beams": 2, "do_sample": False}
+        options |= {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(ids, attention_mask=ids != 0, **options).logits
+
+    assert compare(name, program).replays == 3
 
 
 def test_threads_share_a_model():

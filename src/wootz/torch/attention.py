@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from wootz.torch.layers import ops
-from wootz.torch.proofs import Tensor
+from wootz.torch.proofs import Tensor, is_users, runs_users_code, users_hooks
 from wootz.torch.replay.stand_ins import History, Length, Visibility
 from wootz.torch.sources import Habits
 
@@ -43,8 +43,15 @@ def is_foreign(module: Any) -> bool:
 
 def obstacle(model: Any, habits: Habits) -> str | None:
     """Says why a model, or one that is part of another, cannot have our attention, if it cannot."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     if not model._can_set_attn_implementation():
         return "computes attention without transformers' AttentionInterface"
+    name = model.config._attn_implementation
+    if name in ALL_ATTENTION_FUNCTIONS and is_users(ALL_ATTENTION_FUNCTIONS[name]):
+        return f"has an attention function of its own, {name}"
+    if name != "sdpa" and any(map(_hands_mask_to_user, model.modules())):  # our masks are those of SDPA
+        return f"shares the masks of {name} attention with a hook, or with code that is not transformers'"
     if unknown := habits.attention_options - _OPTIONS:
         return f"gives its attention {', '.join(sorted(unknown))}, which wootz lacks"
     if habits.lists_attentions:
@@ -52,6 +59,11 @@ def obstacle(model: Any, habits: Habits) -> str | None:
     if not (model._supports_sdpa or model._supports_flash_attn):
         return "supports no other attention than its own"
     return None
+
+
+def _hands_mask_to_user(module: Any) -> bool:
+    is_watched = runs_users_code(module) or users_hooks(module._forward_hooks, module._forward_pre_hooks)
+    return bool(is_watched) and any("mask" in name for name in inspect.signature(module.forward).parameters)
 
 
 def _looks_ahead(module: Any) -> bool:

@@ -1,6 +1,7 @@
 """Our entry in transformers' registry of functions for a layer's experts."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import wootz as wz
 from wootz.torch import layers
 from wootz.torch.layers import ops
-from wootz.torch.proofs import Draws, Tensor, agree, is_stock, outcome, stand_in
+from wootz.torch.proofs import Draws, Tensor, agree, is_stock, outcome, stand_in, while_unchanged
 
 NAME = "wootz"
 
@@ -49,7 +50,7 @@ def convert(module: Any, pack: Callable[[Tensor], wz.Weight]) -> None:
         delattr(module, name)
         module.add_module(name, stack)
     module.register_load_state_dict_pre_hook(_refuse_to_load)
-    module.wootz_gate = _gate_of(module)
+    module.wootz_gate = while_unchanged(module, _gate_of(module), _own_gate)
     module.config._experts_implementation_internal = NAME
 
 
@@ -63,8 +64,10 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     def product(name: str, x: Tensor) -> Tensor:
         return getattr(module, name)(x, top_k_index, getattr(module, f"{name}_bias") if module.has_bias else None)
 
+    if not hasattr(module, "wootz_gate"):  # its model was built from a patched one's config
+        return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
     up, down = _matrices(module)
-    gate = _own_gate if layers.has_hooks(module._modules.get("act_fn")) else module.wootz_gate
+    gate = _own_gate if layers.is_hooked(module) else module.wootz_gate
     out = product(down, gate(module, product(up, hidden_states).flatten(0, 1)).unflatten(0, top_k_index.shape))
     if getattr(module, "has_post_expert_norm", False):
         out = module._apply_post_expert_norm(out.flatten(0, 1), top_k_index.flatten()).view(out.shape)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.modules import module as hooks
 
 import wootz as wz
 from wootz.core.arrays import to_torch
@@ -187,19 +188,22 @@ def gate_then_norm(module: Any, x: Any, gate: Any = None) -> Any:
     return module.weight * ops().rms_norm(groups, eps=eps_of(module), out_dtype=x.dtype).flatten(-2)
 
 
-def has_hooks(activation: Any) -> bool:
-    """Tells whether an activation has hooks, which a fused op would pass by."""
-    return activation is not None and bool(activation._forward_hooks or activation._forward_pre_hooks)
+def is_hooked(module: Any) -> bool:
+    """Tells whether a call of the module's activation does more than its class says, which a fused op would pass by."""
+    if (activation := module._modules.get("act_fn")) is None:
+        return False
+    own = activation._forward_hooks or activation._forward_pre_hooks or "forward" in activation.__dict__
+    return bool(own or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
 def silu_mlp(module: Any, x: Any) -> Any:
-    if has_hooks(module._modules.get("act_fn")):
+    if is_hooked(module):
         return type(module).forward(module, x)
     return module.down_proj(ops().silu_mul(module.gate_proj(x), module.up_proj(x)))
 
 
 def gelu_mlp(module: Any, x: Any) -> Any:
-    if has_hooks(module._modules.get("act_fn")):
+    if is_hooked(module):
         return type(module).forward(module, x)
     return module.down_proj(ops().gelu_mul(module.gate_proj(x), module.up_proj(x)))
 

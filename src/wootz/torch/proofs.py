@@ -1,5 +1,12 @@
-"""Shows that a replacement computes what transformers' own code does, by running both on inputs chosen to part them."""
+"""Shows that a replacement computes what transformers' own code does, by running both on inputs chosen to part them.
 
+A pickled model names `own_forward` and `_choose`, so neither may move.
+"""
+
+import functools
+import inspect
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +15,9 @@ import torch
 import wootz as wz
 
 Tensor = Any
+Function = Callable[..., Any]
+# The last two decorate transformers' code.
+_MAKERS = {"wootz", "torch", "transformers", *sys.stdlib_module_names, "kernels", "typing_extensions"}
 _TOLERANCE = 2e-5  # in float32. The nearest rivals, the two forms of GELU, differ by 20 times as much
 
 
@@ -49,6 +59,67 @@ def agree(theirs: Any, ours: Any) -> bool:
 def is_stock(code: Any) -> bool:
     """Tells whether a class or a function is transformers' or torch's own. No example could vouch for a user's."""
     return str(getattr(code, "__module__", "")).startswith(("transformers.", "torch.nn."))
+
+
+def callees(kind: Any) -> list[Function]:
+    """Lists a class's `forward`, and the functions of its file that this names."""
+    forward = inspect.unwrap(kind.forward)
+    names = forward.__code__.co_names if isinstance(forward, types.FunctionType) else ()
+    return [kind.forward, *(x for name in names if isinstance(x := forward.__globals__.get(name), types.FunctionType))]
+
+
+def is_users(code: Any) -> bool:
+    """Tells whether a class or a function comes from elsewhere, even if it has taken the name of one that it wraps."""
+    home = code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else getattr(code, "__module__", "")
+    return str(home).partition(".")[0] not in _MAKERS
+
+
+def runs_users_code(module: Any) -> bool:
+    """Tells whether a call of the module runs other code than transformers', torch's and ours, or compiled code."""
+    kind, own = type(module), vars(module).get("forward")
+    if module._compiled_call_impl or not (own is None or _is_ours(getattr(own, "func", own))):
+        return True
+    return not (is_stock(kind) or _is_ours(kind)) or any(map(is_users, callees(kind)))
+
+
+def _is_ours(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("wootz.")
+
+
+def users_hooks(*registries: dict[int, Any]) -> list[Any]:
+    """Lists all hooks but those by which transformers collects outputs on request."""
+    hooks = (hook for registry in registries for hook in registry.values())
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.utils.")]
+
+
+def own_forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
+    return type(module).forward(module, *arguments, **options)
+
+
+def while_unchanged(module: Any, ours: Function, theirs: Function = own_forward) -> Function:
+    """Returns a function of the module that is `ours` while the module is as it was compared, and else `theirs`."""
+    settings = [name for name, value in vars(module).items() if isinstance(value, int | float | str | tuple | None)]
+    settings = [name for name in settings if name != "training" and not name.startswith("_")]
+    return functools.partial(_choose, ours, theirs, settings, _premises(module, settings))
+
+
+def _premises(module: Any, settings: list[str]) -> list[Any]:
+    premises = [type(module).forward, *module._parameters, *[getattr(module, name, None) for name in settings]]
+    activation = module._modules.get("act_fn")
+    return premises if activation is None else [*premises, activation, type(activation).forward]
+
+
+def _choose(
+    ours: Function,
+    theirs: Function,
+    settings: list[str],
+    premises: list[Any],
+    module: Any,
+    /,
+    *inputs: Any,
+    **more: Any,
+) -> Any:
+    return (ours if _premises(module, settings) == premises else theirs)(module, *inputs, **more)
 
 
 def stand_in(module: Any, **members: Any) -> Any:

@@ -4,17 +4,15 @@ transformers has no registry for RoPE or the recurrent functions: they are globa
 module gets a copy of `forward`, with the same code and other globals.
 """
 
-import functools
+import inspect
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from wootz.torch import recurrent, rotary
-from wootz.torch.proofs import is_stock
+from wootz.torch.proofs import Function, is_users
 
-Function = Callable[..., Any]
 ROPE = "apply_rotary_pos_emb"
 
 
@@ -24,16 +22,24 @@ class Rebound(NamedTuple):
     unproven: frozenset[str]  # and of those that have a name which we know, but compute something else
 
 
+_REBOUND: dict[Function, tuple[dict[str, Any], dict[str, Any], Rebound]] = {}  # with its file's globals, and a copy
+
+
 def forward(module: Any, *arguments: Any, **options: Any) -> Any:
     own = type(module).forward
     # The compiler cannot follow a function into globals that are no module's.
     return (own if torch.compiler.is_compiling() else rebound(own).function)(module, *arguments, **options)
 
 
-@functools.cache
 def rebound(function: Function) -> Rebound:
     """Returns a copy that calls our functions, also through its decorators and the other functions of its file."""
-    return _rebind(function, ())
+    if is_users(function):
+        return Rebound(function, frozenset(), frozenset())
+    known = _REBOUND.get(function)
+    if known is None or known[0] != known[1]:  # libraries put their own functions into transformers' files
+        file = getattr(inspect.unwrap(function), "__globals__", {})
+        known = _REBOUND[function] = file, dict(file), _rebind(function, ())
+    return known[2]
 
 
 def _rebind(function: Function, callers: tuple[Function, ...]) -> Rebound:
@@ -67,9 +73,8 @@ def _plain(callee: Any) -> Any:
     return functions[0] if len(functions) == 1 else None
 
 
-@functools.cache
 def _replace(name: str, original: Function) -> Rebound:
     ours = None
-    if is_stock(original):
+    if not is_users(original):
         ours = rotary.replacement(original) if name == ROPE else recurrent.replacement(name, original)
     return Rebound(ours, frozenset([name]), frozenset()) if ours else Rebound(original, frozenset(), frozenset([name]))

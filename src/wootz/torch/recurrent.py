@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 import wootz as wz
-from wootz.torch.proofs import Draws, Tensor, agree, outcome
+from wootz.torch.proofs import Draws, Function, Tensor, agree, outcome
 
-Function = Callable[..., Any]
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 _PACKING = ("cu_seqlens", "seq_idx")  # the options that put several sequences in one row

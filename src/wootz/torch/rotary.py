@@ -2,15 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 import wootz as wz
-from wootz.torch.proofs import Draws, Tensor, agree, outcome
-
-Function = Callable[..., Any]
+from wootz.torch.proofs import Draws, Function, Tensor, agree, outcome
 
 
 class _Form(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from wootz.torch import attention, experts, forms, layers, rebinding, sources
-from wootz.torch.proofs import is_stock
+from wootz.torch.proofs import is_stock, is_users, while_unchanged
 
 _BY_DESIGN = "does no work worth replacing"
 _LARGE = 1 << 20  # a product with so many weights deserves torch's threads
@@ -40,6 +40,8 @@ class Survey:
         for name, module in sorted(self._modules.items(), key=lambda item: isinstance(item[1], torch.nn.Embedding)):
             if _has_own_forward(module):
                 self._leave(name, "has a forward of its own")
+            elif is_stock(type(module)) and is_users(type(module).forward):
+                self._leave(name, "has had its class's forward replaced")
             elif not experts.is_registered(module):
                 self._survey(name, module)
 
@@ -57,7 +59,8 @@ class Survey:
     def _replace(self, name: str, what: str, forward: Callable[..., Any] | None = None) -> None:
         self.replaced[name] = f"{self.replaced[name]}, {what}" if name in self.replaced else what
         if forward:
-            self.forwards[self._modules[name]] = forward
+            module = self._modules[name]
+            self.forwards[module] = forward if forward is rebinding.forward else while_unchanged(module, forward)
 
     def _survey_attention(self) -> None:
         import transformers

@@ -1,5 +1,6 @@
 """Decides for each call of a patched model whether a recorded step can answer it."""
 
+import inspect
 import logging
 import threading
 from collections.abc import Hashable
@@ -48,6 +49,11 @@ class _Call:
         self.cache_name, self.options = cache_name, dict(options)
         self.cache, self._mask = self.options.pop(cache_name), self.options.pop("attention_mask", None)
 
+    def require_plain_cache(self) -> None:
+        kind = type(self.cache)
+        if (kind.__module__, kind.__name__) != ("transformers.cache_utils", "DynamicCache") or self.cache.offloading:
+            raise NotReplayable("its cache is not a plain DynamicCache")
+
     def padding(self) -> HostArray | None:
         """Returns the 2D mask, unless it hides nothing."""
         if self._mask is None:
@@ -59,9 +65,6 @@ class _Call:
 
     def signature(self, is_padded: bool) -> Hashable:
         """Describes all that a recording depends on, but for the model and the cache's layout."""
-        kind = type(self.cache)
-        if (kind.__module__, kind.__name__) != ("transformers.cache_utils", "DynamicCache") or self.cache.offloading:
-            raise NotReplayable("its cache is not a plain DynamicCache")
         if (
             is_followed()
             or current_intercept()
@@ -90,7 +93,7 @@ class _Step:
         options = call.options | inputs | {call.cache_name: twin}
         if is_padded:
             options["attention_mask"] = Padding()
-        self.tape, output = tape.record(lambda: type(model).forward(model, **options), state)
+        self.tape, output = tape.record(lambda: type(model).forward(model, **_with_masks(model, options)), state)
         self.mirror.require_whole_step(twin)
         self._kind = type(output)
         fields = dict(output) if isinstance(output, dict) else {f"output {i}": x for i, x in enumerate(output)}
@@ -109,6 +112,22 @@ class _Step:
         self.mirror.advance(call.cache)
         fields = {name: call.cache if x is None else to_torch(x.copy()) for name, x in self._fields.items()}
         return tuple(fields.values()) if self._kind is tuple else self._kind(**fields)
+
+
+def _with_masks(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Makes the masks of a model that takes images beforehand, as `generate` does for a static cache.
+
+    Left to itself, it may pad a table of the images' places to the length of the cache, even where there are none.
+    """
+    make = getattr(model, "create_masks_for_generate", None)
+    if make is None or "mm_token_type_ids" not in inspect.signature(make).parameters:
+        return options
+    cache = next(options[name] for name in _CACHE_NAMES if options.get(name) is not None)
+    x = options["inputs_embeds"] if options.get("input_ids") is None else options["input_ids"]
+    others = (options.get("attention_mask"), cache, options.get("position_ids"))
+    like = torch.empty(len(x), 1, 0, dtype=model.dtype)
+    masks = make(model.config, like, *others, mm_token_type_ids=options.get("mm_token_type_ids"))
+    return options | {"attention_mask": masks}
 
 
 class Decoder:
@@ -148,12 +167,14 @@ class Decoder:
         self._credit = min(self._credit + 1, _MOST_CREDIT)
         watch = self._start_afresh(model) if self._watch is None or self._watch.has_changed() else self._watch
         watch.require_no_hooks()
+        call.require_plain_cache()
         padding = call.padding()
         signature = call.signature(padding is not None)
         step = next((x for x in self._steps if x.signature == signature and x.mirror.holds(call.cache)), None)
         if step is None:
             watch = self._start_afresh(model) if watch.has_other_code() else watch
-            step = threads.alone(self._take_over, model, call, signature, padding is not None, watch)
+            with torch.inference_mode(False), torch.no_grad():  # or the cache could not be written outside that mode
+                step = threads.alone(self._take_over, model, call, signature, padding is not None, watch)
         if step is not self._steps[0]:
             self._steps.sort(key=lambda each: each is not step)
         if (output := step.run(call, padding)) is None:
@@ -195,8 +216,7 @@ def _record(model: Any, call: _Call, signature: Hashable, layout: Hashable, is_p
         raise NotReplayable("its config asks for more outputs than the logits")
     undo = watch.undoing()
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            step = _Step(model, call, signature, layout, is_padded)
+        step = _Step(model, call, signature, layout, is_padded)
     except NotReplayable:
         raise
     except Exception as error:  # from a stand-in, or a fault of the call's, which the eager run then raises

@@ -17,17 +17,22 @@ import wootz as wz
 from wootz.core import arrays
 from wootz.core.arrays import HostArray, to_torch
 from wootz.core.sizes import round_up
-from wootz.torch.proofs import Tensor
+from wootz.torch.proofs import Tensor, is_users
 from wootz.torch.replay.stand_ins import History, Length, NotReplayable, Visibility
 
 _LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"}
 _LAYERS |= {"LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"}
 _STATES = ("conv_states", "recurrent_states")
+_METHODS = {"update", "update_conv_state", "update_recurrent_state", "get_seq_length", "get_mask_sizes"}
 _LEAST_ROOM = 512  # tokens
 
 
 def layout_of(cache: Any) -> Hashable:
     """Describes all of a cache but its length and its values."""
+    if _has_own_methods(cache) or any(
+        is_users(getattr(kind, name, len)) for kind in {*map(type, [cache, *cache.layers])} for name in _METHODS
+    ):
+        raise NotReplayable("its cache runs code that is not transformers'")
     described: list[Any] = []
     for layer in cache.layers:
         kind = type(layer)
@@ -35,12 +40,18 @@ def layout_of(cache: Any) -> Hashable:
             raise NotReplayable(f"its cache has a {kind.__name__}")
         if getattr(layer, "record_past", False):
             raise NotReplayable("its cache keeps past states")
+        if not all(isinstance(getattr(layer, name, {}), dict) for name in _STATES):
+            raise NotReplayable("its cache keeps recurrent states as older releases of transformers do")
         tensors = [x for _, _, x in _states_of(layer)] + ([layer.keys, layer.values] if _has_keys(layer) else [])
         if any(type(x) is not torch.Tensor or not x.is_cpu or x.requires_grad for x in tensors):
             raise NotReplayable("its cache has a tensor that is not a plain one in host memory")
         states = tuple((name, index, x.shape, x.dtype) for name, index, x in _states_of(layer))
         described.append((kind, _form_of(layer), states, tuple(getattr(layer, "has_previous_state", {}).items())))
     return tuple(described)
+
+
+def _has_own_methods(cache: Any) -> bool:
+    return not all(map(_METHODS.isdisjoint, map(vars, [cache, *cache.layers])))
 
 
 def _has_keys(layer: Any) -> bool:
@@ -64,6 +75,19 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> HostArray:
     return arrays.zeros(shape, np.dtype(str(like.dtype).removeprefix("torch.")))
 
 
+class _Loan:
+    """A tensor on a mirror's memory that a cache has been given. It may be dropped, or moved as by `share_memory_`."""
+
+    __slots__ = "_address", "_tensor"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._address = weakref.ref(tensor), tensor.data_ptr()
+
+    def is_still(self, tensor: Tensor) -> bool:
+        lent = self._tensor()
+        return lent is not None and lent is tensor and lent.data_ptr() == self._address
+
+
 class _Group:
     """The keys and values of layers that are alike, each as `[layers, B, H, capacity, D]`."""
 
@@ -78,7 +102,7 @@ class _Group:
         self.slots, self.kv_lens = self.starts.copy(), np.ones(batch, np.int64)
         self.visible = np.ones((batch, 1, 1, self.capacity), bool)
         self.length = 1  # the recording writes a token
-        self.views: list[tuple[int, weakref.ref[Tensor], weakref.ref[Tensor]]] = []
+        self.views: list[tuple[int, _Loan, _Loan]] = []
 
     def stand_in(self, layer: Any, place: int) -> None:
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Visibility, **options: Any) -> Tensor:
@@ -114,7 +138,7 @@ class _Group:
 
     def holds(self, layers: list[Any]) -> bool:
         for index, keys, values in self.views:
-            if layers[index].keys is not keys() or layers[index].values is not values() or keys() is None:
+            if not (keys.is_still(layers[index].keys) and values.is_still(layers[index].values)):
                 return False
         return self.length < self.capacity
 
@@ -140,7 +164,7 @@ class _Group:
         for index, keys, values in zip(self.indices, *views, strict=True):
             layer = cache.layers[index]
             layer.keys, layer.values = keys, values
-            self.views.append((index, weakref.ref(keys), weakref.ref(values)))
+            self.views.append((index, _Loan(keys), _Loan(values)))
             if self.window is not None:
                 layer.cumulative_length += added
 
@@ -165,7 +189,7 @@ class Mirror:
         }
         self._counted: list[tuple[int, int]] = []  # the recurrent layers that count a token, and for which state
         self._lengths: dict[int, HostArray] = {}  # those that the model asks for
-        self._lent_states: list[tuple[int, str, int, weakref.ref[Tensor]]] = []
+        self._lent_states: list[tuple[int, str, int, _Loan]] = []
         self._storages: list[weakref.ref[Any]] = []
 
     def stand_in(self, cache: Any) -> tuple[Any, list[Tensor]]:
@@ -221,17 +245,17 @@ class Mirror:
             states = getattr(cache.layers[index], name)
             lent = states[key] = to_torch(array).copy_(states[key])
             self._storages.append(weakref.ref(lent.untyped_storage()))
-            self._lent_states.append((index, name, key, weakref.ref(lent)))
+            self._lent_states.append((index, name, key, _Loan(lent)))
 
     def holds(self, cache: Any) -> bool:
         """Tells whether the cache is just as the last step left it, and there is room for another."""
         layers = cache.layers
-        if not self._storages or [*map(type, layers)] != self._kinds:
+        if not self._storages or [*map(type, layers)] != self._kinds or _has_own_methods(cache):
             return False
         if any([vars(layer).get("record_past") for layer in layers]):  # noqa: C419 (a generator is slower)
             return False
         for index, name, key, state in self._lent_states:
-            if getattr(layers[index], name)[key] is not state() or not layers[index].has_previous_state[key]:
+            if not (state.is_still(getattr(layers[index], name)[key]) and layers[index].has_previous_state[key]):
                 return False
         return all(group.holds(layers) for group in self._groups)
 
