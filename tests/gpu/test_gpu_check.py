@@ -23,7 +23,8 @@ ROOT = gpu_check.HERE.parent.parent
 def test_the_command_keeps_the_callers_path_and_refuses_to_run_without_a_gpu(emulator, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('on the path')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True, env=environment)
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment)
     assert done.returncode
     assert "on the path" in done.stdout
     assert "gpu-check needs a GPU (cuda: no NVIDIA driver" in done.stderr

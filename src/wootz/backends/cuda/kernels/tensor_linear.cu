@@ -6,7 +6,7 @@
 #include "matrices.cuh"
 #include "product.cuh"
 
-constexpr int THREADS = 128, WIDTH = 128;
+[[maybe_unused]] constexpr int THREADS = 128, WIDTH = 128;  // add_splits is compiled alone too
 
 // Starts copying a tile from the rows `top` on of a matrix. Past its last row that one is copied again, and past
 // `end`, which like `first` counts the pieces of a row, zeros.
