@@ -92,6 +92,13 @@ def test_a_copy_of_a_model_gives_the_same_text(model, duplicate):
     assert duplicate(model).generate(chat, **options) == model.generate(chat, **options)
 
 
+def test_a_pickled_model_with_an_int8_cache_runs_in_another_process(llama_folder, tmp_path, run_python):
+    model, file = wz.llm.load(llama_folder, kv_dtype="int8"), tmp_path / "model.pickle"
+    file.write_bytes(pickle.dumps(model))
+    script = f"import pickle; print(pickle.load(open({str(file)!r}, 'rb')).sequence().feed([1]).tobytes().hex())"
+    assert run_python(script) == model.sequence().feed([1]).tobytes().hex()
+
+
 @each_way
 def test_a_stream_refuses_to_be_copied(model, duplicate):
     with pytest.raises(TypeError, match="Stream cannot be copied or pickled"):

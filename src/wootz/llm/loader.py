@@ -88,9 +88,7 @@ def _decoder(source: Source, checkpoint: Checkpoint, context: int, settings: _Se
     architecture = replace(checkpoint.architecture, max_context=context)
     with prefixed(os.fspath(source)):
         if kv_dtype == int8:
-            for layer in architecture.layers:
-                for branch in layer.branches:
-                    branch.block.prepare_int8_cache(device)
+            architecture.prepare_int8_cache(device)  # so that a refusal comes before the weights are read
         weights = load_weights(architecture, checkpoint.tensors, device, quantize, is_exact)
     return Decoder(architecture, weights, *_types(architecture, weights, device, dtype, kv_dtype), device)
 

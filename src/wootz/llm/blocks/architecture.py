@@ -61,3 +61,8 @@ class Architecture:
         yield self.final_norm.weight
         if self.prelude:
             yield from self.prelude.tensors()
+
+    def prepare_int8_cache(self, device: str) -> None:
+        for layer in self.layers:
+            for branch in layer.branches:
+                branch.block.prepare_int8_cache(device)

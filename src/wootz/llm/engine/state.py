@@ -101,6 +101,8 @@ class Storage:
 
     def __init__(self, decoder: Decoder, cache: Cache) -> None:
         self._decoder, self._cache = decoder, cache
+        if decoder.kv_dtype == int8:  # it may come from a pickle, and not from the loader
+            decoder.architecture.prepare_int8_cache(decoder.device)
         self.layers: list[dict[str, Array]] = [{} for _ in decoder.state_kinds]
         self.arrays: dict[Pool, dict[tuple[int, str], Array]] = {}  # by layer and name, as they lie in memory
         self._sizes: dict[Pool, int] = {}
