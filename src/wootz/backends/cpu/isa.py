@@ -67,9 +67,11 @@ class Target:
 
     @property
     def streaming(self) -> Streaming:
-        """Zen 4 is fastest left nearly to itself. The others fetch further ahead for several streams, and with help."""
+        """Zen 4 and 5 are fastest on one stream. The others fetch further ahead for several, and with help."""
         if self.cpu == "znver4":
             return Streaming(1, 0, far_lines=1, far=8192)
+        if self.cpu == "znver5":
+            return Streaming(1, 4096)
         return Streaming(2, 2560) if self.lanes == 16 else Streaming(4, 640)
 
     @property
