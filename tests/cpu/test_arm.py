@@ -71,8 +71,9 @@ def on_arm():
 @pytest.mark.parametrize(
     ("cpu", "has_dot", "group", "cases"),
     [
-        *(("neoverse-n1", True, group, "sample") for group in GROUPS),
-        pytest.param("neoverse-n1", True, "linear", "every", marks=pytest.mark.soak),
+        # `linear` reaches all that is written for NEON alone. The other ops differ only in their tiles' sizes.
+        ("neoverse-n1", True, "linear", "sample"),
+        *(pytest.param("neoverse-n1", True, group, "every", marks=pytest.mark.soak) for group in GROUPS),
         # Without `sdot`, the integer products are those of the portable path.
         pytest.param("cortex-a72", False, "linear", "every", marks=pytest.mark.soak),
     ],

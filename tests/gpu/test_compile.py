@@ -80,7 +80,7 @@ def test_hot_variants_have_wide_loads_and_no_spills(architecture):
     assert not faults
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.soak), 90])
 def test_tensor_core_kernels_hold_their_instructions_and_fit_the_smallest_gpu(architecture):
     chosen = [(launch, result) for launch, _, result in compiled(architecture) if launch.kernel.name in ON_TENSOR_CORES]
     assert {launch.kernel.variant[1] for launch, _ in chosen if launch.kernel.name == "flash"} == {64, 128, 256}

@@ -12,12 +12,14 @@ SIZES = [pytest.param(["--small"], id="small"), pytest.param([], id="all", marks
 # The baseline changes how a shader reduces, and limits its bindings and workgroup memory. These ops reach every variant
 # of those in float32, so that their other types on the baseline are left to `make soak`.
 ALIKE_IN_EVERY_TYPE = {"silu_mul", "rope", "embedding", "linear", "softmax", "log_softmax", "argmax", "sample"}
+ALIKE_IN_EVERY_TYPE |= {"rms_norm", "add_rms_norm", "paged_attention"}
 # And these run the shader of `silu_mul` with another formula.
 ELEMENTWISE = {"add", "mul", "silu", "gelu", "gelu_mul", "softcap", "sigmoid", "sigmoid_mul", "softplus", "relu"}
 # These read and write their types as the others do. So they run in float32 and on the baseline, where bindings are
 # scarce, and all else of them is left to `make soak`.
 ONLY_ON_THE_BASELINE = {"route", "expert_linear", "weighted_sum", "layer_norm", "merge_attention"}
 ONLY_ON_THE_BASELINE |= {"causal_conv1d", "gated_delta_rule", "ssm_scan"}
+ONLY_ON_THE_BASELINE |= {"attention"}  # `paged_attention` runs its shader in every type
 
 
 def ops(soaked):
