@@ -122,7 +122,7 @@ def test_calls_rotate_through_more_than_the_cache_holds():
 def test_the_read_kernel_reads_every_element_of_every_stream(streams, level):
     x = np.random.default_rng(0).integers(0, 9, (streams, 3 * kernels.CHUNK + 16)).astype(np.float32)
     sums = np.zeros(3, np.float32)
-    kernels.reader(x, sums, level)()
+    kernels.reader(x, sums, level, ahead=4096)()
     np.testing.assert_array_equal(sums, x[:, :-16].reshape(streams, 3, -1).sum((0, 2)))
 
 

@@ -18,6 +18,7 @@ from wootz.core.sizes import ceil_div
 
 READ, FMA, INT8 = "read bandwidth", "FMA peak", "int8 peak"
 _STREAMS = (1, 2, 4, 8)
+_PREFETCHES = [(0, 0), *itertools.product((1, 2), (1024, 4096, 16384))]  # a cache's level, and the bytes ahead
 _STAGGER = 272  # elements between streams, which keep them out of each other's cache sets
 _CHUNK_BYTES = kernels.CHUNK * float32.itemsize
 
@@ -80,14 +81,14 @@ def measure(timer: Timer) -> Iterator[Measurement]:
 
 @functools.cache
 def _best_reader() -> Contender:
-    """Processors differ in how many streams they like, and in which prefetch instructions help."""
+    """Processors differ in how many streams they like, and in which prefetches help."""
     memory = arrays.empty((beyond_cache(),), float32)  # four times that many bytes
     memory[...] = 1  # pages never written would all be one page
     readers = {}  # scaled to one byte
-    for streams, level in itertools.product(_STREAMS, (0, 1, 2)):
+    for streams, (level, ahead) in itertools.product(_STREAMS, _PREFETCHES):
         items = memory.size // streams // kernels.CHUNK - 1
         x = memory[: streams * (items * kernels.CHUNK + _STAGGER)].reshape(streams, -1)
-        call = kernels.reader(x, arrays.zeros((items,), float32), level)
-        readers[f"{streams} {level}"] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
+        call = kernels.reader(x, arrays.zeros((items,), float32), level, ahead)
+        readers[f"{streams} {level} {ahead}"] = Contender(call, 1 / (streams * items * _CHUNK_BYTES))
     timings = Timer().race(readers)
     return readers[min(timings, key=lambda name: timings[name].median)]

@@ -22,7 +22,7 @@ from wootz.core.spec import Spec
 CHUNK = 16384  # elements
 _PER_LINE = LINE // float32.itemsize
 _ONE_LINE = Shape(1, _PER_LINE)
-_AHEAD = 256  # elements by which a stream prefetches
+_AHEAD = 256  # elements by which a copy prefetches
 # More chains than latency × ports, and few enough to stay in registers.
 CHAINS = Shape(TARGET.registers * 3 // 4, LANES)
 BYTE_CHAINS = Shape(CHAINS.rows, TARGET.register_lanes)
@@ -46,12 +46,12 @@ def _lines(streams: Shape, x: Pointer, at: Int, apart: Int) -> Tile:
 
 
 @routine
-def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer, level: int) -> None:
+def _read(first: int, last: int, streams: Shape, x: Pointer, apart: int, sums: Pointer, level: int, ahead: int) -> None:
     for item in range(first, last):
         seen = zeros(_ONE_LINE)
         for i in range(item * CHUNK, (item + 1) * CHUNK, _PER_LINE):
             if level:
-                _prefetch(streams, x, i + _AHEAD, apart, level)
+                _prefetch(streams, x, i + ahead, apart, level)
             seen += _lines(streams, x, i, apart)
         sums[item] = row_sum(seen)
 
@@ -90,11 +90,14 @@ def _multiply_bytes(first: int, last: int, quad: int, steps: int, sums: Pointer)
         own.store(0, chains)
 
 
-def reader(x: HostArray, sums: HostArray, level: int = 0) -> Callable[[], object]:
-    """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`, prefetching into the cache of that level."""
+def reader(x: HostArray, sums: HostArray, level: int = 0, ahead: int = 0) -> Callable[[], object]:
+    """Sums `x[streams, items × CHUNK + padding]` into `sums[items]`.
+
+    Each stream prefetches so many bytes ahead, into the cache of that level.
+    """
     streams, apart = x.shape
     source, target = _pointers(x, sums)
-    arguments = Shape(streams, _PER_LINE), source, apart, target, level
+    arguments = Shape(streams, _PER_LINE), source, apart, target, level, ahead // float32.itemsize
     return _bound(_read, len(sums), arguments, x, sums)
 
 
