@@ -86,6 +86,12 @@ def test_a_further_format_is_held_to_q4_k_which_is_no_peer():
     assert verdict(EACH_OP, run)[1:3] == ("met", 2)
 
 
+def test_a_patched_model_is_held_to_the_runner_which_is_no_peer():
+    case = Measurement("patched models", "decode", times=timed({"wootz": 5, "wootz.llm": 3, "unpatched": 20}))
+    found = verdict("Decode of a patched model", run_of(case))
+    assert (found.outcome, found.figure, case.lead) == ("missed", pytest.approx(0.6), 4)
+
+
 def test_loading_is_held_to_llama_cpp_and_quantizing_to_a_rate():
     load = large(loading.GROUP, loading.LOADING, {OURS: 2, "llama.cpp": 1})
     run = run_of(load, large(loading.GROUP, loading.QUANTIZING, {OURS: 2}, type="BF16 to q4_0", work=3, unit="GB"))

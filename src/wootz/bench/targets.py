@@ -192,7 +192,7 @@ def _hybrid_targets() -> Iterator[Target]:
 
 def _patch_targets() -> Iterator[Target]:
     text = "Decode of a patched model, in bfloat16 and with Q4_0, share of the runner's speed on the same weights"
-    yield Target(text, 0.7, {"group": (patched.GROUP,)}, _of(patched.RUNNER), SHARE)
+    yield Target(text, 0.7, {"group": (patched.GROUP,)}, lambda case: case.speedup(patched.RUNNER), SHARE)
     for size, title in ((_GRANITE, "Granite 1B-A400M"), (patched.QWEN, "random Qwen3.5 of eight layers")):
         for kind, options in PATCHED.items():
             text = f"Decode of a patched {title}{' with Q4_0' if options else ''}, against unpatched, in bfloat16"
