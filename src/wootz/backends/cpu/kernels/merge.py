@@ -17,6 +17,7 @@ _STEP = PAIR.width
 
 @traced
 def _spilled(values: Tile) -> Pointer:
+    """Puts a vector on the stack, where a loop can index its lanes."""
     kept = local(VECTOR)
     kept.store(0, values)
     return kept
