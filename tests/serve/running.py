@@ -80,9 +80,9 @@ def serving(model, name="tiny", **options):
 
 
 @contextlib.contextmanager
-def command(*arguments, api_key=None):
+def command(*arguments, api_key=None, start=("-m", "wootz")):
     """Gives the process of `wootz serve`, whose further output is on its stdout, and its server."""
-    words = [sys.executable, "-m", "wootz", "serve", "--port", "0", *map(str, arguments)]
+    words = [sys.executable, *start, "serve", "--port", "0", *map(str, arguments)]
     environment = os.environ | {"WOOTZ_API_KEY": api_key or ""}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it

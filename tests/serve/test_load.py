@@ -9,6 +9,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 from llm import samples
@@ -16,7 +17,6 @@ from serve.running import CHAT, COMPLETIONS, ENDLESS, HELLO, SECONDS, command, s
 
 from wootz.bench.models.serving import _listens
 from wootz.cli import main
-from wootz.dispatch.calls import _MAX_PLANS
 from wootz.llm.engine.engine import Engine
 from wootz.serve import exchange, limits
 
@@ -143,23 +143,29 @@ def _visit(server, number):
     return "whole", status
 
 
+# Each new shape of a batch adds plans of calls. With a smaller store of them, it is full early in the test.
+WITH_512_PLANS = """
+import runpy, wootz.dispatch.calls
+wootz.dispatch.calls._MAX_PLANS = 512
+runpy.run_module("wootz", run_name="__main__")
+"""
+
+
 @pytest.mark.slow
-def test_3000_requests_from_64_clients_leave_nothing_behind(tiny_folder):
-    outcomes, megabytes, plans = collections.Counter(), [], []
+def test_6000_requests_from_64_clients_leave_nothing_behind(tiny_folder):
+    outcomes, megabytes = collections.Counter(), []
     options = "--model", tiny_folder, "--kv-dtype", "float32", "--cache-tokens", 4096
-    with command(*options) as (process, server), ThreadPoolExecutor(64) as pool:
-        for first in range(0, 3000, 500):
+    with command(*options, start=("-c", WITH_512_PLANS)) as (process, server), ThreadPoolExecutor(64) as pool:
+        for first in range(0, 6000, 500):
             outcomes.update(pool.map(_visit, [server] * 500, range(first, first + 500)))
             server.wait_until_idle()
             megabytes.append(server.metric("process_resident_memory_bytes") / 2**20)
-            kept = int(server.metric("wootz_plans"))
-            plans.append(kept if kept >= max(plans, default=0) else _MAX_PLANS)  # at that bound they start over
-        print(f"After each 500 requests: {[round(size, 1) for size in megabytes]} MiB, {plans} plans")
-        assert outcomes == {("whole", 200): 2400, ("malformed", 400): 300, ("hung up", None): 300}
+            assert 0 < server.metric("wootz_plans") <= 512
+        print(f"After each 500 requests: {[round(size, 1) for size in megabytes]} MiB")
+        assert outcomes == {("whole", 200): 4800, ("malformed", 400): 600, ("hung up", None): 600}
         assert server.metric("wootz_requests_total", status="500") == 0
         assert server.metric("wootz_pages_free") + server.metric("wootz_pages_cached") == 4096 // 64
-        # Each new shape of a batch adds plans, of 5 KiB as the docs say. Nothing else may grow.
-        rest = [size - count * 5 / 1024 for size, count in zip(megabytes, plans, strict=True)]
-        assert min(rest[-2:]) - max(rest[:2]) < 4  # two at each end, as the allocator gives memory back in bursts
+        # A leak shows in every round. A new peak of clients or of the batch takes a few MiB, but only now and then.
+        assert np.median(np.diff(megabytes[4:])) < 1
         process.terminate()
         assert (process.wait(SECONDS), process.stdout.read()) == (0, "")
