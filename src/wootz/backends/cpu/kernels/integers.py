@@ -24,7 +24,7 @@ from wootz.backends.cpu.simd.basics import Int, Shape, absolute, fma, maximum, r
 from wootz.backends.cpu.simd.dot import code_offset, dot, pinned
 from wootz.backends.cpu.simd.functions import ROUNDER
 from wootz.backends.cpu.simd.lanes import join, reduce, reduce_across, split
-from wootz.backends.cpu.simd.memory import Pointer, local
+from wootz.backends.cpu.simd.memory import Pointer, local, spilled
 from wootz.core.dtypes import int32
 from wootz.core.quantized import BLOCK
 
@@ -108,7 +108,7 @@ class Integer(Record):
 
         repeat(run.count, measure)
         rounding = self._rounding(reduce_across(maximum, peaks.load(0, _SQUARE)).view(F32))
-        factors = [_spilled(factor) for factor in rounding.factors]
+        factors = [spilled(factor) for factor in rounding.factors]
 
         def store_codes(b: Int) -> None:
             q = self._rounded(values.load(b * BLOCK, ROW_BLOCK), [factor[b] for factor in factors])
@@ -118,7 +118,7 @@ class Integer(Record):
 
         repeat(run.count, store_codes)
         sums = [reduce_across(operator.add, total.load(0, _SQUARE)) for total in totals]
-        words = {word: _spilled(lanes).cast(int32) for word, lanes in self._other_words(rounding, sums)}
+        words = {word: spilled(lanes).cast(int32) for word, lanes in self._other_words(rounding, sums)}
 
         def store_other_words(b: Int) -> None:
             for word, lanes in words.items():
@@ -182,13 +182,6 @@ class Integer(Record):
             starts = as_tile(0, I32).expand(rows, 1) if start_at_zero else self._column(words, _STARTS + group, rows)
             codes = itertools.islice(quads, per_group)
             yield dot(codes, words + group * per_group, self.encoded_size, self.codec.bits, starts)
-
-
-def _spilled(vector: Tile) -> Pointer:
-    """Stores a vector, so that a loop can pick its lanes."""
-    kept = local(Shape(1, LANES))
-    kept.store(0, vector)
-    return kept
 
 
 def _settled(sums: Tile) -> Tile:

@@ -20,7 +20,7 @@ from wootz.backends.cpu.program import Program, row, rows, variable
 from wootz.backends.cpu.simd.arrays import Row, Rows
 from wootz.backends.cpu.simd.basics import PAIR, Int, Shape, branch, fma, minimum, repeat, zeros
 from wootz.backends.cpu.simd.lanes import row_sum
-from wootz.backends.cpu.simd.memory import Pointer, local
+from wootz.backends.cpu.simd.memory import Pointer, local, spilled
 from wootz.core.dtypes import bfloat16, float32
 from wootz.core.quantized import BLOCK
 from wootz.core.sizes import ceil_div, round_up
@@ -119,9 +119,7 @@ class Streams(Record):
 
     def spilled(self, sums: tuple[Tile, ...]) -> Pointer:
         """Stores the sums as `[stream, row, lane]`."""
-        kept = local(Shape(self.count * self.rows, ROWS))
-        kept.store(0, stack(sums))
-        return kept
+        return spilled(stack(sums))
 
 
 @routine

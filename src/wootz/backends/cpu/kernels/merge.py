@@ -9,18 +9,10 @@ from wootz.backends.cpu.program import Program, are_fast, per_row, rows
 from wootz.backends.cpu.simd.arrays import Rows
 from wootz.backends.cpu.simd.basics import PAIR, VECTOR, fma, maximum, to_float32, where, zeros
 from wootz.backends.cpu.simd.functions import exp_of_negative, log
-from wootz.backends.cpu.simd.memory import Pointer, local
+from wootz.backends.cpu.simd.memory import Pointer, spilled
 from wootz.core.spec import Spec
 
 _STEP = PAIR.width
-
-
-@traced
-def _spilled(values: Tile) -> Pointer:
-    """Puts a vector on the stack, where a loop can index its lanes."""
-    kept = local(VECTOR)
-    kept.store(0, values)
-    return kept
 
 
 @traced
@@ -28,12 +20,12 @@ def _shares(log_a: Tile, log_b: Tile) -> tuple[Pointer, Pointer, Pointer]:
     """Returns each side's share of the sum, and the sum's logarithm."""
     top = maximum(log_a, log_b)
     a, b = (where(side == -math.inf, 0.0, exp_of_negative(side - top)) for side in (log_a, log_b))
-    return _spilled(a / (a + b)), _spilled(b / (a + b)), _spilled(top + log(a + b))
+    return spilled(a / (a + b)), spilled(b / (a + b)), spilled(top + log(a + b))
 
 
 @routine
 def _merge(first: int, last: int, out_a: Rows, lse_a: Rows, out_b: Rows, lse_b: Rows, out: Rows, lse: Rows) -> None:
-    logs_a, logs_b = _spilled(zeros(VECTOR)), _spilled(zeros(VECTOR))
+    logs_a, logs_b = spilled(zeros(VECTOR)), spilled(zeros(VECTOR))
     for start in range(first, last, LANES):  # a row's shares take longer than its values, so rows share a vector
         count = min(LANES, last - start)
         for i in range(count):

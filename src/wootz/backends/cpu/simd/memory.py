@@ -126,3 +126,11 @@ def local(shape: Shape) -> Pointer:
     buffer.align = 4 * TARGET.register_lanes
     emit().position_at_end(block)
     return Pointer(Tile(emit().ptrtoint(buffer, I64)), float32)
+
+
+@traced
+def spilled(tile: Tile) -> Pointer:
+    """Stores a tile on the stack, so that a loop can pick its lanes."""
+    kept = local(Shape(tile.rows, tile.width))
+    kept.store(0, tile)
+    return kept
